@@ -3,6 +3,8 @@
 It is a hint and no more: a pod could forge one, so nothing in it can widen what a container may have.
 """
 
+from functools import lru_cache
+
 import msgspec
 
 from nri_plugin.policy.ledger import Grant
@@ -55,6 +57,7 @@ def write_record(grant: Grant) -> str:
     return msgspec.json.encode(record).decode()
 
 
+@lru_cache(maxsize=64)  # few records differ
 def read_record(text: str) -> Record:
     try:
         return _decoder.decode(text) if 0 < len(text) <= _MAX_BYTES else NO_RECORD

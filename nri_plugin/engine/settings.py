@@ -71,8 +71,13 @@ class Settings:
         container, grant = live.container, live.grant
         if grant.mode is Mode.UNTOUCHED or self._intake.kubelet.static_cpu_policy:
             return Change(container.id)
-        if live.waiting and container.cpus and not container.cpus & (self._ledger.held - grant.held):
-            return Change(container.id)
+        if live.waiting:
+            # Its cpuset is the evidence of where it belongs, so it only makes way for pinned containers.
+            rest = container.cpus - (self._ledger.held - grant.held)
+            if (self.fenced and live.behind_fence) or (rest and rest == container.cpus):
+                return Change(container.id)
+            if rest:
+                return Change(container.id, rest)
         cpus = self._cpus(live)
         now = container.cpus or (EMPTY if creating or grant.cpus else self._ledger.domains.machine.online)
         if not self._intake.abilities.cgroups:

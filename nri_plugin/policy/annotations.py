@@ -20,19 +20,17 @@ KATALYST = "katalyst.kubewharf.io/microtopology_"
 
 KEYS = ("cpus", "align", "scope", "smt", "l3", "memory", "affinity", "anti-affinity")
 
+_KUBELETS = "kubernetes.io/config."
 _MAX_UNKNOWN_KEYS = 4
 _GO_BOOLEANS = BOOLEANS | {"1": True, "t": True, "0": False, "f": False}
 
 
 def concerning_us(annotations: Mapping[str, str]) -> dict[str, str]:
     """The few of a pod's annotations that are worth keeping in memory."""
-    return {
-        key: annotations[key]
-        for key in annotations
-        if _steers(key) or key.startswith("kubernetes.io/config.")
-    }
+    return {key: annotations[key] for key in annotations if _steers(key) or key.startswith(_KUBELETS)}
 
 
+@lru_cache(maxsize=512)  # most keys recur in every pod
 def _steers(key: str) -> bool:
     key = key.strip().lower()
     return f".{key.partition('/')[0]}".endswith((OURS, NRI_PLUGINS)) or key.startswith(KATALYST)

@@ -1,6 +1,7 @@
 """What each CPU may be used for, before any pod has asked."""
 
 from dataclasses import dataclass
+from itertools import islice
 
 from nri_plugin.policy.config import Config
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -47,5 +48,6 @@ def _asked_to_reserve(machine: Machine, usable: CpuSet, config: Config, kubelet:
         return listed
     if config.reserved_cores is None and kubelet.reserved_cpus:
         return kubelet.reserved_cpus
-    cores = [core & usable for core in machine.cores if core & usable]
-    return CpuSet.union(cores[: 1 if config.reserved_cores is None else config.reserved_cores])
+    cores = filter(None, (core & usable for core in machine.cores))
+    count = 1 if config.reserved_cores is None else config.reserved_cores
+    return CpuSet.union(islice(cores, min(count, len(usable))))

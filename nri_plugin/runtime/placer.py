@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
@@ -49,6 +49,8 @@ class Placer:
         """The runtime's limit for a reply, in seconds."""
         self.patience = 1.0
         """How many seconds changes wait for a reply to ride on."""
+        self.reading_took = 0.0
+        """The seconds that the runtime had waited by the time that its last list of containers was read."""
         self._host = host or Host()
         self._devices = devices or DeviceLookup()
         self._chores: asyncio.Task[None] | None = None
@@ -76,7 +78,7 @@ class Placer:
                 await self._move_fence()
             if _may_be_placed(pod):
                 await self._devices.wait(pod, self.timeout * _DEVICES_SHARE)
-            own = self.engine.create(pod, container, self._deadline())
+            own = self.engine.create(pod, container, _after(self._budget))
             await self._move_fence()
             return self._reply(own)
         return Reply(None, [])
@@ -103,18 +105,24 @@ class Placer:
             await self._move_fence()
 
     async def synchronize(self, pods: Sequence[Pod], containers: Sequence[Container]) -> list[Change]:
+        due: dict[str, Change] = {}
         with self._guard("synchronize"):
             if containers:
                 await self._devices.refresh(self.timeout * _DEVICES_SHARE)
-            self.engine.synchronize(pods, containers, self._deadline())
+            out_of_time = _after(self._budget - self.reading_took)
+            # Were these decided again, a node too large to be adopted within one reply never would be.
+            due = self._still_due(containers)
+            containers = [due[each.id].applied_to(each) if each.id in due else each for each in containers]
+            self.engine.synchronize(pods, containers, out_of_time)
             await self._move_fence()
-        return self.take_updates()
+        shared = self.engine.shared_pool  # those that give up CPUs go first
+        return sorted(self._reply(Change(""), due).others, key=lambda change: not change.cpus & shared)
 
     def reconfigure(
         self, config: Config | None = None, machine: Machine | None = None, kubelet: Kubelet | None = None
     ) -> None:
         with self._guard("reconfigure"):
-            self.engine.reconfigure(config, machine, kubelet, self._deadline())
+            self.engine.reconfigure(config, machine, kubelet, _after(self._budget))
 
     def fence_changed(self, holds: bool) -> None:
         self.engine.fenced = holds and self.engine.host_plan().fence is not None
@@ -145,14 +153,19 @@ class Placer:
             self._chores.cancel()
             await asyncio.wait([self._chores])
 
-    def _reply(self, own: Change) -> Reply:
-        others = []
+    def _still_due(self, containers: Sequence[Container]) -> dict[str, Change]:
+        """The updates that were waiting for a reply, for containers that have not changed since."""
+        waiting = {_state(old): change for old, change in self.engine.pending_updates()}
+        return {each.id: waiting[_state(each)] for each in containers if waiting and _state(each) in waiting}
+
+    def _reply(self, own: Change, earlier: Mapping[str, Change] = {}) -> Reply:
+        changes = {**earlier, own.container_id: own}
         with self._guard("updates"):
             for change in self.engine.take_updates():
-                if change.container_id != own.container_id:
-                    others.append(change)
-                else:
-                    own = own.then(change)
+                older = changes.get(change.container_id)
+                changes[change.container_id] = older.then(change) if older else change
+        own = changes.pop(own.container_id)
+        others = list(changes.values())
         if others:
             self.listener.updated(len(others))
             if self._fence_needed_until:
@@ -168,9 +181,10 @@ class Placer:
             self.engine.fenced = False
             self._fence_needed_until = time.monotonic() + _FENCE_LINGER_SECONDS
 
-    def _deadline(self, seconds: float = 0) -> Callable[[], bool]:
-        end = time.monotonic() + (seconds or min(self.timeout, 2.0) * _ADOPTION_SHARE)
-        return lambda: time.monotonic() > end
+    @property
+    def _budget(self) -> float:
+        """Seconds before a reply for work that could as well be done after it."""
+        return min(self.timeout, 2.0) * _ADOPTION_SHARE
 
     @contextmanager
     def _guard(self, where: str, undo: Callable[[], None] | None = None) -> Iterator[None]:
@@ -205,7 +219,7 @@ class Placer:
             await asyncio.sleep(0)
 
     async def _do_one_round(self) -> None:
-        engine, out_of_time = self.engine, self._deadline(_SLICE_SECONDS)
+        engine, out_of_time = self.engine, _after(_SLICE_SECONDS)
         for news in engine.journal.read():
             if isinstance(news, Pod):
                 self.listener.pod_ended(news)
@@ -214,7 +228,7 @@ class Placer:
             if out_of_time():
                 break
         if engine.catching_up:
-            engine.catch_up(self._deadline(_SLICE_SECONDS))
+            engine.catch_up(_after(_SLICE_SECONDS))
         await self._move_fence()
 
         pending = engine.catching_up or engine.pending_updates()
@@ -233,6 +247,16 @@ class Placer:
             else:
                 self._fence_needed_until = 0.0
                 await self._host.enforce(plan, self.timeout * _FENCE_SHARE)
+
+
+def _after(seconds: float) -> Callable[[], bool]:
+    end = time.monotonic() + seconds
+    return lambda: time.monotonic() > end
+
+
+def _state(container: Container) -> tuple[object, ...]:
+    size = container.resources
+    return container.id, container.cpus, container.mems, size.millicpu, size.quota, size.memory
 
 
 def _may_be_placed(pod: Pod) -> bool:

@@ -68,11 +68,11 @@ class Link:
     async def synchronize(
         self, pods: Sequence[api.PodSandbox], containers: Sequence[api.Container]
     ) -> Sequence[api.ContainerUpdate]:
+        parts = [(part.SerializeToString(), part.more) for part in _split(pods, containers)]
         started = time.perf_counter()
-        for part in _split(pods, containers):
-            reply = await self._call("Synchronize", part.SerializeToString())
-            response = api.SynchronizeResponse.FromString(reply)
-            if part.more and (response.update or not response.more):
+        for payload, more in parts:
+            response = api.SynchronizeResponse.FromString(await self._call("Synchronize", payload))
+            if more and (response.update or not response.more):
                 raise ProtocolError("the plugin does not handle split Synchronize requests")
         self._timed("Synchronize, all parts", time.perf_counter() - started)
         return response.update

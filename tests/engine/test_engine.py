@@ -246,11 +246,24 @@ def test_adoption_goes_on_after_its_time_is_up_and_terms_still_bind():
     assert len(rig.cpus(found)) == 1 and rig.cpus(found) <= cpus("8-15")
 
 
-def test_a_confined_container_is_not_moved_while_it_waits_to_be_judged():
-    rig = Rig(fence=False)
-    rig.start("web", 1, BURSTABLE, wants=APART)
+@pytest.mark.parametrize("fence", [False, True])
+def test_a_confined_container_is_not_moved_while_it_waits_to_be_judged(fence):
+    rig = Rig(fence=fence)
+    web = rig.start("web", 1, BURSTABLE, wants=APART)
+    rig.start("first", 5)
+    rig.start("second", 5)
+    assert len(rig.cpus(web)) < 4  # it shares its NUMA node with one of them
     rig.engine.synchronize(rig.pods.values(), rig.containers.values(), out_of_time=lambda: True)
     assert rig.settle() == []
+
+
+def test_a_container_that_waits_to_be_judged_only_makes_way():
+    rig = Rig(fence=False)
+    db = rig.start("db", 2)
+    found = rig.start_unseen("found", 1, BURSTABLE, on="0-7", wants={"align": "numa"})
+    rig.engine.synchronize(rig.pods.values(), rig.containers.values(), out_of_time=lambda: True)
+    rig.settle()
+    assert rig.cpus(found) == cpus("0-7") - rig.cpus(db) != cpus("0-7")
 
 
 def test_a_container_past_the_cap_on_shares_keeps_its_size():

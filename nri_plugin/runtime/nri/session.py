@@ -41,6 +41,7 @@ class Session:
         self._idle_since: float | None = time.perf_counter()
         self._pods: dict[str, Pod] = {}  # read when their sandboxes start, so that no container waits for it
         self._parts: list[api.SynchronizeRequest] = []  # of a split Synchronize
+        self._first_part_at = 0.0
         self._requests: dict[str, Callable[[bytes], Awaitable[bytes]]] = {
             "Configure": self._configure,
             "Synchronize": self._synchronize,
@@ -103,6 +104,8 @@ class Session:
         return api.ConfigureResponse(events=subscription(request)).SerializeToString()
 
     async def _synchronize(self, payload: bytes) -> bytes:
+        if not self._parts:
+            self._first_part_at = time.perf_counter()
         part = api.SynchronizeRequest.FromString(payload)
         self._parts.append(part)
         if part.more:
@@ -110,7 +113,9 @@ class Session:
         parts, self._parts = self._parts, []
         self.outbox = Outbox()
         self.synchronized.set()
-        changes = await self._placer.synchronize(*self._read_node(parts))
+        pods, containers = self._read_node(parts)
+        self._placer.reading_took = time.perf_counter() - self._first_part_at
+        changes = await self._placer.synchronize(pods, containers)
         self._placer.notice(Notice(Topic.RUNTIME, True, f"connected to {self._runtime} through NRI"))
         return api.SynchronizeResponse(update=self.outbox.take(changes)).SerializeToString()
 
