@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from nri_plugin.host.tree import HostError
+from nri_plugin.host.tree import HostError, TurnedDown
 
 if TYPE_CHECKING:
     from dbus_fast.aio import MessageBus
 
 CALL_TIMEOUT = 5.0
+# After other errors, such as NoReply, systemd may have acted all the same.
+_DENIALS = ("AccessDenied", "InteractiveAuthorizationRequired", "ServiceUnknown")
 
 
 class SystemdBus:
@@ -74,7 +76,8 @@ class SystemdBus:
             raise HostError(f"the system bus at {self._socket} went away") from error
         if reply.message_type is MessageType.ERROR:
             cause = reply.body[0] if reply.body else reply.error_name
-            raise HostError(f"{method} failed for {unit}: {cause}")
+            kind = TurnedDown if str(reply.error_name).endswith(_DENIALS) else HostError
+            raise kind(f"{method} failed for {unit}: {cause}")
 
     async def connect(self) -> MessageBus:
         async with self._connecting:

@@ -83,8 +83,7 @@ class CgroupHost(Host):
                 self._fence_news.set()
                 self._fence.worker.wake()
                 self._platform.worker.wake()
-                # Until the first call returns, upkeep has no plan and would put back all that is noted.
-                if not self._enforcing:
+                if not self._enforcing:  # or its calls would queue ahead of one that a reply waits for
                     self._upkeep.check_all()
 
     async def _report_forever(self, on_fence: Callable[[bool], None]) -> None:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 
 from nri_plugin.host.bus import SystemdBus
-from nri_plugin.host.tree import CPUS, QUOTA, WEIGHT, CgroupTree, HostError
+from nri_plugin.host.tree import CPUS, QUOTA, WEIGHT, CgroupTree, HostError, TurnedDown
 from nri_plugin.policy.workload import DEFAULT_PERIOD
 from nri_plugin.topology.cpuset import CpuSet
 
@@ -41,7 +41,10 @@ class Cgroupfs:
                 )
 
     async def create(self, cgroup: str) -> None:
-        self._tree.path(cgroup).mkdir(parents=True, exist_ok=True)
+        try:
+            self._tree.path(cgroup).mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise TurnedDown(f"cannot create {cgroup}: {error.strerror}") from error
 
     async def remove(self, cgroup: str) -> None:
         with suppress(OSError):  # the kernel's own files go with their directory

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 
 _HOLDS = Notice(Topic.FENCE, True, "The fence keeps shared containers off pinned CPUs.")
 _UNUSED = Notice(Topic.FENCE, True, "The fence is no longer in use.")
+_TAKE_DOWN = "take down the fence"
 
 
 class Fence:
@@ -56,7 +57,7 @@ class Fence:
             return
         parents = () if cpus is None else self._parents
         problem = "" if cpus is None else await self._try_to_confine(hierarchy, cpus)
-        with self._complaints.trying_to("take down the fence"):
+        with self._complaints.trying_to(_TAKE_DOWN):
             for stale in self._settings.notes.of(Purpose.FENCE).keys() - parents:
                 await self._settings.put_back(Purpose.FENCE, stale)
 
@@ -66,6 +67,9 @@ class Fence:
             return  # the next step will tell
         elif cpus is not None:
             self._report(_HOLDS)
+        elif cause := self._complaints.about(_TAKE_DOWN):
+            text = f"The fence cannot be taken down, so its last CPUs stay in force: {cause.rstrip('.')}."
+            self._report(Notice(Topic.FENCE, False, text))
         elif self._state:
             self._report(_UNUSED)
 

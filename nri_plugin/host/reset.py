@@ -23,12 +23,13 @@ async def reset(host_root: Path, wait: float = 0) -> list[str]:
     done: list[str] = []
     failures: list[str] = []
     with closing(Settings(host_root)) as settings:
-        if not settings.notes.path.exists():
-            return done
         try:
+            settings.notes.path.stat()
             if not await _daemon_has_gone(settings.notes, wait):
                 raise HostError("the daemon is still running and would set it all again: stop it first")
             noted = [(purpose, cgroup) for purpose in Purpose for cgroup in settings.notes.of(purpose)]
+        except FileNotFoundError:
+            return done
         except HOST_FAULTS as error:
             raise ResetFailed(done, [str(error)]) from error
         for purpose, cgroup in noted:

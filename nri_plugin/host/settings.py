@@ -1,12 +1,13 @@
 """Changes to the host's cgroups, each made so that it can be undone."""
 
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 from nri_plugin.host.bus import SystemdBus
 from nri_plugin.host.drivers import Cgroupfs, Systemd
 from nri_plugin.host.notes import Notes, Purpose
-from nri_plugin.host.tree import CPUS, QUOTA, WEIGHT, CgroupTree, HostError
+from nri_plugin.host.tree import CPUS, QUOTA, WEIGHT, CgroupTree, HostError, TurnedDown
 from nri_plugin.topology.cpuset import CpuSet
 
 FILES = {
@@ -53,64 +54,78 @@ class Settings:
         current = self.tree.read(cgroup, QUOTA)
         if current.startswith("max") and (Purpose.QUOTA, cgroup) not in self._in_doubt:
             return
-        await self._driver(cgroup).reach()
-        # A quota is never ours, so the latest one is kubelet's.
-        if not current.startswith("max"):
-            self.notes.add(Purpose.QUOTA, cgroup, current)
-        await self._write(Purpose.QUOTA, cgroup, " ".join(["max", *current.split()[1:]]))
+        async with self._noted(Purpose.QUOTA, cgroup, current):
+            if self._is_new_quota(cgroup, current):  # a quota is never ours, so the latest one is kubelet's
+                self.notes.add(Purpose.QUOTA, cgroup, current)
+            await self._write(Purpose.QUOTA, cgroup, " ".join(["max", *current.split()[1:]]))
 
     async def create_with_weight(self, cgroup: str, weight: str) -> None:
         self.tree.require_v2()
         if not self.tree.exists(cgroup):
-            if not self.tree.exists("/"):
-                raise HostError(f"there are no cgroups at {self.tree.root}")
-            await self._driver(cgroup).reach()
-            if cgroup not in self.notes.of(Purpose.CREATED):
-                self.notes.add(Purpose.CREATED, cgroup, "")
+            self.tree.require_mounted()
+            async with self._noted(Purpose.CREATED, cgroup, ""):
+                await self._driver(cgroup).create(cgroup)
             if weight and cgroup not in self.notes.of(Purpose.WEIGHT):
                 self.notes.add(Purpose.WEIGHT, cgroup, "")
-            await self._driver(cgroup).create(cgroup)
         if weight:
             await self._set(Purpose.WEIGHT, cgroup, weight)
 
     async def put_back(self, purpose: Purpose, cgroup: str) -> str:
         """Undo one noted change. Says what was done, if anything was left to do."""
         if not self.tree.exists(cgroup):  # and systemd would bring it back if we set a property
+            self.tree.require_mounted()
             done = ""
         elif purpose is Purpose.CREATED:
             if self.tree.holds_anything(cgroup):
                 return f"{cgroup} stays, because it holds containers"
             await self._driver(cgroup).remove(cgroup)
             done = f"removed {cgroup}"
-        elif purpose is Purpose.QUOTA and self._has_new_quota(cgroup):
+        elif purpose is Purpose.QUOTA and self._is_new_quota(cgroup, self.tree.read(cgroup, QUOTA)):
             done = ""
         else:
             value = self.notes.of(purpose)[cgroup]
             await self._write(purpose, cgroup, value)
             done = f"{cgroup}/{FILES[purpose]} is {value or 'unset'} again"
-        self.notes.drop(purpose, cgroup)
-        self._in_doubt.discard((purpose, cgroup))
-        self._last_set.pop((purpose, cgroup), None)
+        self._forget(purpose, cgroup)
         return done
 
-    def _has_new_quota(self, cgroup: str) -> bool:
-        current = self.tree.read(cgroup, QUOTA)
+    def _is_new_quota(self, cgroup: str, current: str) -> bool:
         return not current.startswith("max") and current != self.notes.of(Purpose.QUOTA)[cgroup]
 
     async def _set(self, purpose: Purpose, cgroup: str, value: str) -> None:
         key = purpose, cgroup
-        # Going from one value of ours to the next, as for each pinned container, needs no look.
-        if self._last_set.get(key, value) == value or key in self._in_doubt:
+        sure = key not in self._in_doubt
+        if sure and self._last_set.get(key, value) != value:
+            # Going from one value of ours to the next, as for each pinned container, needs no look.
+            await self._write(purpose, cgroup, value)
+        else:
             current = self.tree.read(cgroup, FILES[purpose])
-            if current == value and key not in self._in_doubt:
+            if sure and current == value:
                 return
-            if cgroup not in self.notes.of(purpose):
-                await self._driver(cgroup).reach()
-                self.notes.add(purpose, cgroup, current)
-            if not current:
-                await self._driver(cgroup).enable(cgroup, FILES[purpose])
-        await self._write(purpose, cgroup, value)
+            async with self._noted(purpose, cgroup, current):
+                if not current:
+                    await self._driver(cgroup).enable(cgroup, FILES[purpose])
+                await self._write(purpose, cgroup, value)
         self._last_set[key] = value
+
+    @asynccontextmanager
+    async def _noted(self, purpose: Purpose, cgroup: str, earlier: str) -> AsyncIterator[None]:
+        """Around a change. A first one that is turned down leaves no note, which `reset` would fail over."""
+        first = cgroup not in self.notes.of(purpose)
+        if first:
+            await self._driver(cgroup).reach()
+            self.notes.add(purpose, cgroup, earlier)
+        try:
+            yield
+        except TurnedDown:
+            if first:
+                self._forget(purpose, cgroup)
+            raise
+
+    def _forget(self, purpose: Purpose, cgroup: str) -> None:
+        self.notes.drop(purpose, cgroup)
+        self._in_doubt.discard((purpose, cgroup))
+        self._last_set.pop((purpose, cgroup), None)
 
     async def _write(self, purpose: Purpose, cgroup: str, value: str) -> None:
         self._in_doubt.add((purpose, cgroup))

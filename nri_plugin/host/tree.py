@@ -20,6 +20,10 @@ class HostError(Exception):
     """The host would not do what we asked. The message says why."""
 
 
+class TurnedDown(HostError):
+    """The host said no, so it is certain that nothing has changed."""
+
+
 # What a host that misbehaves can raise, as opposed to a bug of ours.
 HOST_FAULTS = (HostError, OSError, ValueError)
 
@@ -52,11 +56,14 @@ class CgroupTree:
             os.close(descriptor)
 
     def write(self, cgroup: str, file: str, value: str) -> None:
-        descriptor = os.open(f"{self.root}{cgroup}/{file}", os.O_WRONLY | os.O_CREAT | _CAREFULLY, 0o644)
+        try:
+            descriptor = os.open(f"{self.root}{cgroup}/{file}", os.O_WRONLY | os.O_CREAT | _CAREFULLY, 0o644)
+        except OSError as error:
+            raise TurnedDown(f"cannot write {cgroup}/{file}: {error.strerror}") from error
         try:
             os.ftruncate(descriptor, os.write(descriptor, f"{value}\n".encode()))
         except OSError as error:
-            raise HostError(f"the kernel refused {value!r} for {cgroup}/{file}: {error.strerror}") from error
+            raise TurnedDown(f"the kernel refused {value!r} for {cgroup}/{file}: {error.strerror}") from error
         finally:
             os.close(descriptor)
 
@@ -77,6 +84,10 @@ class CgroupTree:
             with suppress(FileNotFoundError):
                 return CpuSet.parse((self._cpu_dir / name).read_text())
         return EMPTY
+
+    def require_mounted(self) -> None:
+        if not self.exists("/"):
+            raise HostError(f"there are no cgroups at {self.root}")
 
     def require_v2(self) -> None:
         if self._is_v1:

@@ -22,7 +22,7 @@ class Upkeep:
         self.worker = Worker(self._converge)
         self._settings = settings
         self._complaints = Complaints()
-        self._wanted: dict[Purpose, frozenset[str]] = dict.fromkeys(_TASKS, frozenset())
+        self._wanted: dict[Purpose, frozenset[str]] = {}  # empty until the first plan
         self._cpus = dict.fromkeys(_TASKS, EMPTY)
         self._due: dict[tuple[Purpose, str], None] = {}  # a queue without repeats
 
@@ -34,6 +34,8 @@ class Upkeep:
         )
 
     def check(self, purpose: Purpose, cgroups: Iterable[str]) -> None:
+        if not self._wanted:
+            return  # all that an earlier run noted would look unwanted, and be put back
         for cgroup in cgroups:
             self._due[purpose, cgroup] = None
         if self._due:
@@ -47,7 +49,7 @@ class Upkeep:
                 self.check(purpose, wanted.union(self._settings.notes.of(purpose)))
 
     def _want(self, purpose: Purpose, cgroups: Set[str], cpus: CpuSet) -> None:
-        before, moved = self._wanted[purpose], cpus != self._cpus[purpose]
+        before, moved = self._wanted.setdefault(purpose, frozenset()), cpus != self._cpus[purpose]
         self._cpus[purpose] = cpus
         if moved or cgroups != before:
             now = self._wanted[purpose] = frozenset(cgroups)
@@ -65,6 +67,7 @@ class Upkeep:
             await asyncio.sleep(0)  # replies come first
 
     async def _apply(self, purpose: Purpose, cgroup: str) -> None:
+        self._settings.tree.require_v2()
         if not self._settings.tree.exists(cgroup):
             return  # systemd would bring a pod's slice back to life
         if purpose is Purpose.QUOTA:

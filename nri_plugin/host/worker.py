@@ -50,6 +50,10 @@ class Complaints:
     def __init__(self) -> None:
         self._standing: dict[tuple[str, str], str] = {}
 
+    def about(self, task: str) -> str:
+        """Why its last try failed, if it did."""
+        return self._standing.get((task, ""), "")
+
     @contextmanager
     def trying_to(self, task: str, cgroup: str = "") -> Iterator[None]:
         try:

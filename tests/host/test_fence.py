@@ -203,6 +203,18 @@ async def test_taking_the_fence_down_widens_it_before_emptying_the_property(node
     assert set(node.systemd.properties.values()) == {b""}
 
 
+@systemd_only
+async def test_a_fence_that_cannot_be_taken_down_is_not_said_to_be_gone(node):
+    await node.enforce(fence="0-3")
+    await node.stop_bus()
+    await node.enforce(fence=None)
+    await node.until(lambda: len(node.notices) > 1)
+    assert not node.notices[-1].ok and "system bus" in node.notices[-1].text
+    await node.start_bus()
+    await node.until(lambda: node.notices[-1].ok)
+    assert node.files.fence == "0-7"
+
+
 @cgroupfs_only
 async def test_a_repair_pass_that_starts_just_after_the_move_is_not_slowness(node, monkeypatch):
     monkeypatch.setattr(cgroups, "REPAIR_INTERVAL", 0)

@@ -1,4 +1,5 @@
 import asyncio
+import os
 
 import pytest
 
@@ -80,6 +81,50 @@ async def test_a_host_that_never_had_a_bus_needs_nothing(node):
     await node.idle()
     await node.stop()
     assert await reset(node.files.root) == []
+
+
+async def test_a_host_that_turned_everything_down_needs_nothing(node):
+    pod, cgroup = node.files.add_pod("a"), node.files.hierarchy.top_level("platform")
+    if node.files.hierarchy.systemd:
+        node.systemd.error = "Access denied"
+    else:  # a pipe can be read and not written, like a file in a read-only mount
+        node.files.path(f"{pod}/cpu.max").unlink()
+        for file in (f"{pod}/cpu.max", "/kubepods/burstable/cpuset.cpus", cgroup):
+            os.mkfifo(node.files.path(file))
+    assert not await node.enforce(fence="0-3", unthrottled_pods={pod}, platform=PlatformPlan(cgroup, 50))
+    await node.enforce()
+    await node.until(lambda: not node.files.notes.exists())
+    await node.stop()
+    assert await reset(node.files.root) == []
+
+
+@pytest.mark.parametrize("node", ["systemd"], indirect=True)
+async def test_a_refusal_does_not_cost_the_note_of_an_earlier_change(node):
+    await set_everything(node)
+    await node.restart()
+    node.systemd.error = "Access denied"
+    assert not await node.enforce(fence="0-2")
+    await node.stop()
+    node.systemd.error = None
+    await reset(node.files.root)
+    assert node.files.fence == "1-6"
+
+
+async def test_cgroups_that_are_not_mounted_are_not_taken_to_have_gone(node):
+    await set_everything(node)
+    await node.stop()
+    elsewhere = node.files.path("").rename(node.files.root / "elsewhere")
+    with pytest.raises(ResetFailed, match="no cgroups"):
+        await reset(node.files.root)
+    elsewhere.rename(node.files.path(""))
+    await reset(node.files.root)
+    assert node.files.fence == "1-6"
+
+
+async def test_notes_that_cannot_be_looked_for_are_a_failure(tmp_path):
+    (tmp_path / "run").symlink_to("run")  # stops root too, as the folder's mode stops other users
+    with pytest.raises(ResetFailed, match="earlier-values"):
+        await reset(tmp_path)
 
 
 async def test_a_host_that_we_never_touched_needs_nothing(tmp_path):

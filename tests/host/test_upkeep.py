@@ -1,3 +1,4 @@
+import asyncio
 import shutil
 
 import pytest
@@ -44,7 +45,10 @@ async def test_a_quota_stays_lifted_while_the_first_fence_call_after_a_restart_i
     await lifted(node, pod)
     await node.restart()
     monkeypatch.setattr(cgroups.Fence, "move", lambda *_: node.idle())
-    await node.enforce(unthrottled_pods={pod})
+    first_call = asyncio.create_task(node.enforce(unthrottled_pods={pod}))
+    await asyncio.sleep(0)
+    node.host.recheck(pod)
+    await first_call
     assert node.files.read(f"{pod}/cpu.max") == "max 100000"
 
 
@@ -121,3 +125,12 @@ async def test_no_reply_waits_for_upkeep_and_a_failure_is_logged_once(node, capl
     assert caplog.text.count("Access denied") == 1
     node.systemd.error = None
     await lifted(node, pod)
+
+
+@pytest.mark.parametrize("node", ["cgroupfs"], indirect=True)
+async def test_what_cgroup_v1_leaves_undone_is_logged(node, caplog):
+    node.files.path("/cgroup.controllers").unlink()
+    node.files.path("/cpuset").mkdir()
+    await node.enforce(unthrottled_pods={"/kubepods/poda"}, services="0-3")
+    await node.until(lambda: caplog.text.count("cgroup v1") == 3)
+    assert "quota" in caplog.text and "host services" in caplog.text
