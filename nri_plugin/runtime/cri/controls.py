@@ -29,6 +29,7 @@ class Sighting:
     container: Container
     qos: QoS  # what its own resources suggest
     running: bool
+    sized: bool = True  # whether the runtime reports its resources
 
 
 class Controls:
@@ -41,23 +42,22 @@ class Controls:
 
     async def look(self, container: Container) -> Sighting:
         status = await self._client.container(container.id)
-        running = status.state == cri.CONTAINER_RUNNING
+        running, sized = status.state == cri.CONTAINER_RUNNING, status.HasField("resources")
         if self._is_windows(status):
             windows = status.resources.windows
             resources = translate.windows_resources(windows, self._machine_cpus)
             cpus = self._windows_affinity(container.id, windows)
-            return Sighting(
-                replace(container, resources=resources, cpus=cpus), translate.windows_qos(windows), running
-            )
+            container = replace(container, resources=resources, cpus=cpus)
+            return Sighting(container, translate.windows_qos(windows), running, sized)
         linux = status.resources.linux
-        if status.HasField("resources"):
+        if sized:
             container = replace(
                 container,
                 resources=translate.linux_resources(linux),
                 cpus=CpuSet.parse(linux.cpuset_cpus),
                 mems=CpuSet.parse(linux.cpuset_mems),
             )
-        return Sighting(container, translate.linux_qos(linux), running)
+        return Sighting(container, translate.linux_qos(linux), running, sized)
 
     async def apply(self, change: Change) -> None:
         """Its other resources go back as they are now, in case the runtime replaces them all."""

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nri_plugin.engine.changes import Change, Trigger
 from nri_plugin.policy.reasons import Code, Reason
-from nri_plugin.policy.workload import Container
+from nri_plugin.policy.workload import Container, QoS
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.runtime.cri.client import Client
 from nri_plugin.runtime.cri.controls import Controls, Sighting
@@ -15,6 +15,7 @@ from nri_plugin.runtime.cri.updates import Updates
 from nri_plugin.runtime.placer import Placer, Reply
 
 AUDITS_A_SWEEP = 20
+_UNSIZED = "the runtime does not report its resources, so it counts as asking for none and cannot be pinned"
 
 
 class Reconciler:
@@ -32,7 +33,7 @@ class Reconciler:
         """Take over whatever is running now."""
         live = _oldest_first(each for each in listing if each.state != cri.CONTAINER_EXITED)
         for seen in await self._inventory.look(live):
-            self._inventory.containers[seen.container.id] = seen
+            self._remember(seen)
         self._unread = {each.id for each in live} - self._inventory.containers.keys()
         self._inventory.settle_qos(self._inventory.pods)
         await self._synchronize()
@@ -41,9 +42,11 @@ class Reconciler:
         """Act on the containers that have ended, started or appeared."""
         known = self._inventory.containers
         live = {each.id: each for each in listing if each.state != cri.CONTAINER_EXITED}
-        for id_ in self._inventory.keep_only(live):
+        ended = self._inventory.keep_only(live)
+        for id_ in ended:  # before any wait, in which an update could report on one of them
             self._updates.drop(id_)
             self._placer.engine.undelivered.pop(id_, None)
+        for id_ in ended:
             # The freed CPUs are handed out later, in case a new container takes them at once.
             await self._placer.remove(id_)
 
@@ -70,7 +73,7 @@ class Reconciler:
         for seen in await self._inventory.look(settled):
             container = seen.container
             if seen.running and container != known[container.id].container:
-                known[container.id] = seen
+                self._remember(seen)
                 self._answer(await self._placer.resize(container))
                 self._placer.resized(self._inventory.pods[container.pod_id])
 
@@ -81,11 +84,16 @@ class Reconciler:
         self._updates.drop_all()
         self._placer.engine.undelivered.clear()
 
+    def _remember(self, seen: Sighting) -> None:
+        self._inventory.containers[seen.container.id] = seen
+        self._annotate(seen.container.id)
+
     async def _place(self, sightings: list[Sighting]) -> None:
         inventory = self._inventory
         pod_ids = {seen.container.pod_id for seen in sightings}
         already_placed = pod_ids - inventory.idle_pod_ids()
-        inventory.containers.update((seen.container.id, seen) for seen in sightings)
+        for seen in sightings:
+            self._remember(seen)
         reclassed = inventory.settle_qos(pod_ids) & already_placed
         if reclassed or any(seen.container.id in self._unread for seen in sightings):
             await self._synchronize()
@@ -113,13 +121,21 @@ class Reconciler:
             self._updates.send(whole, running=seen.running, urgent=urgent)
 
     def _report(self, container_id: str, trouble: str) -> None:
-        engine = self._placer.engine
-        engine.undelivered.pop(container_id, None)
+        self._annotate(container_id, trouble)
+        if decision := self._placer.engine.decision(container_id):
+            self._placer.listener.decided(replace(decision, trigger=Trigger.CHANGED))
+
+    def _annotate(self, container_id: str, trouble: str = "") -> None:
+        """Add to the container's reasons what the engine cannot know."""
+        seen, notes = self._inventory.containers[container_id], self._placer.engine.undelivered
         if trouble:
             text = f"its CPUs could not be set, which is being retried: {trouble}"
-            engine.undelivered[container_id] = Reason(Code.UNMET, text)
-        if decision := engine.decision(container_id):
-            self._placer.listener.decided(replace(decision, trigger=Trigger.CHANGED))
+            notes[container_id] = Reason(Code.UNMET, text)
+        elif seen.sized:
+            notes.pop(container_id, None)
+        else:
+            guaranteed = self._inventory.pods[seen.container.pod_id].qos is QoS.GUARANTEED
+            notes[container_id] = Reason(Code.FELL_BACK if guaranteed else Code.DETAIL, _UNSIZED)
 
 
 def _oldest_first(listed: Iterable[cri.Container]) -> list[Container]:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from google.protobuf.json_format import ParseDict
+from google.protobuf.json_format import ParseDict, ParseError
 
 from nri_plugin.engine.cgroups import parse_pod_cgroup, qos_of
 from nri_plugin.policy.annotations import concerning_us
@@ -18,11 +18,10 @@ _BEST_EFFORT_OOM_SCORE = 1000
 
 
 def read_pod(answer: cri.PodSandboxStatusResponse) -> Pod:
-    """Without a `cgroup_parent`, its `qos` is still to be told from its containers. Raises ValueError."""
+    """Without a `cgroup_parent`, its `qos` is still to be told from its containers."""
     status, metadata = answer.status, answer.status.metadata
-    info = json.loads(answer.info.get("info") or "{}")
+    info = _verbose_info(answer)
     cgroup_parent = _cgroup_parent(info)
-    total = _dig(info, "config", "linux", "resources") or {}
     return Pod(
         id=status.id,
         uid=metadata.uid or status.id,
@@ -33,9 +32,25 @@ def read_pod(answer: cri.PodSandboxStatusResponse) -> Pod:
         annotations=concerning_us(status.annotations),
         cgroup_parent=cgroup_parent,
         runtime_handler=status.runtime_handler,
-        total=linux_resources(ParseDict(total, cri.LinuxContainerResources(), ignore_unknown_fields=True)),
+        total=_total(info),
         out_of_reach=_out_of_reach(info, status.runtime_handler),
     )
+
+
+def _verbose_info(answer: cri.PodSandboxStatusResponse) -> Any:
+    """CRI leaves its content to each runtime, so what cannot be understood counts as not shown."""
+    try:
+        return json.loads(answer.info.get("info", ""))
+    except (ValueError, RecursionError):
+        return None
+
+
+def _total(info: Any) -> Resources:
+    total = _dig(info, "config", "linux", "resources") or {}
+    try:
+        return linux_resources(ParseDict(total, cri.LinuxContainerResources(), ignore_unknown_fields=True))
+    except (ParseError, TypeError, ValueError):
+        return Resources()
 
 
 def _dig(document: Any, *keys: str) -> Any:

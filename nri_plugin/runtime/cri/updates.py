@@ -44,8 +44,7 @@ class Updates:
     def send(self, change: Change, *, running: bool, urgent: bool = False) -> None:
         """`change` names its CPUs and memory nodes even if unchanged. An urgent one skips the queue."""
         if delivery := self._deliveries.get(change.container_id):
-            quota = delivery.change.quota if change.quota is None else change.quota
-            delivery.change = replace(change, quota=quota)
+            delivery.change = delivery.change.then(change)
         else:
             delivery = self._deliveries[change.container_id] = _Delivery(change)
             delivery.task = asyncio.create_task(self._deliver(delivery, urgent))

@@ -6,7 +6,7 @@ from nri_plugin.engine.changes import Topic
 from nri_plugin.policy.config import Config
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.runtime.cri import serve
-from tests.support.cri import linux, until
+from tests.support.cri import cgroup_info, linux, until
 
 
 def connected(plugin):
@@ -142,3 +142,30 @@ async def test_an_answer_that_makes_no_sense_is_logged_and_skipped(runtime, plug
     await plugin.start()
     await plugin.placed(runtime.run("db", linux(2)))
     await until(lambda: "runs backwards" in caplog.text)
+
+
+@pytest.mark.parametrize(
+    "info", ["pid=7", "[" * 100_000, '{"config": {"linux": {"resources": {"cpu_shares": "many"}}}}'], ids=len
+)
+async def test_a_pod_whose_verbose_status_makes_no_sense_is_classed_by_its_containers(runtime, plugin, info):
+    db = runtime.run("db", linux(2, oom_score_adj=-997))
+    runtime.pods["sandbox-db"].info["info"] = info
+    await plugin.start()
+    assert plugin.engine.decision(db.id)
+    assert len((await plugin.placed(db)).cpus) == 2
+
+
+@pytest.mark.parametrize("found", ["running", "later"])
+async def test_a_container_with_no_resources_shown_says_so_and_keeps_off_pinned_cpus(runtime, plugin, found):
+    if found == "later":
+        await plugin.start()
+    blank = runtime.add_container(runtime.add_pod("blank", cgroup_info("guaranteed")), None)
+    if found == "running":
+        await plugin.start()
+    await until(lambda: plugin.engine.decision(blank.id))
+    await runtime.listed()
+    assert "does not report its resources" in plugin.warnings(blank)
+    db = await plugin.placed(runtime.run("db", linux(2)))
+    await until(lambda: blank.cpus == plugin.engine.machine.online - db.cpus)
+    runtime.set_state(blank, cri.CONTAINER_EXITED)
+    await until(lambda: not plugin.engine.undelivered)
