@@ -3,6 +3,7 @@
 import asyncio
 import sys
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -56,7 +57,7 @@ def run(
 
     address = None if listen.lower() in ("", "off") else listen
     _check_addresses(address, cri)
-    if config and (config == STDIN or config.is_fifo()):
+    if config and _is_pipe(config):
         raise BadInput(f"config {config}: `run` reads it again and again, so it must be a file, not a pipe")
     load_config(config)  # a bad one stops us before anything is touched
     configure_logging(log_format.value, log_level.value)
@@ -93,6 +94,13 @@ def reset(
     for line in failures:
         complain(line)
     raise typer.Exit(1 if failures else 0)
+
+
+def _is_pipe(path: Path) -> bool:
+    try:
+        return path == STDIN or path.is_fifo()
+    except OSError:
+        return False  # reading it will say what is wrong
 
 
 def _check_addresses(listen: str | None, cri: str | None) -> None:

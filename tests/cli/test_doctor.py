@@ -117,8 +117,9 @@ async def test_cgroup_v1(root, config, status):
     assert (finding.status, "v1" in finding.text) == (status, True)
 
 
-async def test_d_bus_matters_only_under_the_systemd_driver(root, monkeypatch):
-    assert await look(root, "d-bus") == []
+async def test_d_bus_matters_under_the_systemd_driver_and_for_host_services(root, monkeypatch):
+    assert (await look(root, "d-bus", {"config.yaml": "fenceHostServices: true"}))[0].status == "fault"
+    assert await look(root, "d-bus", {"config.yaml": ""}) == []
     (root / "sys/fs/cgroup/kubepods").rename(root / "sys/fs/cgroup/kubepods.slice")
     assert (await look(root, "d-bus"))[0].status == "warning"
     platform = {"config.yaml": "platform: {pods: [{namespaces: [kube-system]}]}"}

@@ -82,6 +82,11 @@ def test_run_takes_no_config_that_can_be_read_only_once(tmp_path, started):
     os.close(reader)
 
 
+def test_a_config_that_cannot_be_looked_at_is_named(started, tmp_path):
+    result = command("run", "--host-root", tmp_path, "--config", tmp_path / ("x" * 300))
+    assert (result.status, "cannot be read" in result.err, started) == (2, True, [])
+
+
 def test_no_arguments_mean_run_only_under_containerd(started, monkeypatch):
     assert (command().status, started) == (2, [])
     monkeypatch.setenv("NRI_PLUGIN_SOCKET", "3")

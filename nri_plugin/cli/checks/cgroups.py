@@ -34,7 +34,7 @@ async def check_cgroups(host_root: Path, config: Config, kubelet: KubeletFacts) 
         fix = "Run doctor again once kubelet has started."
         return [version, Finding("driver", Status.UNCHECKED, "kubelet's cgroup driver cannot be told", fix)]
     findings = [version, Finding("driver", Status.OK, f"kubelet uses the {driver} cgroup driver")]
-    if driver == "systemd":
+    if driver == "systemd" or config.fence_host_services:
         findings.append(await _check_bus(host_root, config))
     return findings
 
@@ -69,7 +69,8 @@ async def _check_bus(host_root: Path, config: Config) -> Finding:
         if isinstance(error, PermissionError) or isinstance(error.__cause__, PermissionError):
             return Finding("d-bus", Status.UNCHECKED, f"D-Bus: {error}", "Run doctor as root.")
         if config.fence_host_services or config.platform.pods:
-            text = f"without D-Bus, neither platform.pods nor fenceHostServices can work fully: {error}"
+            key = "fenceHostServices" if config.fence_host_services else "platform.pods"
+            text = f"without D-Bus, {key} cannot work fully: {error}"
             return Finding("d-bus", Status.FAULT, text, fix)
         text = f"without D-Bus there is no fence, and pods' own CFS quotas stay: {error}"
         return Finding("d-bus", Status.WARNING, text, fix)
