@@ -57,7 +57,7 @@ class Engine:
         self._domains = Domains(machine)
         self._intake = Intake(config, kubelet, abilities, probes)
         self._claims = Claims()
-        self.undelivered: dict[str, Reason] = {}  # by container id: why its settings have not reached it
+        self.undelivered: dict[str, Reason] = {}  # by container id: what the runtime would not do or tell
         self.journal = Journal(self._decide)
         self._start_over(fenced=False, hierarchy=None)
 

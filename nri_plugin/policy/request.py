@@ -173,7 +173,9 @@ def _obstacle(request: Request, config: Config) -> str:
     millicpu = request.resources.millicpu
     if request.pod.qos is not QoS.GUARANTEED:
         return f"the pod is {request.pod.qos}, not Guaranteed"
-    if not millicpu or millicpu % 1000:
+    if not millicpu:
+        return "no CPU request is known for it"
+    if millicpu % 1000:
         return f"it asks for {millicpu}m, not for whole CPUs"
     if is_sandboxed(request.pod, config):
         return f"the runtime {quote(request.pod.runtime_handler)} runs it in a sandbox that we cannot pin"

@@ -81,6 +81,7 @@ NEW_PODS = st.tuples(
     st.sampled_from(WANTS),
 )
 SIZES = st.sampled_from([1, 1, 2, 2, 3, 4, 6, 0.5])
+UNSEEN = st.tuples(NEW_PODS, SIZES)
 OFFLINE = [CpuSet.parse(cpus) for cpus in ("", "", "1", "3-4", "2,8", "5,11", "6-7")]
 NODE_CHANGES = [*CONFIGS, *OFFLINE, True, True, False, False]  # the last: whether the fence works
 PICK = st.integers(0, 255)
@@ -184,8 +185,8 @@ class Lives(RuleBasedStateMachine):
                 self.rig.can_fence = fence_works
                 self.rig.settle()
 
-    @rule(lost=st.lists(PICK, max_size=2), unseen=st.lists(st.tuples(NEW_PODS, SIZES), max_size=2))
-    def kill_plugin(self, lost, unseen):
+    @rule(lost=st.lists(PICK, max_size=2), unseen=st.lists(UNSEEN, max_size=2), slowly=st.booleans())
+    def kill_plugin(self, lost, unseen, slowly):
         rig = self.rig
         for index in lost:
             if rig.containers:
@@ -194,7 +195,7 @@ class Lives(RuleBasedStateMachine):
             size = 0 if qos is QoS.BEST_EFFORT else cpu
             rig.start_unseen("unseen", size, qos, namespace=namespace, labels={"app": app}, wants=wants)
         pinned = {id_: live.grant.cpus for id_, live in lives_of(rig.engine).items() if live.grant.held}
-        rig.restart_plugin()
+        rig.restart_plugin(slowly)
         assert all(rig.cpus(id_) == cpus for id_, cpus in pinned.items() if id_ in rig.containers)
 
     @invariant()

@@ -107,15 +107,17 @@ class Rig:
         self.engine.stop_pod(pod.id)
         self.settle()
 
-    def fresh_engine(self):
+    def fresh_engine(self, slowly=False):
         engine = Engine(self.machine, self.config, **self.options)
-        engine.synchronize(self.pods.values(), self.containers.values())
+        engine.synchronize(self.pods.values(), self.containers.values(), out_of_time=lambda: slowly)
         return engine
 
-    def restart_plugin(self):
-        """Returns the updates that it caused."""
-        self.engine = self.fresh_engine()
-        return self.settle()
+    def restart_plugin(self, slowly=False):
+        """Returns the updates that it caused. `slowly`: it must reply before it has judged anyone."""
+        self.engine = self.fresh_engine(slowly)
+        updates = self.settle()
+        self.engine.catch_up()
+        return updates + self.settle()
 
     def reconfigure(self, config=None, machine=None):
         self.config = self.config if config is None else parse_config(config)
