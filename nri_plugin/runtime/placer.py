@@ -15,6 +15,7 @@ from nri_plugin.policy.config import Config
 from nri_plugin.policy.pools import Kubelet
 from nri_plugin.policy.reasons import Refused
 from nri_plugin.policy.workload import Container, Pod, QoS
+from nri_plugin.runtime.fencing import Fencing
 from nri_plugin.runtime.listeners import Listeners
 from nri_plugin.topology.machine import Machine
 
@@ -26,7 +27,6 @@ _DEVICES_SHARE = 0.1
 _ADOPTION_SHARE = 0.1
 
 _SLICE_SECONDS = 0.01  # of background work between chances to answer the runtime
-_FENCE_LINGER_SECONDS = 2.0  # for the runtime to apply the cpusets that replace the fence
 _WIDENING_PATIENCE = 30  # times the usual: CPUs that are only to be given back can wait
 
 
@@ -55,7 +55,7 @@ class Placer:
         self._devices = devices or DeviceLookup()
         self._chores: asyncio.Task[None] | None = None
         self._stirred = False
-        self._fence_needed_until = 0.0
+        self._fencing = Fencing(engine, self._host)
         self._waiting = asyncio.Event()  # set while updates wait for a reply
         self._waiting_since = 0.0
 
@@ -168,18 +168,11 @@ class Placer:
         others = list(changes.values())
         if others:
             self.listener.updated(len(others))
-            if self._fence_needed_until:
-                self._fence_needed_until = time.monotonic() + _FENCE_LINGER_SECONDS
+            self._fencing.updates_sent()
         return Reply(None if own == Change(own.container_id) else own, others)
 
     async def _move_fence(self) -> None:
-        plan = self.engine.host_plan()
-        if plan.fence is not None:
-            self._fence_needed_until = 0.0
-            self.engine.fenced = await self._host.enforce(plan, self.timeout * _FENCE_SHARE)
-        elif self.engine.fenced:
-            self.engine.fenced = False
-            self._fence_needed_until = time.monotonic() + _FENCE_LINGER_SECONDS
+        await self._fencing.move(self.timeout * _FENCE_SHARE)
 
     @property
     def _budget(self) -> float:
@@ -238,15 +231,8 @@ class Placer:
             self._waiting_since = time.monotonic()
             self._waiting.set()
 
-        plan = engine.host_plan()
-        if plan.fence is None:
-            # A fence that is no longer wanted comes down only once cpusets have taken its place.
-            lingers = self._fence_needed_until - time.monotonic()
-            if self._fence_needed_until and (pending or lingers > 0):
-                asyncio.get_running_loop().call_later(max(lingers, self.patience), self._stir)
-            else:
-                self._fence_needed_until = 0.0
-                await self._host.enforce(plan, self.timeout * _FENCE_SHARE)
+        if (linger := await self._fencing.retire(bool(pending), self.timeout * _FENCE_SHARE)) is not None:
+            asyncio.get_running_loop().call_later(max(linger, self.patience), self._stir)
 
 
 def _after(seconds: float) -> Callable[[], bool]:
