@@ -4,8 +4,8 @@ Containers that sit where we could have put them stay there. Only then are the o
 terms and placing are the slow parts, so they stop when time is up and go on later.
 
     start   enters every container, and holds the CPUs of those whose cpuset is a valid grant
-    _read   keeps those, the plainly confined, the plain shared and those known to have fallen back
-    _place  keeps the rest in their domain if their terms allow, or else places them afresh
+    _read   keeps the plainly pinned, confined or shared, and those known to have fallen back
+    _place  keeps the rest where they seem to be if their requirements allow, or else places them afresh
 """
 
 from collections import deque
@@ -16,13 +16,12 @@ from nri_plugin.engine.changes import NO_QUOTA, Trigger
 from nri_plugin.engine.intake import Intake
 from nri_plugin.engine.record import Record, read_record
 from nri_plugin.engine.roster import Live, Roster
-from nri_plugin.policy.affinity import find_bounds
 from nri_plugin.policy.config import Adopt
 from nri_plugin.policy.ledger import Grant
 from nri_plugin.policy.placement import run_shared
 from nri_plugin.policy.reasons import Code, Reason
 from nri_plugin.policy.request import Mode, Request
-from nri_plugin.policy.running import keep_memory, never_narrow, recognise, sole_domain
+from nri_plugin.policy.running import keep_memory, meets_requirements, never_narrow, recognise, sole_domain
 from nri_plugin.policy.workload import Container, Pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -104,7 +103,11 @@ class Adoption:
             there = present and present <= recorded
             grant.cpus = recorded if there or not request.resources.millicpu else EMPTY
 
-        if grant.cpus or not request.located:
+        if grant.held and container.resources.quota != NO_QUOTA:
+            # Its cpuset may be an earlier shared pool that happens to have its size.
+            self._swap(live, grant)
+            self._unplaced.appendleft((live, record))
+        elif grant.cpus or not request.located:
             self._keep(live, grant)
         elif not present and (record.fell_back or self._fell_back_in_a_resize(request, container, record)):
             self._keep(live, run_shared(request, _FELL_BACK))
@@ -114,10 +117,11 @@ class Adoption:
 
     def _place(self, live: Live, record: Record) -> None:
         container, request = live.container, live.grant.request
-        # A cpuset within one domain may be so only because the shared pool is, so terms are checked.
+        # A cpuset within one domain may be so only because the shared pool is.
         home = self._present_domain(request, container)
-        if home and home <= find_bounds(request, self._ledger).allowed(home, kept=home):
-            self._keep(live, Grant(request, Mode.SHARED, home))
+        seeming = replace(live.grant) if live.grant.held else Grant(request, Mode.SHARED, home)
+        if seeming.cpus and meets_requirements(seeming, self._ledger):
+            self._keep(live, seeming)
             return
 
         self._roster.remove(live)

@@ -257,6 +257,18 @@ def test_a_confined_container_is_not_moved_while_it_waits_to_be_judged(fence):
     assert rig.settle() == []
 
 
+@pytest.mark.parametrize("lift", ["true", "false"])
+@pytest.mark.parametrize("details", [{"labels": {"app": "db"}}, {"wants": {"align": "l3"}}])
+def test_a_cpuset_of_the_right_size_is_kept_only_if_it_meets_the_requirements(details, lift):
+    rig = Rig(config=f"liftQuota: {lift}")
+    db = rig.start("db", 2, wants=APART)
+    lookalike = rig.start_unseen("lookalike", 2, on="3-4", **details)
+    foreign = rig.start_unseen("foreign", 2, on="11-12")
+    rig.restart_plugin()
+    assert (rig.cpus(db), rig.cpus(foreign)) == (cpus("1-2"), cpus("11-12"))
+    assert len(rig.cpus(lookalike)) == 2 and rig.cpus(lookalike) != cpus("3-4")
+
+
 def test_a_container_that_waits_to_be_judged_only_makes_way():
     rig = Rig(fence=False)
     db = rig.start("db", 2)
