@@ -24,6 +24,12 @@ def get(api, resource):
         return json.load(response)
 
 
+def node_of(pod):
+    """A DaemonSet's pod names its node in its affinity, even if it is never scheduled."""
+    required = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"]
+    return required["nodeSelectorTerms"][0]["matchFields"][0]["values"][0]
+
+
 def what_is_left():
     status = get("apis/apps/v1", "daemonsets/nri-topology-reset")["status"]
     left = status["desiredNumberScheduled"] - status["numberReady"]
@@ -32,7 +38,7 @@ def what_is_left():
     if left <= 0:
         return ""
     pods = get("api/v1", PODS)["items"]
-    nodes = sorted(pod["spec"].get("nodeName", "?") for pod in pods if pod["status"]["phase"] != "Running")
+    nodes = sorted(node_of(pod) for pod in pods if pod["status"]["phase"] != "Running")
     return f"{left} still to reset ({', '.join(nodes)})"
 
 
