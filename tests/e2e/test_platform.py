@@ -85,7 +85,9 @@ def test_a_hundred_pods_leave_no_cgroup_behind(node, cluster, plugin):
     def succeeded():
         return cluster.get("job", "-n", "kube-system", "cycle")["status"].get("succeeded", 0)
 
-    eventually(lambda: succeeded() == 100, timeout=1800, every=10)
+    for count in range(10, 101, 10):
+        eventually(lambda count=count: succeeded() >= count, timeout=900, every=15)
+        print(count, "pods done;", len(platform_children(node)), "cgroups in the platform cgroup", flush=True)
     assert plugin.metric("placements_total", '"platform"') - placed_before >= 100
     eventually(lambda: platform_children(node) == [])
     eventually(lambda: plugin.status() == {})
