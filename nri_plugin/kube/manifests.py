@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from nri_plugin.kube.manifests_fields import Fields
 from nri_plugin.kube.manifests_pods import PodSpec, read_pod_spec
-from nri_plugin.policy.documents import BadInput, load_documents, quote
+from nri_plugin.policy.documents import BadInput, quote, stream_documents
 
 MAX_MANIFEST_BYTES = 64 << 20
 MAX_CONTAINERS = 5000  # a plan is for one node
@@ -55,14 +55,22 @@ class _Object(NamedTuple):
     def key(self) -> tuple[str, str, str]:
         return self.kind, self.namespace, self.name
 
+    @property
+    def title(self) -> str:
+        return f"{self.source}: {self.written_kind} {quote(self.name)}"
+
 
 def read_manifests(files: Iterable[tuple[str, bytes]]) -> Manifests:
     """Read files, each given with its name. Raises BadInput, naming the file, the object and the field."""
     objects: list[_Object] = []
-    for source, data in files:
-        with blame(source):
-            for document in load_documents(data, MAX_MANIFEST_BYTES):
-                objects += _unpack(source, _as_fields(document))
+    lone_pods = 0
+    for each in _objects(files):
+        objects.append(each)
+        if each.kind == "pod" and not each.owners:
+            with blame(each.title):
+                lone_pods += not _has_ended(each)
+        if lone_pods > MAX_CONTAINERS:
+            break  # it will be refused below, whatever the rest holds
 
     # `kubectl get all` lists a Deployment and its pods too. The owner stands for them.
     planned = {each.key for each in objects if each.kind in _WORKLOADS}
@@ -71,7 +79,7 @@ def read_manifests(files: Iterable[tuple[str, bytes]]) -> Manifests:
     found = Manifests()
     containers = 0
     for each in objects:
-        with blame(f"{each.source}: {each.written_kind} {quote(each.name)}"):
+        with blame(each.title):
             if each.kind == "namespace":
                 found.namespaces[each.name] = _labels(each.fields.section("metadata"))
             elif each.kind == "runtimeclass":
@@ -93,6 +101,13 @@ def blame(what: str) -> Iterator[None]:
         yield
     except BadInput as error:
         raise BadInput(f"{what}: {error}") from None
+
+
+def _objects(files: Iterable[tuple[str, bytes]]) -> Iterator[_Object]:
+    for source, data in files:
+        with blame(source):
+            for document in stream_documents(data, MAX_MANIFEST_BYTES):
+                yield from _unpack(source, _as_fields(document))
 
 
 def _as_fields(document: Any) -> Fields:

@@ -2,7 +2,7 @@
 
 from typing import Any, TypeVar
 
-from nri_plugin.policy.documents import BadInput, quote
+from nri_plugin.policy.documents import BadInput, describe_text, quote
 
 T = TypeVar("T")
 
@@ -66,5 +66,6 @@ def _expect(value: Any, type_: type[T], path: str) -> T:
     if value is None:
         return type_()
     if not isinstance(value, type_):
-        raise BadInput(f"{path} must be {_TYPE_NAMES[type_]}, not {_TYPE_NAMES[type(value)]}")
+        found = describe_text(value) if isinstance(value, str) else _TYPE_NAMES[type(value)]
+        raise BadInput(f"{path} must be {_TYPE_NAMES[type_]}, not {found}")
     return value

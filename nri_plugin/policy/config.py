@@ -4,11 +4,12 @@ import re
 from collections.abc import Iterable
 from enum import StrEnum
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
-from nri_plugin.policy.documents import BadInput, load_document, quote
+from nri_plugin.policy.documents import BadInput, describe_text, load_document, quote
 from nri_plugin.policy.schema import convert
 from nri_plugin.topology.cpuset import CpuSet
 
@@ -17,6 +18,7 @@ MAX_CONFIG_BYTES = 1 << 20
 # No dash, which systemd reads as a parent slice, and no cgroup that others manage.
 _CGROUP_NAME = re.compile(r"(?!(kubepods|kubelet|system|user|init|machine)$)[a-z][a-z0-9_]{0,63}")
 _PERCENT = re.compile(r"([0-9]{1,2}(?:\.[0-9]+)?) *%|0")
+_WILDCARDS = re.compile(r"[*?]|\[.*", re.DOTALL)
 
 
 class Exclusive(StrEnum):
@@ -123,13 +125,21 @@ class Config(_Section, frozen=True):
 
 
 def matches_any(name: str, globs: Iterable[str]) -> bool:
+    # To compile every glob of a long list would take seconds, in the middle of a reply.
+    return any(fnmatchcase(name, glob) for glob, plain in _with_plain_parts(tuple(globs)) if plain in name)
+
+
+@lru_cache(maxsize=64)
+def _with_plain_parts(globs: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Each glob, with a stretch of it that every name that it matches must contain."""
     # Kubernetes' names are lower case, so a capital in a glob can only be a slip.
-    return any(fnmatchcase(name, glob.lower()) for glob in globs)
+    return [(glob, max(_WILDCARDS.split(glob), key=len)) for glob in map(str.lower, globs)]
 
 
 def parse_config(source: bytes | str) -> Config:
     """Raises BadInput, naming the key at fault."""
     document = load_document(source, MAX_CONFIG_BYTES)
     if not isinstance(document, dict | None):
-        raise BadInput("it must be a mapping of keys to values, such as `reservedCPUs: 0-1`")
+        found = describe_text(document) if isinstance(document, str) else "a list"
+        raise BadInput(f"it must be a mapping of keys to values, such as `reservedCPUs: 0-1`, not {found}")
     return convert(document or {}, Config)

@@ -4,6 +4,7 @@ Every scalar but null is read as text, so `1.10` stays a label's value and `010`
 """
 
 import difflib
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -28,22 +29,23 @@ class BadInput(ValueError):
 
 def load_documents(source: bytes | str, limit: int) -> list[Any]:
     """The documents in `source` that are not empty. `limit` is in bytes, with aliases expanded."""
+    return list(stream_documents(source, limit))
+
+
+def stream_documents(source: bytes | str, limit: int) -> Iterator[Any]:
+    """As `load_documents`, but each is parsed only when it is asked for."""
     data = source.encode(errors="replace") if isinstance(source, str) else source
     if len(data) > limit:
         raise BadInput(f"it is larger than the limit of {describe_size(limit)}")
     try:
-        # JSON is YAML too, but its own parser is some twenty times faster.
-        with suppress(msgspec.DecodeError, UnicodeDecodeError):
-            documents = [_as_text(msgspec.json.decode(data), 0)]
-            return [document for document in documents if document is not None]
-        documents = _Builder(data, limit).documents()
+        yield from (document for document in _parse(data, limit) if document is not None)
     except RecursionError:
         raise BadInput(_TOO_DEEP) from None
     except (yaml.YAMLError, UnicodeError) as error:
         detail = " ".join(str(error).replace('in "<byte string>",', "at").split())
-        hints = "".join(f"; {hint}" for unseen, hint in _UNSEEN.items() if unseen in data)
-        raise BadInput(f"it is not valid YAML: {detail}{hints}") from None
-    return [document for document in documents if document is not None]
+        if "maximum nesting depth" in detail:  # the parser looks ahead, and has a limit of its own
+            raise BadInput(_TOO_DEEP) from None
+        raise BadInput(f"it is not valid YAML: {detail}{_hints(data)}") from None
 
 
 def load_document(source: bytes | str, limit: int) -> Any:
@@ -58,6 +60,11 @@ def quote(text: object) -> str:
     """A user's text for a message: short, on one line, with no control characters."""
     shown = str(text)
     return repr(shown if len(shown) <= 64 else shown[:61] + "...")
+
+
+def describe_text(text: str) -> str:
+    """For a message about text where structure belongs. One wrong character can turn a mapping into text."""
+    return f"a single value ({quote(text)}){_hints(text.encode(errors='replace'))}"
 
 
 def suggest(word: str, known: Iterable[str], ending: str = "") -> str:
@@ -76,16 +83,29 @@ def describe_size(size: int) -> str:
     return f"{size} bytes"
 
 
+def _hints(data: bytes) -> str:
+    return "".join(f"; {hint}" for unseen, hint in _UNSEEN.items() if unseen in data)
+
+
+def _parse(data: bytes, limit: int) -> Iterable[Any]:
+    # JSON is YAML too, but its own parser is some twenty times faster.
+    with suppress(msgspec.DecodeError, UnicodeDecodeError):
+        return [_as_text(msgspec.json.decode(data), 0)]
+    return _Builder(data, limit).documents()
+
+
 def _as_text(value: Any, depth: int) -> Any:
+    """In place, since a copy of a large document takes hundreds of megabytes."""
     if isinstance(value, str) or value is None:
         return value
     if not isinstance(value, dict | list):
         return str(value).lower()
     if depth >= MAX_DEPTH:
         raise BadInput(_TOO_DEEP)
-    if isinstance(value, dict):
-        return {key: _as_text(item, depth + 1) for key, item in value.items()}
-    return [_as_text(item, depth + 1) for item in value]
+    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+        if not isinstance(item, str):
+            value[key] = _as_text(item, depth + 1)
+    return value
 
 
 class _Builder:
@@ -97,9 +117,9 @@ class _Builder:
         self._size = 0
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # name -> value, size, height
 
-    def documents(self) -> list[Any]:
+    def documents(self) -> Iterator[Any]:
         starts = (event for event in self._events if isinstance(event, yaml.DocumentStartEvent))
-        return [self._value(next(self._events), 0)[0] for _ in starts]
+        return (self._value(next(self._events), 0)[0] for _ in starts)
 
     def _value(self, event: Any, depth: int) -> tuple[Any, int]:
         """The value that starts with `event`, and how many levels it has."""
@@ -147,9 +167,9 @@ def _mapping(items: list[Any], line: int) -> dict[str, Any]:
             for base in value if isinstance(value, list) else [value]:
                 if not isinstance(base, dict):
                     raise BadInput(f"the mapping at line {line} merges something that is not a mapping")
-                merged = base | merged
+                merged |= {name: item for name, item in base.items() if name not in merged}
         elif key in own:
             raise BadInput(f"the mapping at line {line} has the key {quote(key)} twice")
         else:
-            own[key] = value
+            own[sys.intern(key)] = value  # manifests repeat a few keys endlessly
     return merged | own if merged else own

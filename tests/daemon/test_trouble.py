@@ -102,6 +102,15 @@ async def test_an_annotation_past_a_limit_is_refused(boot, terms, limit):
         await node.start("a", 2, wants={"affinity": terms})
 
 
+@pytest.mark.parametrize("key", ["affinity", "anti-affinity"])
+async def test_an_annotation_at_its_limits_is_obeyed_to_the_last_term(boot, key):
+    node = await boot(grid(2, 8))
+    other = await node.start("other", 2, labels={"app": "other"})
+    terms = "- {matchLabels: {app: absent}, required: false}\n" * 63 + "- {matchLabels: {app: other}}"
+    container = await node.start("a", 2, wants={key: terms.rjust(16 << 10, "\n")})
+    assert (container.mems == other.mems) == (key == "affinity")
+
+
 @pytest.mark.parametrize("handler", ["kata-qemu", "runsc"])
 async def test_kata_and_gvisor_pods_run_shared_and_off_pinned_cpus(boot, handler):
     node = await boot(grid(2, 8))

@@ -143,6 +143,21 @@ def test_an_add_ons_list_is_skipped_whatever_it_holds():
     assert (found.pods, found.skipped) == ([], {"AllowList": 1, "JobList": 1})
 
 
+def test_too_many_pods_are_refused_before_the_rest_is_parsed():
+    text = "{kind: Pod, metadata: {name: p}, spec: {containers: [{name: c}]}}\n---\n" * 5001
+    with pytest.raises(BadInput, match="limit of 5000 containers"):
+        read_manifests([("", f"{text}not: [valid".encode())])
+
+
+def test_pods_that_start_nothing_do_not_count_toward_the_limit():
+    owned = pod(container()) | {
+        "metadata": {"name": "p", "namespace": "team", "ownerReferences": [{"kind": "Job", "name": "w"}]}
+    }
+    ended = pod(container()) | {"status": {"phase": "Failed"}}
+    found = read_manifests([("", json.dumps([*[owned, ended] * 5001, workload("Job")]).encode())])
+    assert ([each.name for each in found.pods], found.skipped) == (["w-0"], {"Pod": 10_002})
+
+
 def test_files_as_windows_saves_them():
     text = "---\n---\n" + yaml.safe_dump(pod(container(limits=FULL))) + "---\n# the end\n"
     expected = read_manifests([("", text.encode())])
@@ -181,7 +196,13 @@ def test_a_bad_manifest_names_the_file_and_the_cause(document, message):
 
 
 @pytest.mark.parametrize(
-    ("text", "hint"), [("spec:\n\tcontainers: []", "not tabs"), ("kind:\xa0Pod\nspec: {}", "no-break spaces")]
+    ("text", "hint"),
+    [
+        ("spec:\n\tcontainers: []", "not tabs"),
+        ("kind:\xa0Pod\nspec: {}", "no-break spaces"),
+        ("kind:\xa0Pod\nmetadata:\xa0{}", "no-break spaces"),
+        ("kind: Pod\nmetadata:\n  name:\xa0p", "metadata must be a mapping.*no-break spaces"),
+    ],
 )
 def test_characters_that_editors_hide_are_named(text, hint):
     with pytest.raises(BadInput, match=hint):

@@ -1,9 +1,13 @@
 import json
+from fnmatch import fnmatchcase
 
 import pytest
 import yaml
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from nri_plugin.policy.config import Config, parse_config
+from nri_plugin.policy import config as config_module
+from nri_plugin.policy.config import Config, matches_any, parse_config
 from nri_plugin.policy.documents import BadInput
 from nri_plugin.policy.pools import Kubelet, Pools
 from tests.support.rig import SMALL, cpus
@@ -55,6 +59,8 @@ def test_spellings_of_a_cpulist(value):
         ("dryRun: true\ndryRun: false", "twice"),
         ("dryRun: true\n---\nadopt: cpus", "2 YAML documents"),
         ("- a", "mapping"),
+        ("dryRun:\xa0true", "no-break spaces"),
+        ("dryRun:true", "'dryRun:true'"),
         ("#" * (1 << 20) + "\n", "1 MiB"),
         ('{"a":' * 40 + "1" + "}" * 40, "32 levels"),
     ],
@@ -64,6 +70,24 @@ def test_a_bad_config_names_the_cause(text, cause):
     with pytest.raises(BadInput) as caught:
         parse_config(text)
     assert cause in str(caught.value)
+
+
+def test_own_keys_win_over_merged_ones_and_earlier_merges_over_later():
+    merged = "<<: [{reservedCores: 1, dryRun: yes}, {reservedCores: 2, wholeCores: yes}]\ndryRun: no"
+    assert parse_config(merged) == Config(reserved_cores=1, whole_cores=True)
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(st.text("ab-[", max_size=3), st.lists(st.text("aAb-*?[]!", max_size=5), max_size=4))
+def test_globs_match_as_the_shells_do(name, globs):
+    assert matches_any(name, globs) == any(fnmatchcase(name, glob.lower()) for glob in globs)
+
+
+def test_of_a_long_list_of_globs_only_the_likely_are_compiled(monkeypatch):
+    tried = []
+    monkeypatch.setattr(config_module, "fnmatchcase", lambda name, glob: tried.append(glob))
+    Config(trusted_namespaces=tuple(f"team-{index}-*" for index in range(1000))).trusts("team-77-prod")
+    assert tried == ["team-77-*"]
 
 
 @pytest.mark.parametrize(
