@@ -12,7 +12,8 @@ from nri_plugin.report.admin_client import ask_status
 from nri_plugin.report.log import DecisionLog
 from nri_plugin.runtime.nri import plugin
 from nri_plugin.sim.node import REAL_WORLD, sim_node
-from tests.support.nri import running
+from tests.support.kube import StandInApi, write_kubeconfig
+from tests.support.nri import eventually, running
 
 
 class Node:
@@ -74,6 +75,27 @@ def notices(monkeypatch):
     heard = []
     monkeypatch.setattr(DecisionLog, "noticed", lambda self, notice: heard.append(notice))
     return heard
+
+
+@pytest.fixture
+def event(nothing_real, tmp_path, monkeypatch):
+    """Gives the daemon an API server. `await event(pod, reason)` is the Event that reaches it."""
+    api = StandInApi()
+    monkeypatch.setenv("KUBECONFIG", str(write_kubeconfig(tmp_path / "kubeconfig", api.url)))
+
+    async def event(pod, reason):
+        def matching():
+            return [
+                each
+                for each in list(api.events.values())
+                if (each["regarding"]["name"], each["reason"]) == (pod, reason)
+            ]
+
+        [only] = await eventually(matching)
+        return only
+
+    yield event
+    api.stop()
 
 
 @pytest.fixture

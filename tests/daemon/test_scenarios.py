@@ -75,12 +75,16 @@ async def test_a_pinned_pod_has_no_quota_at_either_level(boot):
     assert (shared.pod.cgroup / "cpu.max").read_text().split() == ["50000", "100000"]
 
 
-async def test_siblings_of_reserved_cpus_are_not_whole_cores(boot):
+async def test_siblings_of_reserved_cpus_are_not_whole_cores(event, boot):
     node = await boot(grid(1, 12, threads=2), "reservedCPUs: 1,6")
-    with pytest.raises(Rejected, match=r"\b8\b"):
+    with pytest.raises(Rejected, match="whole cores, but only 8 of"):
         await node.start("strict", 10, wants={"smt": "whole-cores"})
+    fitting = await node.start("fitting", 8, wants={"smt": "whole-cores"})
+    assert fitting.cpus == cpus("2-5,8-11")
+    await fitting.pod.delete()
     assert (await node.start("lax", 10)).cpus == cpus("0,2-5,7-11")
-    assert "whole core" not in " ".join((await node.view("lax")).reasons)
+    note = (await event("lax", "Pinned"))["note"]
+    assert ("6 cores" in note, "whole" in note, "aligned" in note) == (True, False, False)
 
 
 async def test_memory_totals_may_drift_across_a_reboot(boot):
@@ -95,17 +99,24 @@ async def test_memory_totals_may_drift_across_a_reboot(boot):
     ]
     write_sysfs(node.sim.root, replace(machine, nodes=tuple(drifted)))
     await node.start_daemon()
-    assert len((await node.start("a", 2)).cpus) == 2
+    after = await node.start("a", 2)
+    assert (len(after.cpus), len(after.mems), await node.pinned()) == (2, 1, after.cpus)
+    assert not (await node.status()).warnings
 
 
-async def test_nodes_without_cpus_stay_out_of_the_search(boot):
+@pytest.mark.parametrize("alignment", ["best-effort", "restricted"])
+async def test_nodes_without_cpus_stay_out_of_the_search(boot, alignment):
     machine = with_nodes(grid(2, 8), distances={})
     memory_only = tuple(Node(id_, EMPTY, 16 * GIB) for id_ in range(2, 34))
-    node = await boot(replace(machine, nodes=machine.nodes + memory_only))
+    node = await boot(replace(machine, nodes=machine.nodes + memory_only), f"alignment: {alignment}")
     small, large = await node.start("small", 4), await node.start("large", 9)
     assert (len(small.cpus), len(large.cpus)) == (4, 9)
     assert any(small.cpus <= each.cpus for each in machine.nodes)
     assert cpus("2-33") <= small.mems
+    assert [each.warnings for each in (await node.status()).containers] == [(), ()]
+    await large.pod.delete()
+    with pytest.raises(Rejected, match="the largest has 8 "):
+        await node.start("aligned", 9, wants={"align": "numa"})
 
 
 @pytest.mark.parametrize("gb", [15, 17])
@@ -153,7 +164,7 @@ async def test_a_resize_grows_around_its_cpus_and_shrinks_back(boot, fence):
 
 
 @pytest.mark.parametrize("room", [True, False])
-async def test_withdrawing_a_containers_cpus_does_not_stop_synchronization(boot, room):
+async def test_withdrawing_a_containers_cpus_does_not_stop_synchronization(event, boot, room):
     machine = grid(2, 4)
     node = await boot(machine)
     container = await node.start("a", 3, memory=100 * 10**6)
@@ -165,22 +176,29 @@ async def test_withdrawing_a_containers_cpus_does_not_stop_synchronization(boot,
     view = await node.view("a")
     if room:
         assert (len(container.cpus), container.cpus & withdrawn) == (3, EMPTY)
+        # Its pages stay on the old node, so the move is told as a Warning.
+        assert f"pinned to CPUs {container.cpus}" in (await event("a", "Misaligned"))["note"]
     else:
         assert (view.class_, bool(view.warnings)) == (Class.SHARED, True)
+        assert (await event("a", "FellBackToShared"))["type"] == "Warning"
     assert view.cpus == container.cpus
 
 
 @both_fences
 @pytest.mark.parametrize("order", [("pinned", "shared"), ("shared", "pinned")])
-async def test_the_shared_pool_is_never_emptied(boot, fence, order):
+async def test_the_shared_pool_is_never_emptied(event, boot, fence, order):
     node = await boot(grid(1, 4), f"reservedCPUs: 0\nstrictReservation: true\n{fence}")
+    started = []
     for name in order:
-        container = await (node.start(name, 3) if name == "pinned" else node.burstable(name))
-        assert container.cpus == cpus("1-3")
+        started.append(await (node.start(name, 3) if name == "pinned" else node.burstable(name)))
+        # An empty cpuset would show here as every CPU, the reserved one included.
+        assert {each.cpus for each in started} == {cpus("1-3")}
+    assert "shared" in (await event("pinned", "FellBackToShared"))["note"]
     view = await node.view("pinned")
     assert (view.class_, bool(view.warnings)) == (Class.SHARED, True)
     with pytest.raises(Rejected, match="shared"):
         await node.start("insistent", 3, wants={"cpus": "exclusive"})
+    assert "shared" in (await event("insistent", "Refused"))["note"]
 
 
 @both_fences
@@ -197,11 +215,30 @@ async def test_containers_started_while_the_plugin_was_down_are_adopted(boot, fe
 
 
 async def test_a_pod_list_past_four_megabytes_is_collected_whole(boot):
-    node = await boot(grid(2, 8), daemon=False)
-    for index in range(150):
-        await node.start(f"p{index}", qos=QoS.BEST_EFFORT, annotations={"big": "x" * (64 << 10)})
+    node = await boot(grid(2, 8), "fence: per-container")
+    pinned = [await node.start(f"pinned-{index}", 1) for index in range(6)]
+    were = [each.cpus for each in pinned]
+    await node.stop_daemon()
+    big = {"big": "x" * (64 << 10)}
+    shared = [await node.start(f"p{index}", qos=QoS.BEST_EFFORT, annotations=big) for index in range(150)]
+    # To decide on a part of the list would give these the CPUs of pinned containers in a later part.
+    adopted = [await node.start(f"adopted-{index}", 1) for index in range(6)]
     await node.start_daemon()
-    assert len((await node.status()).containers) == 150
+    assert len((await node.status()).containers) == 162
+    assert [each.cpus for each in pinned] == were
+    taken = CpuSet.union(each.cpus for each in pinned + adopted)
+    assert (len(taken), {each.cpus for each in shared}) == (12, {cpus("0-15") - taken})
+
+
+async def test_an_oversized_message_is_named_and_loses_nothing(boot, notices):
+    node = await boot(grid(2, 8))
+    pinned = await node.start("a", 2)
+    was = pinned.cpus
+    with pytest.raises(ConnectionError):
+        await node.runtime.plugin.connection.call("CreateContainer", bytes(4 << 20))
+    await node.runtime.synchronized(2)
+    await eventually(lambda: any("limit of 4 MiB" in each.text for each in notices))
+    assert pinned.cpus == await node.pinned() == was
 
 
 async def test_background_changes_travel_only_in_replies(boot):
@@ -229,15 +266,16 @@ async def test_background_changes_travel_only_in_replies(boot):
 async def test_a_creation_that_timed_out_holds_nothing(boot, monkeypatch):
     node = await boot(grid(1, 8), "reservedCPUs: 0")
     pod = await node.kubelet.run_pod("a", Size(4))
-    create = Placer.create
+    create, link = Placer.create, node.runtime.plugin
 
     async def too_late(*args):
         reply = await create(*args)
-        node.runtime.plugin.connection.close()  # as the runtime does at its timeout
+        await eventually(lambda: node.runtime.plugin is not link)  # it has timed out, and dropped us
         return reply
 
     with monkeypatch.context() as patch:
         patch.setattr(Placer, "create", too_late)
+        patch.setattr(link, "_timeout", 0.1)
         failed = await pod.start("main", Size(4))
     del node.runtime.containers[failed.spec.id]
     await node.runtime.synchronized(2)
@@ -264,15 +302,32 @@ async def test_a_server_and_its_workers_never_share_a_node(boot, order):
     for name in order:
         details = {"wants": AVOID_WORKERS} if name == "server" else {"labels": {"role": "worker"}}
         started[name] = await node.start(name, 2, **details)
-    assert started["server"].mems & (started["w1"].mems | started["w2"].mems) == EMPTY
+    server, *workers = started["server"], started["w1"], started["w2"]
+    [home] = [each for each in node.kubelet.machine.nodes if server.cpus <= each.cpus]
+    assert [(len(each.cpus), each.cpus & home.cpus, each.mems & server.mems) for each in workers] == [
+        (2, EMPTY, EMPTY)
+    ] * 2
 
 
-async def test_a_server_is_refused_until_a_node_is_clear_of_workers(boot):
+async def test_a_worker_is_refused_when_every_node_has_a_server(event, boot):
+    node = await boot(grid(2, 8))
+    for name in "s1", "s2":
+        await node.start(name, 5, wants=AVOID_WORKERS)
+    with pytest.raises(Rejected, match="anti-affinity"):
+        await node.start("worker", 2, labels={"role": "worker"})
+    refusal = await event("worker", "Refused")
+    assert (refusal["type"], "s1" in refusal["note"], "s2" in refusal["note"]) == ("Warning", True, True)
+
+
+async def test_a_server_is_refused_until_a_node_is_clear_of_workers(event, boot):
     node = await boot(grid(2, 8))
     workers = [await node.start(name, 5, labels={"role": "worker"}) for name in ("w1", "w2")]
     pod = await node.kubelet.run_pod("server", Size(2), wants=AVOID_WORKERS)
     with pytest.raises(Rejected, match=r"w1.*w2|w2.*w1"):
         await pod.start("main", Size(2))
     assert (await node.view("server")).class_ is Class.REFUSED
+    refusal = await event("server", "Refused")
+    assert (refusal["type"], "w1" in refusal["note"], "w2" in refusal["note"]) == ("Warning", True, True)
     await workers[0].pod.delete()
     assert (await pod.start("main", Size(2))).mems == workers[0].mems
+    assert (await event("server", "Pinned"))["type"] == "Normal"
