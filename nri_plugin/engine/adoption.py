@@ -22,7 +22,7 @@ from nri_plugin.policy.placement import run_shared
 from nri_plugin.policy.reasons import Code, Reason
 from nri_plugin.policy.request import Mode, Request
 from nri_plugin.policy.running import keep_memory, meets_requirements, never_narrow, recognise, sole_domain
-from nri_plugin.policy.workload import Container, Pod
+from nri_plugin.policy.workload import Container, Pod, QoS
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 OutOfTime = Callable[[], bool]
@@ -56,7 +56,7 @@ class Adoption:
         found = [(pod, container, read_record(container.record)) for pod, container in newest.values()]
         # If two have the same CPUs, the one with more of our marks on it keeps them.
         found.sort(key=lambda each: (not _pinned_by_us(*each[1:]), each[2].fell_back))
-        in_use = CpuSet.union(c.cpus for _, c, _ in found if len(c.cpus) * 1000 <= c.resources.millicpu)
+        in_use = CpuSet.union(container.cpus for pod, container, _ in found if _looks_pinned(pod, container))
         for pod, container, record in found:
             request = self._intake.request(pod, container, terms=False)
             request.devices = record.device_nodes
@@ -164,6 +164,10 @@ class Adoption:
             self._roster.remove(live)
             live.grant = grant
             self._roster.add(live)
+
+
+def _looks_pinned(pod: Pod, container: Container) -> bool:
+    return pod.qos is QoS.GUARANTEED and len(container.cpus) * 1000 <= container.resources.millicpu
 
 
 def _pinned_by_us(container: Container, record: Record) -> bool:

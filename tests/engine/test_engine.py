@@ -269,6 +269,15 @@ def test_a_cpuset_of_the_right_size_is_kept_only_if_it_meets_the_requirements(de
     assert len(rig.cpus(lookalike)) == 2 and rig.cpus(lookalike) != cpus("3-4")
 
 
+def test_an_idle_spare_is_not_lost_to_a_confined_container_that_looks_pinned():
+    rig = Rig(SMALL)
+    db = rig.start("db", 1, wants={"smt": "whole-cores"})
+    held = rig.decision(db).held
+    rig.start_unseen("web", 2, BURSTABLE, on=str(held), wants={"align": "l3"})
+    rig.restart_plugin()
+    assert rig.decision(db).held == held != rig.cpus(db)
+
+
 def test_a_container_that_waits_to_be_judged_only_makes_way():
     rig = Rig(fence=False)
     db = rig.start("db", 2)
