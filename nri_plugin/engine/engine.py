@@ -143,12 +143,19 @@ class Engine:
         if live := self._roster.by_id.get(container_id):
             self._release(live)
 
+    def doubt(self, container_id: str) -> None:
+        """The runtime may have noted its last update without applying it."""
+        if live := self._roster.by_id.get(container_id):
+            live.doubted = True
+            self._roster.dirty[live] = None
+
     def synchronize(
         self, pods: Iterable[Pod], containers: Collection[Container], out_of_time: OutOfTime = _never
     ) -> None:
         """Believe the runtime's list and nothing else. `catch_up` finishes what time did not allow."""
         before = self._sandboxes
         unpinned = {id_ for id_, live in self._roster.by_id.items() if live.grant.mode is Mode.SHARED}
+        doubted = [id_ for id_, live in self._roster.by_id.items() if live.doubted]
         self._start_over(self.fenced, before.hierarchy)
         # The last pod tells the cgroup driver, and stopped ones may date from before a change of it.
         active = {container.pod_id for container in containers}
@@ -162,6 +169,8 @@ class Engine:
         self._adoption.start(running, unpinned)
         for uid in uids:
             self._note_quota(uid)
+        for id_ in doubted:
+            self.doubt(id_)
         self.catch_up(out_of_time)
 
     def catch_up(self, out_of_time: OutOfTime = _never) -> None:

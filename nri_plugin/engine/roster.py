@@ -17,6 +17,7 @@ class Live:
     notes: tuple[Reason, ...] = ()
     waiting: bool = False  # found running, and not yet judged
     behind_fence: bool = False  # under one of the two QoS parents
+    doubted: bool = False  # the kernel may not have what the runtime has, so that is to be sent again
 
     @property
     def pod(self) -> Pod:

@@ -36,7 +36,7 @@ class Settings:
         self._notice_pool_changes()
         if not self._roster.dirty:
             return []
-        changes = ((live, self._change(live, creating=False)) for live in self._roster.dirty)
+        changes = ((live, self._update(live)) for live in self._roster.dirty)
         needed = [(live, change) for live, change in changes if change.sets_resources]
         self._roster.dirty = {live: None for live, _ in needed}
         return needed
@@ -45,7 +45,7 @@ class Settings:
         """Those that give up CPUs come first, so that an exclusive container never gains a neighbour."""
         needed = sorted(self.pending(), key=lambda pair: pair[0].grant.mode is Mode.EXCLUSIVE)
         for live, change in needed:
-            live.container = change.applied_to(live.container)
+            live.container, live.doubted = change.applied_to(live.container), False
         self._roster.dirty.clear()
         return [change for _, change in needed]
 
@@ -66,6 +66,13 @@ class Settings:
             self._roster.dirty.update(self._roster.outside_fence)
         else:
             self._roster.dirty.update(dict.fromkeys(self._roster.by_id.values()))
+
+    def _update(self, live: Live) -> Change:
+        change, container = self._change(live, creating=False), live.container
+        if not live.doubted or live.grant.mode is Mode.UNTOUCHED or self._intake.kubelet.static_cpu_policy:
+            return change
+        quota = NO_QUOTA if container.resources.quota == NO_QUOTA else None
+        return Change(container.id, container.cpus, container.mems, quota).then(change)
 
     def _change(self, live: Live, creating: bool) -> Change:
         container, grant = live.container, live.grant

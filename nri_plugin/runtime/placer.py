@@ -95,6 +95,10 @@ class Placer:
         if cgroup := parse_pod_cgroup(pod.cgroup_parent):
             self._host.recheck(cgroup.path)
 
+    def doubt(self, container_id: str) -> None:
+        with self._guard("doubt"):
+            self.engine.doubt(container_id)
+
     async def stop(self, container_id: str) -> list[Change]:
         await self.remove(container_id)
         return self.take_updates()
@@ -142,8 +146,8 @@ class Placer:
             if not pending:
                 self._waiting.clear()
                 continue
-            urgent = any(new.quota or not (old.cpus and old.cpus <= new.cpus) for old, new in pending)
-            patience = self.patience * (1 if urgent else _WIDENING_PATIENCE)
+            can_wait = all(_only_widens(old, new) for old, new in pending)
+            patience = self.patience * (_WIDENING_PATIENCE if can_wait else 1)
             if time.monotonic() >= self._waiting_since + patience:
                 return
             await asyncio.sleep(self.patience / 4)
@@ -238,6 +242,10 @@ class Placer:
 def _after(seconds: float) -> Callable[[], bool]:
     end = time.monotonic() + seconds
     return lambda: time.monotonic() > end
+
+
+def _only_widens(old: Container, new: Change) -> bool:
+    return not new.quota and bool(old.cpus) and old.cpus <= new.cpus and old.cpus != new.cpus
 
 
 def _state(container: Container) -> tuple[object, ...]:

@@ -82,8 +82,8 @@ class Runtime:
             await self._send(api.REMOVE_POD_SANDBOX, pod_id)
             del self.pods[pod_id]
 
-    async def create(self, container: api.Container) -> None:
-        """Create and start it, adjusted in place. Raises Rejected."""
+    async def create(self, container: api.Container, *, start: bool = True) -> None:
+        """Create it, adjusted in place. Raises Rejected."""
         async with self._turn:
             pod_id = container.pod_sandbox_id
             try:
@@ -98,9 +98,12 @@ class Runtime:
             self.containers[container.id] = container
             container.state = api.CONTAINER_CREATED
             await self._send(api.POST_CREATE_CONTAINER, pod_id, container)
-            await self._send(api.START_CONTAINER, pod_id, container)
-            container.state = api.CONTAINER_RUNNING
-            await self._send(api.POST_START_CONTAINER, pod_id, container)
+            if start:
+                await self._start(container)
+
+    async def start(self, container_id: str) -> None:
+        async with self._turn:
+            await self._start(self.containers[container_id])
 
     async def update(self, container_id: str, resources: api.LinuxResources) -> list[api.ContainerUpdate]:
         """Resize it, and return the plugin's updates. Raises Rejected."""
@@ -127,6 +130,11 @@ class Runtime:
         async with self._turn:
             container = self.containers.pop(container_id)
             await self._send(api.REMOVE_CONTAINER, container.pod_sandbox_id, container)
+
+    async def _start(self, container: api.Container) -> None:
+        await self._send(api.START_CONTAINER, container.pod_sandbox_id, container)
+        container.state = api.CONTAINER_RUNNING
+        await self._send(api.POST_START_CONTAINER, container.pod_sandbox_id, container)
 
     async def _stop(self, container: api.Container) -> None:
         reply = await self._send(api.STOP_CONTAINER, container.pod_sandbox_id, container)

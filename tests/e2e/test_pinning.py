@@ -144,3 +144,10 @@ def test_containerd_can_start_us_from_its_plugin_folder(node, cluster, stopped_p
     stopped_plugin.assert_agrees_with_kernel()
     assert node.containers() == placed
     eventually(lambda: node.run("pgrep -cf '[1]0-nri-topology'").strip() == "1")
+
+
+def test_containers_that_start_together_end_up_apart(cluster, plugin):
+    """containerd loses an update of a container that it is starting."""
+    plugin.configure({"fence": "per-container"})
+    cluster.start(*(burstable(f"web-{n}") if n % 2 else guaranteed(f"db-{n}", 2) for n in range(1, 9)))
+    plugin.assert_agrees_with_kernel(timeout=60)

@@ -15,6 +15,7 @@ from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri.connection import PLUGIN, RUNTIME, CallFailed, Connection
 from nri_plugin.runtime.nri.frames import ProtocolError
 from nri_plugin.runtime.nri.session import Session
+from nri_plugin.runtime.nri.starts import Starts
 from nri_plugin.runtime.placer import Placer
 
 log = logging.getLogger(__name__)
@@ -46,6 +47,7 @@ class _Link:
         self.inherited = os.environ.get("NRI_PLUGIN_SOCKET")  # a file descriptor, which cannot be reopened
         self._placer, self._socket, self._on_config = placer, socket, on_config
         self._last_trouble = ""
+        self._starts = Starts()  # they outlast a connection
 
     async def attend(self) -> bool:
         """Serve one connection to its end, and say whether it was good enough to try again at once."""
@@ -56,7 +58,7 @@ class _Link:
         except (OSError, ValueError) as error:
             self._report(f"cannot reach NRI at {self._address}: {_describe(error)}. Is NRI enabled?")
             return False
-        session = Session(connection, self._placer, self._on_config)
+        session = Session(connection, self._placer, self._on_config, self._starts)
         # Configure may come before RegisterPlugin's reply, so we answer calls from the start.
         tasks = [asyncio.create_task(session.serve()), asyncio.create_task(self._watch(connection, session))]
         try:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 
 from google.protobuf.message import DecodeError
 
-from nri_plugin.engine.changes import Notice, Topic
+from nri_plugin.engine.changes import Change, Notice, Topic
 from nri_plugin.policy.reasons import Refused
 from nri_plugin.policy.workload import Container, Pod
 from nri_plugin.runtime.nri import api_pb2 as api
@@ -15,6 +15,7 @@ from nri_plugin.runtime.nri.connection import Call, Connection, Status
 from nri_plugin.runtime.nri.events import METHODS, subscription
 from nri_plugin.runtime.nri.frames import ProtocolError
 from nri_plugin.runtime.nri.outbox import Outbox
+from nri_plugin.runtime.nri.starts import Starts
 from nri_plugin.runtime.nri.translate import (
     overlay,
     read_container,
@@ -33,10 +34,17 @@ Event = api.EventRequest | api.StateChangeEvent
 
 
 class Session:
-    def __init__(self, connection: Connection, placer: Placer, on_config: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        placer: Placer,
+        on_config: Callable[[str], None],
+        starts: Starts | None = None,
+    ) -> None:
         self.synchronized = asyncio.Event()
         self.outbox = Outbox()
         self._connection, self._placer, self._on_config = connection, placer, on_config
+        self._starts = starts or Starts()
         self._runtime = "the runtime"
         self._idle_since: float | None = time.perf_counter()
         self._pods: dict[str, Pod] = {}  # read when their sandboxes start, so that no container waits for it
@@ -114,10 +122,13 @@ class Session:
         self.outbox = Outbox()
         self.synchronized.set()
         pods, containers = self._read_node(parts)
+        unstarted = {c.id for part in parts for c in part.containers if c.state == api.CONTAINER_CREATED}
+        for container_id in self._starts.are_now(unstarted):
+            self._placer.doubt(container_id)
         self._placer.reading_took = time.perf_counter() - self._first_part_at
         changes = await self._placer.synchronize(pods, containers)
         self._placer.notice(Notice(Topic.RUNTIME, True, f"connected to {self._runtime} through NRI"))
-        return api.SynchronizeResponse(update=self.outbox.take(changes)).SerializeToString()
+        return api.SynchronizeResponse(update=self._send(changes)).SerializeToString()
 
     def _read_node(self, parts: list[api.SynchronizeRequest]) -> tuple[list[Pod], list[Container]]:
         """The pods and the live containers, oldest first. One that cannot be read costs only itself."""
@@ -141,7 +152,8 @@ class Session:
         request = api.EventRequest.FromString(payload)
         pod = request.pod
         reply = await self._placer.create(self._pod(pod), read_container(request.container, pod))
-        response = api.CreateContainerResponse(update=self.outbox.take(reply.others))
+        self._starts.begin(request.container.id)
+        response = api.CreateContainerResponse(update=self._send(reply.others))
         if reply.own:
             write_adjustment(reply.own, response.adjust)
         return response.SerializeToString()
@@ -152,7 +164,7 @@ class Session:
         overlay(container.linux.resources, request.linux_resources)
         reply = await self._placer.resize(read_container(container, pod))
         self.outbox.withdraw(container.id)
-        updates = self.outbox.take(reply.others)
+        updates = self._send(reply.others)
         if reply.own and (own := write_update(reply.own, ignore_failure=False)):
             updates.append(own)
         return api.UpdatesResponse(update=updates).SerializeToString()
@@ -161,7 +173,8 @@ class Session:
         container_id = api.EventRequest.FromString(payload).container.id
         changes = await self._placer.stop(container_id)
         self.outbox.withdraw(container_id)
-        return api.UpdatesResponse(update=self.outbox.take(changes)).SerializeToString()
+        self._starts.end(container_id)
+        return api.UpdatesResponse(update=self._send(changes)).SerializeToString()
 
     async def _hear(self, method: str, event: Event) -> None:
         match method:
@@ -171,10 +184,19 @@ class Session:
             case "StopPodSandbox" | "RemovePodSandbox":
                 self._pods.pop(event.pod.id, None)
                 await self._placer.stop_pod(event.pod.id)
+            case "PostStartContainer":
+                if self._starts.end(event.container.id):
+                    self._placer.doubt(event.container.id)
             case "RemoveContainer":
+                self._starts.end(event.container.id)
                 await self._placer.remove(event.container.id)
             case "PostUpdateContainer" | "PostUpdatePodSandbox":
                 self._placer.resized(self._pod(event.pod))
+
+    def _send(self, changes: list[Change]) -> list[api.ContainerUpdate]:
+        updates = self.outbox.take(changes)
+        self._starts.updated(update.container_id for update in updates)
+        return updates
 
     def _pod(self, sandbox: api.PodSandbox) -> Pod:
         return self._pods.get(sandbox.id) or read_pod(sandbox)

@@ -100,9 +100,9 @@ class Plugin:
         def agrees():
             said = {key: entry for key, entry in self.status().items() if entry["class"] != "refused"}
             seen = self.node.containers()
-            assert {key: (entry["cpus"], entry["mems"]) for key, entry in said.items()} == {
-                key: (str(each.cpus), str(each.mems)) for key, each in seen.items()
-            }
+            ours = {(key, entry["cpus"], entry["mems"]) for key, entry in said.items()}
+            kernels = {(key, str(each.cpus), str(each.mems)) for key, each in seen.items()}
+            assert ours == kernels, f"status has {ours - kernels}, and the kernel {kernels - ours}"
             for key in (key for key, entry in said.items() if entry["class"] == "exclusive"):
                 others = CpuSet.union(each.cpus for other, each in seen.items() if other != key)
                 assert not seen[key].cpus & others, f"{key} is not alone in {seen}"

@@ -58,7 +58,7 @@ def test_replies_mean_what_those_that_containerd_accepted_did(replayed):
 
 
 def test_configure(replayed):
-    assert api.ConfigureResponse.FromString(payload(replayed.replies[0])).events == 0b111_1000_1111
+    assert api.ConfigureResponse.FromString(payload(replayed.replies[0])).events == 0b111_1100_1111
     assert replayed.timeout == (2 if "1.7" in replayed.capture.name else 30)
 
 
