@@ -244,6 +244,10 @@ class Engine:
     def pods(self) -> list[Pod]:
         return one_each(self._sandboxes.by_id.values())
 
+    def idle_pod_ids(self) -> set[str]:
+        """Of the sandboxes that have no container."""
+        return self._sandboxes.by_id.keys() - {live.pod.id for live in self._roster.by_id.values()}
+
     def container_ids(self) -> list[str]:
         return list(self._roster.by_id)
 

@@ -60,7 +60,8 @@ class _Link:
             return False
         session = Session(connection, self._placer, self._on_config, self._starts)
         # Configure may come before RegisterPlugin's reply, so we answer calls from the start.
-        tasks = [asyncio.create_task(session.serve()), asyncio.create_task(self._watch(connection, session))]
+        jobs = session.serve(), self._watch(connection, session), session.strays.run()
+        tasks = [asyncio.create_task(job) for job in jobs]
         try:
             await next(asyncio.as_completed(tasks))
             return True

@@ -16,6 +16,7 @@ from nri_plugin.runtime.nri.events import METHODS, subscription
 from nri_plugin.runtime.nri.frames import ProtocolError
 from nri_plugin.runtime.nri.outbox import Outbox
 from nri_plugin.runtime.nri.starts import Starts
+from nri_plugin.runtime.nri.strays import Strays
 from nri_plugin.runtime.nri.translate import (
     overlay,
     read_container,
@@ -43,6 +44,7 @@ class Session:
     ) -> None:
         self.synchronized = asyncio.Event()
         self.outbox = Outbox()
+        self.strays = Strays(placer)
         self._connection, self._placer, self._on_config = connection, placer, on_config
         self._starts = starts or Starts()
         self._runtime = "the runtime"
@@ -122,6 +124,7 @@ class Session:
         self.outbox = Outbox()
         self.synchronized.set()
         pods, containers = self._read_node(parts)
+        self.strays.found = {pod.id for pod in pods}
         unstarted = {c.id for part in parts for c in part.containers if c.state == api.CONTAINER_CREATED}
         for container_id in self._starts.are_now(unstarted):
             self._placer.doubt(container_id)
@@ -151,6 +154,7 @@ class Session:
     async def _create(self, payload: bytes) -> bytes:
         request = api.EventRequest.FromString(payload)
         pod = request.pod
+        self.strays.idle.discard(pod.id)
         reply = await self._placer.create(self._pod(pod), read_container(request.container, pod))
         self._starts.begin(request.container.id)
         response = api.CreateContainerResponse(update=self._send(reply.others))
