@@ -103,8 +103,7 @@ class Adoption:
             there = present and present <= recorded
             grant.cpus = recorded if there or not request.resources.millicpu else EMPTY
 
-        if grant.held and container.resources.quota != NO_QUOTA:
-            # Its cpuset may be an earlier shared pool that happens to have its size.
+        if grant.held and not self._plainly_pinned(grant, record):
             self._swap(live, grant)
             self._unplaced.appendleft((live, record))
         elif grant.cpus or not request.located:
@@ -137,6 +136,12 @@ class Adoption:
         live.waiting = False
         self._roster.add(live)
         self._report(live, Trigger.ADOPTED)
+
+    def _plainly_pinned(self, grant: Grant, record: Record) -> bool:
+        """Otherwise its cpuset may be an earlier shared pool that happens to have its size."""
+        quota = grant.request.resources.quota
+        put_back = quota > 0 and self._intake.config.lift_quota
+        return quota == NO_QUOTA or (record.exclusive == len(grant.taken) and not put_back)
 
     def _fell_back_in_a_resize(self, request: Request, container: Container, record: Record) -> bool:
         resized = request.mode is Mode.EXCLUSIVE and record.exclusive not in (0, request.count)

@@ -30,7 +30,7 @@ from nri_plugin.policy.ledger import Ledger
 from nri_plugin.policy.placement import rest_of_pod
 from nri_plugin.policy.pools import PLAIN_KUBELET, Kubelet, Pools
 from nri_plugin.policy.reasons import Code, Reason, Refused
-from nri_plugin.policy.request import Mode
+from nri_plugin.policy.request import Mode, is_sandboxed
 from nri_plugin.policy.running import never_narrow
 from nri_plugin.policy.workload import Container, Pod
 from nri_plugin.topology.cpuset import CpuSet
@@ -245,8 +245,10 @@ class Engine:
         return one_each(self._sandboxes.by_id.values())
 
     def idle_pod_ids(self) -> set[str]:
-        """Of the sandboxes that have no container."""
-        return self._sandboxes.by_id.keys() - {live.pod.id for live in self._roster.by_id.values()}
+        """Of the sandboxes in which nothing runs: no container, and no Kata or gVisor of their own."""
+        busy = {live.pod.id for live in self._roster.by_id.values()}
+        pods = self._sandboxes.by_id.values()
+        return {pod.id for pod in pods if pod.id not in busy and not is_sandboxed(pod, self.config)}
 
     def container_ids(self) -> list[str]:
         return list(self._roster.by_id)

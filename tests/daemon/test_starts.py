@@ -38,6 +38,13 @@ async def test_also_if_it_started_while_the_runtime_was_out_of_reach(node):
     assert node.runtime.updates == 2
 
 
+async def test_also_if_the_plugin_was_restarted_in_between(node):
+    await node.start("db", 2)
+    await node.restart_daemon()
+    await node.runtime.start(node.web.id)
+    await eventually(lambda: node.runtime.updates == 2)
+
+
 async def test_one_that_was_not_is_left_alone(node):
     await node.runtime.start(node.web.id)
     await node.burstable("next")

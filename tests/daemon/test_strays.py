@@ -5,9 +5,11 @@ import asyncio
 import pytest
 
 from nri_plugin.runtime.nri import strays
+from nri_plugin.runtime.placer import Placer
 from nri_plugin.sim.kubelet import GIB, Size
 from nri_plugin.sim.runtime import Rejected
-from tests.support.rig import FLAT
+from tests.support.nri import eventually, running
+from tests.support.rig import FLAT, Rig
 
 
 async def test_a_found_pod_that_stays_without_containers_is_forgotten(boot, monkeypatch):
@@ -34,3 +36,16 @@ async def test_a_found_pod_that_stays_without_containers_is_forgotten(boot, monk
         while "found" in await listed():
             await asyncio.sleep(0.05)
     assert await listed() == {"running", "announced"}
+
+
+async def test_one_that_got_a_container_after_the_last_look_is_kept(monkeypatch):
+    monkeypatch.setattr(strays, "PATIENCE", 0)
+    rig = Rig()
+    gone, db = rig.pod("gone"), rig.start("db", 2)
+    placer = Placer(rig.engine)
+    sweep = strays.Strays(placer)
+    sweep.idle = {gone.id, rig.pod_of(db).id}
+    async with running(sweep.run()):
+        await eventually(lambda: not sweep.idle)
+    await placer.close()
+    assert rig.engine.pods() == [rig.pod_of(db)] and rig.engine.container_ids() == [db]

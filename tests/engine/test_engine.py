@@ -13,7 +13,7 @@ from nri_plugin.engine.record import Record, read_record
 from nri_plugin.policy.reasons import Code, Refused
 from nri_plugin.policy.workload import CAPPED_MILLICPU, QoS, millicpu_from_cgroup
 from nri_plugin.topology.shapes import Shape
-from tests.support.rig import BEST_EFFORT, BURSTABLE, FLAT, GIB, SMALL, Rig, cpus
+from tests.support.rig import BEST_EFFORT, BURSTABLE, FLAT, GIB, SMALL, Rig, cpus, resources
 
 PLATFORM = "{strictReservation: true, platform: {pods: [{namespaces: [kube-system]}]}}"
 APART = {"anti-affinity": json.dumps([{"matchLabels": {"app": "db"}}])}
@@ -267,6 +267,23 @@ def test_a_cpuset_of_the_right_size_is_kept_only_if_it_meets_the_requirements(de
     rig.restart_plugin()
     assert (rig.cpus(db), rig.cpus(foreign)) == (cpus("1-2"), cpus("11-12"))
     assert len(rig.cpus(lookalike)) == 2 and rig.cpus(lookalike) != cpus("3-4")
+
+
+def test_one_that_we_pinned_does_not_make_way_for_one_that_we_find():
+    rig = Rig(config="liftQuota: false")
+    ours = rig.start("ours", 2, wants=APART)
+    found = rig.start_unseen("found", 2, on="3-4", labels={"app": "db"})
+    rig.containers[found] = replace(rig.containers[found], resources=replace(resources(2), quota=-1))
+    rig.restart_plugin()
+    assert rig.cpus(ours) == cpus("1-2")
+
+
+def test_a_pod_is_idle_only_if_nothing_runs_in_it():
+    rig = Rig()
+    empty = rig.pod("empty")
+    rig.pod("vm", runtime_handler="kata")
+    rig.start("db", 2)
+    assert rig.engine.idle_pod_ids() == {empty.id}
 
 
 def test_an_idle_spare_is_not_lost_to_a_confined_container_that_looks_pinned():

@@ -24,5 +24,6 @@ class Starts:
     def are_now(self, container_ids: Collection[str]) -> list[str]:
         """Take the runtime's word for who is starting. Returns the updated ones that no longer are."""
         before = self._updated
-        self._updated = {id_: before.get(id_, False) for id_ in container_ids}
+        # One that we do not know may have been updated by the plugin that ran before us.
+        self._updated = {id_: before.get(id_, True) for id_ in container_ids}
         return [id_ for id_, updated in before.items() if updated and id_ not in container_ids]

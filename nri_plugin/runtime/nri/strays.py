@@ -23,5 +23,6 @@ class Strays:
         while True:
             await asyncio.sleep(PATIENCE)
             while self.idle:
-                await self._placer.stop_pod(self.idle.pop())
-            self.idle = self._placer.engine.idle_pod_ids() & self.found
+                if (pod_id := self.idle.pop()) in self._placer.engine.idle_pod_ids():
+                    await self._placer.stop_pod(pod_id)
+            self.idle = self.found & self._placer.engine.idle_pod_ids()
