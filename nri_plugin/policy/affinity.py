@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from nri_plugin.policy.ledger import Ledger
+from nri_plugin.policy.ledger import Grant, Ledger
 from nri_plugin.policy.request import Request
 from nri_plugin.policy.terms import Term
 from nri_plugin.policy.workload import Pod
@@ -73,25 +73,26 @@ def _add_own_terms(bounds: Bounds, request: Request, ledger: Ledger) -> None:
 
 
 def _add_others_terms(bounds: Bounds, pod: Pod, ledger: Ledger) -> None:
+    # Replicas share their term objects, so each set of terms is matched once.
+    replicas: dict[tuple[str, Term, Term], list[Grant]] = {}
+    for grant in ledger.with_terms:
+        owner, terms = grant.request.pod, grant.request.terms
+        if owner.uid != pod.uid:
+            replicas.setdefault((owner.namespace, terms[0], terms[-1]), []).append(grant)
+
     online = ledger.domains.machine.online
     barred, owners = EMPTY, []
     courtesies: Counter[CpuSet] = Counter()
-    effects: dict[tuple[str, Term, Term], dict[tuple[Level, bool, bool], int]] = {}
-    for grant in ledger.with_terms:
-        owner, terms = grant.request.pod, grant.request.terms
-        if owner.uid == pod.uid:
-            continue
-        # Replicas share their term objects, so each set of terms is matched once.
-        key = (owner.namespace, terms[0], terms[-1])
-        if key not in effects:
-            effects[key] = _effects(terms, pod, owner)
-        for (level, attracts, binding), weight in effects[key].items():
-            there = ledger.domains[level].around(grant.cpus)
+    for grants in replicas.values():
+        first = grants[0].request
+        for (level, attracts, binding), weight in _effects(first.terms, pod, first.pod).items():
             if binding:
-                barred |= there
-                owners.append(owner)
-            else:
-                courtesies[there if attracts else online - there] += weight
+                barred |= ledger.domains[level].around(CpuSet.union(grant.cpus for grant in grants))
+                owners += [grant.request.pod for grant in grants]
+                continue
+            for mask, count in Counter([grant.cpus.mask for grant in grants]).items():
+                there = ledger.domains[level].around(CpuSet(mask))
+                courtesies[there if attracts else online - there] += weight * count
     if barred:
         bounds.rules.append(Rule(online - barred, owners, None))
     bounds.courtesies = courtesies.most_common(_MAX_COURTESIES)
