@@ -18,6 +18,7 @@ SHAPE = Shape(
 )
 CONTAINERS = 2000
 WORKLOADS = 100  # each has its own 64 terms, which its replicas share
+RESTARTS = 5
 LIMIT = 500  # milliseconds: a quarter of the runtime's default timeout
 
 
@@ -57,8 +58,22 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
     def timed(method: str, seconds: float) -> None:
         slowest[method] = max(slowest.get(method, 0), seconds * 1000)
 
-    def synchronize_row(what: str) -> Row:
-        return Row(f"Worst case: Synchronize, {what}", slowest.pop("Synchronize, all parts"), "ms", LIMIT)
+    async def restart(what: str) -> list[Row]:
+        """A pod arrives at once, so that work which is only put off until after the reply still shows."""
+        slowest.clear()
+        for _ in progress(range(RESTARTS), f"Worst case: Synchronize, {what}"):
+            connections = node.runtime.synchronizations + 1
+            async with node.process():
+                with suppress(Rejected):  # kubelet would try again
+                    await (await node.kubelet.start("next", 2)).pod.delete()
+                check_health(node, connections)
+        synchronize, note = slowest.pop("Synchronize, all parts"), f"the slowest of {RESTARTS}"
+        del slowest["Synchronize"], slowest["Configure"]
+        method = max(slowest, key=slowest.__getitem__)
+        return [
+            Row(f"Worst case: Synchronize, {what}", synchronize, "ms", LIMIT, note),
+            Row(f"Worst case: the next pod, {what}", slowest[method], "ms", LIMIT, f"{method}; {note}"),
+        ]
 
     # This release states no timeout, so the daemon works to the default 2 s while the runtime waits longer.
     async with sim_node(SHAPE.build(), CONTAINERD_1_7) as node:
@@ -80,12 +95,10 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
             "Worst case: slowest reply", slowest[method], "ms", LIMIT, f"{method}; {running} containers"
         )
 
-        async with node.process():
-            yield synchronize_row("after a restart")
-            for container in started:
-                await container.pod.delete()
-            check_health(node, 2)
+        for row in await restart("after a restart"):
+            yield row
+        for container in started:
+            await container.pod.delete()
         await _fill(node.kubelet, seed, count, "Worst case: filling, with no plugin")
-        async with node.process():
-            yield synchronize_row("with every container to adopt")
-            check_health(node, 3)
+        for row in await restart("with every container to adopt"):
+            yield row

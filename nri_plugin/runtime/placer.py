@@ -117,8 +117,13 @@ class Placer:
             # Were these decided again, a node too large to be adopted within one reply never would be.
             due = self._still_due(containers)
             containers = [due[each.id].applied_to(each) if each.id in due else each for each in containers]
-            self.engine.synchronize(pods, containers, out_of_time)
-            await self._move_fence()
+            if self.reading_took > self._budget:
+                self.engine.take_updates()  # those that still apply are in `due`
+                # The runtime makes no other call until it has the reply, so this comes before any.
+                asyncio.get_running_loop().call_soon(self._rebuild, pods, containers)
+            else:
+                self.engine.synchronize(pods, containers, out_of_time)
+                await self._move_fence()
         shared = self.engine.shared_pool  # those that give up CPUs go first
         return sorted(self._reply(Change(""), due).others, key=lambda change: not change.cpus & shared)
 
@@ -156,6 +161,10 @@ class Placer:
         if self._chores:
             self._chores.cancel()
             await asyncio.wait([self._chores])
+
+    def _rebuild(self, pods: Sequence[Pod], containers: Sequence[Container]) -> None:
+        with self._guard("synchronize"):
+            self.engine.synchronize(pods, containers, _after(_SLICE_SECONDS))
 
     def _still_due(self, containers: Sequence[Container]) -> dict[str, Change]:
         """The updates that were waiting for a reply, for containers that have not changed since."""
