@@ -135,7 +135,18 @@ class Adoption:
                 live.notes = never_narrow(live.grant, container.mems, self._ledger)
         live.waiting = False
         self._roster.add(live)
+        if live.grant.held & container.cpus:
+            self._requeue_the_crowded_out()
         self._report(live, Trigger.ADOPTED)
+
+    def _requeue_the_crowded_out(self) -> None:
+        """A container may keep the CPUs that it runs on, though they be the last of a confined one's."""
+        for live in list(self._roster.confined):
+            request = live.grant.request
+            if request.resources.millicpu and not live.grant.cpus & self._ledger.shared:
+                live.waiting = True
+                self._swap(live, run_shared(request))
+                self._unplaced.append((live, read_record(live.container.record)))
 
     def _plainly_pinned(self, grant: Grant, record: Record) -> bool:
         """Otherwise its cpuset may be an earlier shared pool that happens to have its size."""

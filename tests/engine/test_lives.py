@@ -8,7 +8,6 @@ import os
 from collections import Counter
 from contextlib import suppress
 from copy import copy
-from dataclasses import replace
 
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
@@ -29,7 +28,7 @@ from nri_plugin.policy.reasons import Refused
 from nri_plugin.policy.workload import QoS
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.shapes import Shape
-from tests.support.rig import GIB, Rig
+from tests.support.rig import GIB, Rig, without
 
 STEPS = int(os.environ.get("STEPS", "2000"))
 SEED = int(os.environ.get("SEED", "0"))
@@ -85,15 +84,6 @@ UNSEEN = st.tuples(NEW_PODS, SIZES)
 OFFLINE = [CpuSet.parse(cpus) for cpus in ("", "", "1", "3-4", "2,8", "5,11", "6-7")]
 NODE_CHANGES = [*CONFIGS, *OFFLINE, True, True, False, False]  # the last: whether the fence works
 PICK = st.integers(0, 255)
-
-
-def without(machine, offline):
-    def cut(sets):
-        return tuple(filter(None, (cpus - offline for cpus in sets)))
-
-    nodes = tuple(replace(node, cpus=node.cpus - offline) for node in machine.nodes)
-    parts = {level: cut(getattr(machine, level)) for level in ("cores", "l3", "sockets")}
-    return replace(machine, online=machine.online - offline, nodes=nodes, offline=offline, **parts)
 
 
 def pick(items, index):

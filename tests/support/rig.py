@@ -25,6 +25,15 @@ def resources(cpu, memory=GIB, hugepages=None):
     return Resources(millicpu, millicpu * 100, memory=memory, hugepages=hugepages or {})
 
 
+def without(machine, offline):
+    def cut(sets):
+        return tuple(filter(None, (cpus - offline for cpus in sets)))
+
+    nodes = tuple(replace(node, cpus=node.cpus - offline) for node in machine.nodes)
+    parts = {level: cut(getattr(machine, level)) for level in ("cores", "l3", "sockets")}
+    return replace(machine, online=machine.online - offline, nodes=nodes, offline=offline, **parts)
+
+
 class Rig:
     def __init__(self, machine=FLAT, config="", *, fence=True, **engine_options):
         self.machine, self.config, self.can_fence = machine, parse_config(config), fence
