@@ -23,6 +23,10 @@ class Fencing:
             self._engine.fenced = False
             self._needed_until = time.monotonic() + _LINGER_SECONDS
 
+    def take_over(self) -> None:
+        """An earlier run may have left a fence that containers rely on until they get cpusets."""
+        self._needed_until = time.monotonic()
+
     def updates_sent(self) -> None:
         if self._needed_until:
             self._needed_until = time.monotonic() + _LINGER_SECONDS

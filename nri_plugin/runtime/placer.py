@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from nri_plugin.engine.adoption import OutOfTime
 from nri_plugin.engine.cgroups import parse_pod_cgroup
 from nri_plugin.engine.changes import Change, Notice
 from nri_plugin.engine.engine import Engine
@@ -51,6 +52,8 @@ class Placer:
         """How many seconds changes wait for a reply to ride on."""
         self.reading_took = 0.0
         """The seconds that the runtime had waited by the time that its last list of containers was read."""
+        self.can_reconnect = True
+        """If not, what misses the reply to Synchronize waits for some container to start or stop."""
         self._host = host or Host()
         self._devices = devices or DeviceLookup()
         self._chores: asyncio.Task[None] | None = None
@@ -117,12 +120,12 @@ class Placer:
             # Were these decided again, a node too large to be adopted within one reply never would be.
             due = self._still_due(containers)
             containers = [due[each.id].applied_to(each) if each.id in due else each for each in containers]
-            if self.reading_took > self._budget:
-                self.engine.take_updates()  # those that still apply are in `due`
+            if self.reading_took > self._budget and self.can_reconnect:
+                unsent = {change.container_id for change in self.engine.take_updates()} - due.keys()
                 # The runtime makes no other call until it has the reply, so this comes before any.
-                asyncio.get_running_loop().call_soon(self._rebuild, pods, containers)
+                asyncio.get_running_loop().call_soon(self._rebuild_later, pods, containers, unsent)
             else:
-                self.engine.synchronize(pods, containers, out_of_time)
+                self._rebuild(pods, containers, out_of_time)
                 await self._move_fence()
         shared = self.engine.shared_pool  # those that give up CPUs go first
         return sorted(self._reply(Change(""), due).others, key=lambda change: not change.cpus & shared)
@@ -162,9 +165,16 @@ class Placer:
             self._chores.cancel()
             await asyncio.wait([self._chores])
 
-    def _rebuild(self, pods: Sequence[Pod], containers: Sequence[Container]) -> None:
+    def _rebuild(self, pods: Sequence[Pod], containers: Sequence[Container], out_of_time: OutOfTime) -> None:
+        if containers and not self.engine.container_ids():
+            self._fencing.take_over()
+        self.engine.synchronize(pods, containers, out_of_time)
+
+    def _rebuild_later(self, pods: Sequence[Pod], containers: Sequence[Container], unsent: set[str]) -> None:
         with self._guard("synchronize"):
-            self.engine.synchronize(pods, containers, _after(_SLICE_SECONDS))
+            self._rebuild(pods, containers, _after(_SLICE_SECONDS))
+            for container_id in unsent:
+                self.engine.doubt(container_id)
 
     def _still_due(self, containers: Sequence[Container]) -> dict[str, Change]:
         """The updates that were waiting for a reply, for containers that have not changed since."""

@@ -7,6 +7,8 @@ from dataclasses import replace
 import pytest
 
 from nri_plugin.engine.engine import Engine
+from nri_plugin.engine.ports import Host
+from nri_plugin.policy.config import parse_config
 from nri_plugin.policy.workload import Container, QoS
 from nri_plugin.runtime.placer import Placer
 from tests.support.nri import eventually
@@ -74,4 +76,48 @@ async def test_reconnecting_comes_to_an_end_with_everyone_in_place(seed):
     await reconnect()
     assert placer.take_updates() == []
     assert rig.restart_plugin() == []
+    await placer.close()
+
+
+async def test_an_earlier_runs_fence_stands_until_cpusets_have_replaced_it():
+    class Fenced(Host):
+        stands = True
+
+        async def enforce(self, plan, timeout):
+            self.stands = plan.fence is not None
+            return self.stands
+
+    rig, host = Rig(), Fenced()
+    db, web = rig.start("db", 4), rig.start("web", 0.1, BURSTABLE)
+    placer = Placer(Engine(rig.machine, parse_config("fence: per-container")), host)
+    placer.reading_took, placer.patience = 60, 0.01
+    assert await placer.synchronize(list(rig.pods.values()), list(rig.containers.values())) == []
+    await placer.changes_stranded()
+    assert host.stands
+    [change] = placer.take_updates()
+    assert (change.container_id, change.cpus) == (web, rig.machine.online - rig.cpus(db))
+    await eventually(lambda: not host.stands)
+    await placer.close()
+
+
+async def test_with_no_way_to_reconnect_the_reply_itself_clears_pinned_cpus():
+    rig = Rig()
+    db, late = rig.start("db", 4), rig.start_unseen("late", 0.5)
+    placer = Placer(Engine(rig.machine, rig.config))
+    placer.reading_took, placer.can_reconnect = 60, False
+    changes = await placer.synchronize(list(rig.pods.values()), list(rig.containers.values()))
+    assert [(each.container_id, each.cpus) for each in changes] == [(late, rig.machine.online - rig.cpus(db))]
+    await placer.close()
+
+
+async def test_a_doubted_cpuset_is_sent_again_though_the_container_changed_meanwhile():
+    rig = Rig()
+    id_ = rig.start("a", 2)
+    placer = Placer(rig.engine)
+    placer.reading_took = 60
+    placer.doubt(id_)
+    grown = replace(rig.containers[id_], resources=replace(rig.containers[id_].resources, memory=1 << 31))
+    assert await placer.synchronize(list(rig.pods.values()), [grown]) == []
+    await asyncio.sleep(0)
+    assert [change.cpus for change in placer.take_updates()] == [rig.cpus(id_)]
     await placer.close()

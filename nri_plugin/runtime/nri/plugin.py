@@ -35,6 +35,7 @@ async def serve_nri(placer: Placer, socket: Path, on_config: Callable[[str], Non
     """Serve until cancelled or, if the runtime started us, until it is gone."""
     link = _Link(placer, socket, on_config)
     if link.inherited:
+        placer.can_reconnect = False
         await link.attend()
         return
     while True:
