@@ -96,11 +96,12 @@ class Adoption:
             request.warnings, request.problems = request.lenient_warnings, ()
         old = live.grant
         grant = Grant(request, old.mode, old.cpus, old.taken, old.held, old.mems)
-        present = self._present_domain(request, container)
+        present = self._present_domain(request, container, record)
         if request.mode is Mode.SHARED and request.located:
             recorded = sole_domain(request, self._ledger, record.domain_cpus)
+            # On only a part of it, it may have been pinned since, and others placed to suit that.
+            there = present == recorded and recorded & self._ledger.shared <= container.cpus
             # With no request it may have overflowed, and then its cpuset says nothing.
-            there = present and present <= recorded
             grant.cpus = recorded if there or not request.resources.millicpu else EMPTY
 
         if grant.held and not self._plainly_pinned(grant, record):
@@ -117,7 +118,7 @@ class Adoption:
     def _place(self, live: Live, record: Record) -> None:
         container, request = live.container, live.grant.request
         # A cpuset within one domain may be so only because the shared pool is.
-        home = self._present_domain(request, container)
+        home = self._present_domain(request, container, record)
         seeming = replace(live.grant) if live.grant.held else Grant(request, Mode.SHARED, home)
         if seeming.cpus and meets_requirements(seeming, self._ledger):
             self._keep(live, seeming)
@@ -144,9 +145,11 @@ class Adoption:
         for live in list(self._roster.confined):
             request = live.grant.request
             if request.resources.millicpu and not live.grant.cpus & self._ledger.shared:
-                live.waiting = True
-                self._swap(live, run_shared(request))
-                self._unplaced.append((live, read_record(live.container.record)))
+                self._roster.remove(live)
+                live.waiting = True  # withdraws the news that it stays
+                afresh = replace(live, grant=run_shared(request), notes=())
+                self._roster.add(afresh)
+                self._unplaced.append((afresh, read_record(live.container.record)))
 
     def _plainly_pinned(self, grant: Grant, record: Record) -> bool:
         """Otherwise its cpuset may be an earlier shared pool that happens to have its size."""
@@ -158,11 +161,14 @@ class Adoption:
         resized = request.mode is Mode.EXCLUSIVE and record.exclusive not in (0, request.count)
         return resized and container.cpus == self._ledger.shared
 
-    def _present_domain(self, request: Request, container: Container) -> CpuSet:
+    def _present_domain(self, request: Request, container: Container, record: Record) -> CpuSet:
         if request.mode is not Mode.SHARED or not request.located:
             return EMPTY
         home = sole_domain(request, self._ledger, container.cpus)
-        return home if home & self._ledger.shared else EMPTY
+        if not home & self._ledger.shared:
+            return EMPTY
+        recorded = sole_domain(request, self._ledger, record.domain_cpus)
+        return recorded if home <= recorded else home
 
     def _keep(self, live: Live, grant: Grant) -> None:
         if grant.cpus and self._intake.abilities.cgroups:

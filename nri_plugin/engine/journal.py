@@ -55,7 +55,7 @@ class Journal:
                 yield entry
             elif isinstance(entry, Decision):
                 yield entry
-            elif decision := self._news(self._decide(*entry)):
+            elif not entry[0].waiting and (decision := self._news(self._decide(*entry))):
                 yield decision
 
     def _news(self, decision: Decision) -> Decision | None:

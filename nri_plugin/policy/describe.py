@@ -80,9 +80,15 @@ def _confined(grant: Grant, ledger: Ledger) -> list[Reason]:
     levels = [level for level in Level if _confined_at(level, grant, ledger)]
     where = ", ".join(domains_of(ledger.domains, level, grant.cpus) for level in levels)
     reasons = [Reason(Code.CONFINED, f"confined to the shared CPUs of {where}; {_memory(grant)}")]
-    if not grant.cpus & ledger.shared:
+    left = len(grant.cpus & ledger.shared)
+    if not left:
         text = f"pinned pods have filled {where}, so it runs on all shared CPUs; give it a CPU request"
         reasons.append(Reason(Code.OVERFLOWED, text))
+    elif grant.request.resources.millicpu and ledger.demand_in(grant.cpus) > 1000 * left:
+        text = (
+            f"{where} has {counted(left, 'shared CPU')} left, too few for the requests in it; restart the pod"
+        )
+        reasons.append(Reason(Code.NEEDS_RESTART, text))
     return reasons
 
 

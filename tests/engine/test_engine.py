@@ -409,3 +409,17 @@ def test_a_cgroup_parent_tells_the_driver_and_the_qos(parent, qos, burstable):
 @pytest.mark.parametrize("parent", ["", "/system.slice", "/../kubepods/pod1", "/kubepods/pod1/../.."])
 def test_other_cgroups_are_not_kubelets(parent):
     assert parse_pod_cgroup(parent) is None
+
+
+def test_one_that_was_pinned_for_a_while_has_no_right_to_its_whole_first_domain():
+    rig = Rig(config="exclusive: annotated")
+    first = rig.start("first", 1, labels={"app": "a"}, wants={"align": "numa"})
+    node = rig.cpus(first)
+    rig.reconfigure("")
+    term = '[{"level": "%s", "matchLabels": {"app": "a"}, "required": true}]'
+    wants = {"affinity": term % "numa", "anti-affinity": term % "l3"}
+    shy = rig.start("shy", 1, BURSTABLE, wants=wants)
+    assert rig.cpus(shy) <= node
+
+    rig.reconfigure("exclusive: annotated")
+    assert rig.decision(first).confined and not rig.cpus(first) & rig.cpus(shy)
