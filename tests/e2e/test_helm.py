@@ -192,7 +192,7 @@ def test_an_uninstall_gives_up_on_a_node_that_never_answers(cluster, release):
     metadata = {"name": "absent", "labels": labels}
     cluster.apply({"apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"taints": taints}})
     try:
-        release.upgrade(reset={"timeoutSeconds": 30})
+        release.upgrade(reset={"timeoutSeconds": 90})
         with pytest.raises(CommandFailed):
             release.uninstall()
         assert "absent" in release.kubectl("logs", "job/nri-topology-reset-wait")

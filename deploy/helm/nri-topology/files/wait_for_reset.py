@@ -1,10 +1,12 @@
-"""Waits until `reset` has run on every node, or fails after argv[1] seconds, naming those that are left."""
+"""Waits until `reset` has run on every node. argv[1] seconds after it began, fails and names those left."""
 
 import json
 import os
 import ssl
 import sys
 import time
+from datetime import datetime
+from email.utils import parsedate_to_datetime
 from pathlib import Path
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
@@ -21,7 +23,7 @@ def get(api, resource):
     trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     trust.load_verify_locations(ACCOUNT / "ca.crt")
     with build_opener(ProxyHandler({}), HTTPSHandler(context=trust)).open(request, timeout=10) as response:
-        return json.load(response)
+        return json.load(response), parsedate_to_datetime(response.headers["Date"])
 
 
 def node_of(pod):
@@ -30,27 +32,30 @@ def node_of(pod):
     return required["nodeSelectorTerms"][0]["matchFields"][0]["values"][0]
 
 
-def what_is_left():
-    status = get("apis/apps/v1", "daemonsets/nri-topology-reset")["status"]
+def what_is_left(status):
     left = status["desiredNumberScheduled"] - status["numberReady"]
     if not status.get("observedGeneration"):
         return "the DaemonSet controller has not started the reset"
     if left <= 0:
         return ""
-    pods = get("api/v1", PODS)["items"]
-    nodes = sorted(node_of(pod) for pod in pods if pod["status"]["phase"] != "Running")
+    pods, _ = get("api/v1", PODS)
+    nodes = sorted(node_of(pod) for pod in pods["items"] if pod["status"]["phase"] != "Running")
     return f"{left} still to reset ({', '.join(nodes)})"
 
 
-deadline = time.monotonic() + int(sys.argv[1])
+began = time.monotonic()
 while True:
     try:
-        problem = what_is_left()
+        reset, now = get("apis/apps/v1", "daemonsets/nri-topology-reset")
+        # This pod may have been slow to start, and the Job's own deadline would delete it with its log.
+        age = now - datetime.fromisoformat(reset["metadata"]["creationTimestamp"])
+        began = time.monotonic() - age.total_seconds()
+        problem = what_is_left(reset["status"])
     except OSError as error:
         problem = f"cannot ask the API server: {error}"
     if not problem:
         print("Every node is reset.")
         break
-    if time.monotonic() > deadline:
+    if time.monotonic() > began + int(sys.argv[1]):
         sys.exit(f"Gave up waiting: {problem}. Run `nri-topology reset` there, or reboot them.")
     time.sleep(2)
