@@ -171,3 +171,5 @@ def test_side_by_side_with_kubelets_static_policy(node, cluster, stopped_plugin,
         cluster.clear()
     stopped_plugin.start()
     assert measure("nri-topology") >= kubelets
+    # Start times drift with the host's load, so this is the surer figure for what we add.
+    print(f"nri-topology: {stopped_plugin.metric('reply_seconds_sum'):.1f} s in all its replies")
