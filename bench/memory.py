@@ -29,14 +29,15 @@ def _mib(pid: int, field: str) -> float:
 async def _churn(
     node: SimNode, pid: int, trace: Trace, what: str, now_and_then: Callable[[], None]
 ) -> list[float]:
-    """Returns the resident memory after every hundredth pod."""
+    """Returns the anonymous memory after every hundredth pod."""
     player = Player(node.kubelet)
     await player.add_shared(50)
     samples = []
     for step in progress(trace.steps, what):
         if await player.play(step) and player.starts % 100 == 0:
             now_and_then()
-            samples.append(_mib(pid, "VmRSS"))
+            # Not VmRSS: the kernel may drop file pages meanwhile, which would hide a leak.
+            samples.append(_mib(pid, "RssAnon") + _mib(pid, "VmSwap"))
     check_health(node)
     return samples
 
