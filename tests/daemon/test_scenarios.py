@@ -163,6 +163,27 @@ async def test_a_resize_grows_around_its_cpus_and_shrinks_back(boot, fence):
     await eventually(lambda: (container.pod.cgroup / "cpu.max").read_text().startswith("max"))
 
 
+@both_fences
+async def test_a_resize_that_names_no_cpus_moves_nothing(boot, fence):
+    node = await boot(grid(2, 4), fence)
+    container = await node.start("a", 2, memory=100 * 10**6)
+    placed = container.cpus, container.mems, NO_QUOTA
+    for size in replace(container.size, cpus=0), container.size:
+        await node.kubelet.runtime.update(container.spec.id, size.resources(QoS.GUARANTEED))
+        assert (container.cpus, container.mems, container.quota) == placed
+
+
+@pytest.mark.parametrize("quotas", [True, False])
+async def test_a_resize_to_the_least_request_gives_up_its_cpus(boot, quotas):
+    node = await boot(grid(1, 8))
+    container = await node.start("a", 2)
+    least = replace(container.size, cpus=0.001).resources(QoS.GUARANTEED)
+    if not quotas:
+        least.cpu.period.value = least.cpu.quota.value = 0
+    await node.kubelet.runtime.update(container.spec.id, least)
+    assert container.cpus == cpus("0-7")
+
+
 @pytest.mark.parametrize("room", [True, False])
 async def test_withdrawing_a_containers_cpus_does_not_stop_synchronization(event, boot, room):
     machine = grid(2, 4)

@@ -89,6 +89,24 @@ def test_a_resize_keeps_its_cpus_and_stays_unthrottled(node, cluster, plugin):
     assert eventually(lambda: resized_to(2)) <= grown
 
 
+def test_a_pod_stays_in_place_when_kubelet_forgets_its_size(node, cluster, plugin):
+    def resizes():
+        return plugin.metric("reply_seconds_count", '"UpdateContainer"')
+
+    before = cluster.start(guaranteed("db", 2))
+    earlier = resizes()
+    node.run("systemctl stop kubelet; rm /var/lib/kubelet/actuated_pods_state; systemctl start kubelet")
+
+    def resized_in_place():
+        assert resizes() >= earlier + 2  # memory, then CPU
+        db = node.container("db")
+        assert (db.id, db.quota, db.pod_quota) == (before.id, "max", "max")
+        return db
+
+    after = eventually(resized_in_place)
+    assert (after.cpus, after.mems) == (before.cpus, before.mems)
+
+
 def test_containers_that_started_without_us_are_adopted(node, cluster, plugin):
     early = cluster.start(guaranteed("early", 4))
     plugin.stop()

@@ -18,6 +18,7 @@ from nri_plugin.runtime.nri.outbox import Outbox
 from nri_plugin.runtime.nri.starts import Starts
 from nri_plugin.runtime.nri.strays import Strays
 from nri_plugin.runtime.nri.translate import (
+    forgets_cpus,
     overlay,
     read_container,
     read_pod,
@@ -165,6 +166,8 @@ class Session:
     async def _resize(self, payload: bytes) -> bytes:
         request = api.EventRequest.FromString(payload)
         pod, container = request.pod, request.container
+        if forgets_cpus(request.linux_resources, self._pod(pod)):
+            return api.UpdatesResponse().SerializeToString()
         overlay(container.linux.resources, request.linux_resources)
         reply = await self._placer.resize(read_container(container, pod))
         self.outbox.withdraw(container.id)

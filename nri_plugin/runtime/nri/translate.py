@@ -6,7 +6,7 @@ from nri_plugin.engine.cgroups import qos_of
 from nri_plugin.engine.changes import Change
 from nri_plugin.engine.record import RECORD_KEY
 from nri_plugin.policy.annotations import concerning_us
-from nri_plugin.policy.workload import Container, DeviceNode, Pod, Resources
+from nri_plugin.policy.workload import MIN_SHARES, Container, DeviceNode, Pod, QoS, Resources
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.resources import from_cgroup
 from nri_plugin.topology.cpuset import CpuSet
@@ -59,6 +59,17 @@ def overlay(resources: api.LinuxResources, update: api.LinuxResources) -> None:
     del resources.hugepage_limits[:]
     for page_size, limit in limits.items():
         resources.hugepage_limits.add(page_size=page_size, limit=limit)
+
+
+def forgets_cpus(update: api.LinuxResources, pod: Pod) -> bool:
+    """A kubelet that has lost its note of a container's size sends the memory with no CPUs, then both.
+
+    No Guaranteed container is without a limit. Where there is no period, quotas are off, and this
+    cannot be told from a resize to 1m.
+    """
+    cpu = update.cpu
+    no_limit = cpu.period.value > 0 and cpu.quota.value <= 0
+    return pod.qos is QoS.GUARANTEED and cpu.shares.value == MIN_SHARES and no_limit
 
 
 def write_adjustment(change: Change, adjustment: api.ContainerAdjustment) -> None:
