@@ -29,12 +29,12 @@ async def fill(kubelet):
         await kubelet.start("cache", 2, namespace="kube-system", wants={"l3": "exclusive"}),
         await kubelet.start("confined", 0.5, qos=QoS.BURSTABLE, wants={"align": "numa"}),
         await kubelet.start("agent", qos=QoS.BURSTABLE, namespace="platform"),
-        await kubelet.start("too-large", 200),
         await kubelet.start("grown", 2),
     ]
     await containers[-1].resize(4)
     pod = await kubelet.run_pod("pair", Size(6, 2 << 30), wants={"align": "numa", "scope": "pod"})
-    return [*containers, await pod.start("a", Size(2)), await pod.start("b", Size(4))]
+    containers += [await pod.start("a", Size(2)), await pod.start("b", Size(4))]
+    return [*containers, await kubelet.start("too-large", 100)]
 
 
 def daemon(node, tree, listen):
