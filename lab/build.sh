@@ -3,7 +3,7 @@
 HOST_PACKAGES=(qemu-system-x86 qemu-utils mmdebstrap e2fsprogs openssh-client openssl socat
                debian-archive-keyring)
 GUEST_PACKAGES=linux-image-cloud-amd64,systemd-sysv,udev,dbus,kmod,openssh-server,iproute2,iptables
-GUEST_PACKAGES+=,procps,python3,busybox-static,containerd,runc,containernetworking-plugins
+GUEST_PACKAGES+=,procps,python3,busybox-static,containerd,runc,crun,containernetworking-plugins
 KUBERNETES=1.34
 KEYRING=/usr/share/keyrings/debian-archive-keyring.gpg
 WORK=$LAB_DIR/build

@@ -1,7 +1,7 @@
 """What the engine hands to its edges."""
 
-from collections.abc import Set
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from nri_plugin.engine.cgroups import Hierarchy
@@ -22,6 +22,7 @@ class Change:
     quota: int | None = None
     cgroup_path: str = ""  # at creation only
     record: str = ""  # at creation only: the value for the annotation `record.RECORD_KEY`
+    env: Mapping[str, str] = field(default_factory=dict, hash=False)  # at creation only
 
     @property
     def sets_resources(self) -> bool:
@@ -44,8 +45,21 @@ class Change:
 
 @dataclass(frozen=True)
 class PlatformPlan:
+    """The cgroup that platform containers run in."""
+
     cgroup: str  # a path, such as /platform.slice
     weight: int | None  # None: equal to kubepods'
+
+
+@dataclass(frozen=True)
+class QuietCpus:
+    """A pinned container's CPUs, and what the kernel is to keep off them."""
+
+    container_id: str
+    pod_cgroup: str  # a path
+    cgroups_path: str  # the container's own, as the runtime spells it
+    cpus: CpuSet
+    kinds: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -59,9 +73,12 @@ class HostPlan:
     services: CpuSet | None = None  # for system.slice and user.slice
     platform: PlatformPlan | None = None
     unthrottled_pods: Set[str] = frozenset()  # pod cgroups that are to have no CFS quota
+    quiet: tuple[QuietCpus, ...] = ()
 
 
 class Class(StrEnum):
+    """The kind of CPUs that a container has."""
+
     EXCLUSIVE = "exclusive"
     SHARED = "shared"
     PLATFORM = "platform"
@@ -70,6 +87,8 @@ class Class(StrEnum):
 
 
 class Trigger(StrEnum):
+    """What led to a decision."""
+
     CREATED = "created"
     RESIZED = "resized"
     ADOPTED = "adopted"  # found running, and not yet where it belongs
@@ -92,14 +111,20 @@ class Decision:
     held: CpuSet = EMPTY  # kept from everyone else: an exclusive container's CPUs and its idle spares
     confined: bool = False
     aligned: bool | None = None  # as tight as on an empty machine; None unless exclusive
+    refused_resize: bool = False  # it runs as it did, as the resize that this is about was refused
 
 
 class Topic(StrEnum):
+    """What a notice is about."""
+
     PLACEMENT = "placement"  # enabled or disabled
     FENCE = "fence"  # holding or degraded
     CONFIG = "config"  # accepted or rejected
     TOPOLOGY = "topology"  # changed
     RUNTIME = "runtime"  # connected and synchronized, or not
+    KUBELET = "kubelet"  # its settings can be read, or not
+    PODS = "pods"  # their specs are being watched, or not
+    UPDATES = "updates"  # there is a way to deliver them, or not
 
 
 @dataclass(frozen=True)

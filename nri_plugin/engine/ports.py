@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from nri_plugin.engine.changes import Decision, HostPlan, Notice
+from nri_plugin.policy._devices import DeviceReport
 from nri_plugin.policy.workload import Container, Pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -26,6 +27,8 @@ class Probes:
     namespace_labels: Callable[[str], Mapping[str, str] | None] = lambda namespace: None
     # the ids of the NUMA nodes of a container's devices
     device_nodes: Callable[[Pod, Container], CpuSet] = lambda pod, container: EMPTY
+    # the same in more detail; None where only `device_nodes` knows
+    devices: Callable[[Pod, Container], DeviceReport | None] = lambda pod, container: None
 
 
 ALL_ABILITIES = Abilities()
@@ -79,6 +82,9 @@ class Listener:
 
     def updated(self, containers: int) -> None:
         """This many running containers were updated for the sake of others."""
+
+    def drifted(self, mended: bool) -> None:
+        """The kernel was found not to have a pinned container's settings."""
 
     def failed(self, where: str) -> None:
         """A bug of ours was caught and logged."""

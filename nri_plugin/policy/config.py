@@ -22,22 +22,30 @@ _WILDCARDS = re.compile(r"[*?]|\[.*", re.DOTALL)
 
 
 class Exclusive(StrEnum):
+    """Which of the containers that could be pinned are: all, or those that ask."""
+
     AUTO = "auto"
     ANNOTATED = "annotated"
 
 
 class Alignment(StrEnum):
+    """How tight every pinned container must be, in the words of kubelet's topology manager."""
+
     BEST_EFFORT = "best-effort"
     RESTRICTED = "restricted"
     SINGLE_NUMA_NODE = "single-numa-node"
 
 
 class Fence(StrEnum):
+    """How shared containers are kept off pinned CPUs: by their parent cgroups, or one by one."""
+
     AUTO = "auto"
     PER_CONTAINER = "per-container"
 
 
 class Adopt(StrEnum):
+    """What is done with a container that runs unpinned and could be pinned."""
+
     CPUS = "cpus"
     REPORT = "report"
 
@@ -99,6 +107,7 @@ class Config(_Section, frozen=True):
     dry_run: bool = False
     node_resource_topology: bool = False
     platform: Platform = field(default_factory=Platform)
+    publish_state: bool = False
 
     def __post_init__(self) -> None:
         try:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Code(StrEnum):
-    """Each is also a metric's label value, so the set stays small and fixed."""
+    """The kind of a reason. Each is also a metric's label value, so the set stays small and fixed."""
 
     PINNED = "pinned"
     CONFINED = "confined"
@@ -21,6 +21,9 @@ class Code(StrEnum):
     IGNORED = "ignored"
     NEEDS_RESTART = "needs-restart"
     UNMET = "unmet"  # a requirement of a container that could not be refused
+    UNKNOWN = "unknown"  # something was capped, or could not be parsed or seen
+    NOT_IN_FORCE = "not-in-force"  # the kernel does not have what we set
+    NOT_QUIET = "not-quiet"
 
     BAD_ANNOTATION = "bad-annotation"
     NOT_ELIGIBLE = "not-eligible"
@@ -37,6 +40,8 @@ _NORMAL = frozenset({Code.PINNED, Code.CONFINED, Code.SHARED, Code.PLATFORM, Cod
 
 
 class Reason(NamedTuple):
+    """One thing to say about a container: a code for programs, and a sentence for people."""
+
     code: Code
     text: str
 

@@ -14,6 +14,8 @@ CAPPED_MILLICPU = MAX_SHARES * 1000 // 1024
 
 
 class QoS(StrEnum):
+    """A pod's quality-of-service class."""
+
     GUARANTEED = "Guaranteed"
     BURSTABLE = "Burstable"
     BEST_EFFORT = "BestEffort"
@@ -21,13 +23,19 @@ class QoS(StrEnum):
 
 @dataclass(frozen=True, slots=True)
 class Resources:
-    """Zero means that none was asked for."""
+    """The CPU and memory that a container or a whole pod asks for. Zero means none."""
 
     millicpu: int = 0  # the request
     quota: int = 0  # the limit, in microseconds a period; -1 once lifted
     period: int = DEFAULT_PERIOD
     memory: int = 0  # the limit, in bytes
     hugepages: Mapping[int, int] = field(default_factory=dict)  # page size -> limit, both in bytes
+    memory_request: int | None = None  # in bytes, if it is not the limit
+
+    @property
+    def counted_memory(self) -> int:
+        """The bytes that the scheduler set aside for it."""
+        return self.memory if self.memory_request is None else self.memory_request
 
     def same_size(self, other: "Resources") -> bool:
         """With capped shares and no quota, these say nothing about CPUs."""
@@ -69,6 +77,8 @@ class Pod:
 
 
 class DeviceNode(NamedTuple):
+    """A device file that a container is given."""
+
     path: str
     type: str  # "c" or "b"
     major: int
