@@ -62,6 +62,14 @@ class Placer:
         self._waiting = asyncio.Event()  # set while updates wait for a reply
         self._waiting_since = 0.0
 
+    def tell(self, job: Callable[[Engine], None]) -> None:
+        """Run `job` on the engine now, guarded, and then see to whatever it changed."""
+        with self._guard("tell"):
+            job(self.engine)
+
+    def introduce(self, runtime_name: str) -> None:
+        self.engine.runtime = runtime_name.lower()
+
     def run_pod(self, pod: Pod) -> None:
         with self._guard("run_pod"):
             self.engine.run_pod(pod)

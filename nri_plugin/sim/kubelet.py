@@ -199,6 +199,10 @@ class SimContainer:
     def quota(self) -> int:
         return self.spec.linux.resources.cpu.quota.value
 
+    @property
+    def env(self) -> dict[str, str]:
+        return dict(each.decode().split("=", 1) for each in self.spec.env)
+
     async def resize(self, cpus: float) -> None:
         """Raises Rejected."""
         pod, size = self.pod, replace(self.size, cpus=cpus)

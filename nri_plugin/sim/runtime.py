@@ -209,4 +209,5 @@ class Runtime:
 def _adjust(container: api.Container, adjustment: api.ContainerAdjustment) -> None:
     overlay(container.linux.resources, adjustment.linux.resources)
     container.annotations.update(adjustment.annotations)
+    container.env.extend(f"{each.key}={each.value}".encode() for each in adjustment.env)
     container.linux.cgroups_path = adjustment.linux.cgroups_path or container.linux.cgroups_path

@@ -70,6 +70,9 @@ class NotingPlacer(Listener):
         self.stranded.clear()
         return others
 
+    def introduce(self, runtime_name):
+        self.runtime_name = runtime_name
+
     def run_pod(self, pod):
         self._note("run_pod", pod)
 

@@ -41,6 +41,7 @@ async def _serve_connection(placer: Placer, address: Endpoint, jobs: JobObjects 
         channel = address.open()
         stack.push_async_callback(channel.close)
         client = await Client.connect(channel)
+        placer.introduce(client.runtime.name)
         reconciler = Reconciler(placer, client, Controls(client, jobs, len(placer.engine.machine.online)))
         stack.callback(reconciler.close)
         alarm = _Alarm(placer, client)

@@ -109,6 +109,7 @@ class Session:
     async def _configure(self, payload: bytes) -> bytes:
         request = api.ConfigureRequest.FromString(payload)
         self._runtime = f"{request.runtime_name} {request.runtime_version}".strip() or self._runtime
+        self._placer.introduce(request.runtime_name)
         self._placer.timeout = max(request.request_timeout, 0) / 1000 or DEFAULT_TIMEOUT
         if request.config.strip():
             self._on_config(request.config)
@@ -160,7 +161,7 @@ class Session:
         self._starts.begin(request.container.id)
         response = api.CreateContainerResponse(update=self._send(reply.others))
         if reply.own:
-            write_adjustment(reply.own, response.adjust)
+            write_adjustment(reply.own, response.adjust, request.container.env)
         return response.SerializeToString()
 
     async def _resize(self, payload: bytes) -> bytes:

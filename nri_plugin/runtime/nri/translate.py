@@ -1,5 +1,6 @@
 """NRI's messages to the engine's terms, and back."""
 
+from collections.abc import Iterable
 from functools import lru_cache
 
 from nri_plugin.engine.cgroups import qos_of
@@ -72,12 +73,18 @@ def forgets_cpus(update: api.LinuxResources, pod: Pod) -> bool:
     return pod.qos is QoS.GUARANTEED and cpu.shares.value == MIN_SHARES and no_limit
 
 
-def write_adjustment(change: Change, adjustment: api.ContainerAdjustment) -> None:
+def write_adjustment(change: Change, adjustment: api.ContainerAdjustment, env: Iterable[bytes] = ()) -> None:
+    """`env` is the container's own environment, which wins over ours."""
     _write_resources(change, adjustment.linux.resources)
     if change.cgroup_path:
         adjustment.linux.cgroups_path = change.cgroup_path
     if change.record:
         adjustment.annotations[RECORD_KEY] = change.record
+    if change.env:
+        own = b"\0" + b"\0".join(env)
+        for name, value in change.env.items():
+            if b"\0%b=" % name.encode() not in own:
+                adjustment.env.add(key=name, value=value)
 
 
 def write_update(change: Change, *, ignore_failure: bool) -> api.ContainerUpdate | None:
