@@ -40,6 +40,7 @@ class Kubelet(_Section):
 class Runtime(_Section):
     nri_socket: AbsolutePath
     cri_socket: OptionalPath
+    update_socket: Annotated[str, Meta(pattern="^(auto|/.+)?$")] = "auto"
 
 
 class Log(_Section):
@@ -100,6 +101,8 @@ class Values(_Section):
     env: dict[str, str | int] = {}
     app_armor_profile: PassedOn = {}
     se_linux_options: PassedOn = {}
+    # `helm upgrade --reuse-values` leaves out the values that an earlier chart did not have.
+    read_pods: bool = True
     global_: PassedOn = msgspec.field(name="global", default={})  # given to every subchart
 
 

@@ -49,8 +49,7 @@ class Sources:
         return self.fixed_machine or detect_machine(self.host_root)
 
     def kubelet(self) -> Kubelet:
-        facts = next(self._kubelet_readings)
-        return Kubelet(facts.reserved_cpus, facts.static_cpu_policy)
+        return next(self._kubelet_readings).for_placement()
 
     @cached_property
     def _kubelet_readings(self) -> Iterator[KubeletFacts]:

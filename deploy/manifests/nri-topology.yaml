@@ -32,6 +32,14 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, list]
+  # Each plugin watches its own node's pods, for their true size.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  # For the NUMA nodes of devices that pods claim through DRA.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch]
   # Only for `namespaceLabels` in `platform.pods`.
   - apiGroups: [""]
     resources: [namespaces]
@@ -143,6 +151,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/nri-topology, readOnly: true}
             - {name: runtime, mountPath: /var/run/nri, readOnly: true}
+            - {name: containerd, mountPath: /host/run/containerd, readOnly: true}
+            - {name: crio, mountPath: /host/run/crio, readOnly: true}
+            - {name: k3s, mountPath: /host/run/k3s/containerd, readOnly: true}
             - {name: sys, mountPath: /host/sys, readOnly: true}
             - {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: false}
             - {name: state, mountPath: /host/run/nri-topology}
@@ -154,6 +165,12 @@ spec:
           configMap: {name: nri-topology}
         - name: runtime
           hostPath: {path: "/var/run/nri", type: DirectoryOrCreate}
+        - name: containerd
+          hostPath: {path: "/run/containerd", type: DirectoryOrCreate}
+        - name: crio
+          hostPath: {path: "/run/crio", type: DirectoryOrCreate}
+        - name: k3s
+          hostPath: {path: "/run/k3s/containerd", type: DirectoryOrCreate}
         - name: sys
           hostPath: {path: /sys, type: Directory}
         - name: cgroups

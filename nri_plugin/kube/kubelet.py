@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from nri_plugin.policy.documents import load_document
+from nri_plugin.policy.pools import Kubelet
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 DEFAULT_ROOT_DIR = "/var/lib/kubelet"
@@ -39,6 +40,7 @@ _KEYS_OF_FLAGS = {
     "reserved-cpus": "reservedSystemCPUs",
     "cpu-manager-policy": "cpuManagerPolicy",
     "memory-manager-policy": "memoryManagerPolicy",
+    "topology-manager-policy": "topologyManagerPolicy",
     "cgroup-driver": "cgroupDriver",
     "kube-reserved": "kubeReserved.cpu",
     "system-reserved": "systemReserved.cpu",
@@ -59,6 +61,11 @@ class KubeletFacts:
     state_seen: bool = False  # its CPU manager's checkpoint, which names the policy in force
     sources: tuple[str, ...] = ()  # what was read
     problems: tuple[str, ...] = ()  # what is there but could not be used
+    topology_policy: str = ""  # empty if it is not to be seen
+    cpus: CpuSet | None = None  # all that `kubepods` has; None if it has every CPU, or is not to be seen
+
+    def for_placement(self) -> Kubelet:
+        return Kubelet(self.reserved_cpus, self.static_cpu_policy, self.cpus, self.topology_policy)
 
 
 def read_kubelet(host_root: Path) -> KubeletFacts:
@@ -121,6 +128,7 @@ def _read_facts(host_root: Path, command_line: str) -> KubeletFacts:
         reserved_millicpu=value("kubeReserved.cpu", _millicpu) + value("systemReserved.cpu", _millicpu),
         static_cpu_policy=is_static("cpu"),
         static_memory_policy=is_static("memory"),
+        topology_policy=value("topologyManagerPolicy", str.lower) or ("none" if config_seen else ""),
         cgroup_driver=value("cgroupDriver", str.lower),
         root_dir=root_dir,
         config_seen=config_seen,
@@ -184,7 +192,7 @@ class _Reader:
 
     def settings(self, path: str) -> dict[str, str]:
         try:
-            document = load_document(self._read(path), MAX_FILE_BYTES)
+            document = load_document(self._read(path), MAX_FILE_BYTES, lenient=True)
         except ValueError as error:
             self.problems.append(f"{path} cannot be used: {error}")
             return {}

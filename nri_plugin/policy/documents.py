@@ -27,18 +27,21 @@ class BadInput(ValueError):
     """Something that a user wrote cannot be used. The message names the cause."""
 
 
-def load_documents(source: bytes | str, limit: int) -> list[Any]:
-    """The documents in `source` that are not empty. `limit` is in bytes, with aliases expanded."""
-    return list(stream_documents(source, limit))
+def load_documents(source: bytes | str, limit: int, *, lenient: bool = False) -> list[Any]:
+    """The documents in `source` that are not empty. `limit` is in bytes, with aliases expanded.
+
+    `lenient` is for other tools' files: where a key is given twice the last wins, as in those tools.
+    """
+    return list(stream_documents(source, limit, lenient=lenient))
 
 
-def stream_documents(source: bytes | str, limit: int) -> Iterator[Any]:
+def stream_documents(source: bytes | str, limit: int, *, lenient: bool = False) -> Iterator[Any]:
     """As `load_documents`, but each is parsed only when it is asked for."""
     data = source.encode(errors="replace") if isinstance(source, str) else source
     if len(data) > limit:
         raise BadInput(f"it is larger than the limit of {describe_size(limit)}")
     try:
-        yield from (document for document in _parse(data, limit) if document is not None)
+        yield from (document for document in _parse(data, limit, lenient) if document is not None)
     except RecursionError:
         raise BadInput(_TOO_DEEP) from None
     except (yaml.YAMLError, UnicodeError) as error:
@@ -48,9 +51,9 @@ def stream_documents(source: bytes | str, limit: int) -> Iterator[Any]:
         raise BadInput(f"it is not valid YAML: {detail}{_hints(data)}") from None
 
 
-def load_document(source: bytes | str, limit: int) -> Any:
+def load_document(source: bytes | str, limit: int, *, lenient: bool = False) -> Any:
     """The one document in `source`, or None."""
-    documents = load_documents(source, limit)
+    documents = load_documents(source, limit, lenient=lenient)
     if len(documents) > 1:
         raise BadInput(f"it holds {len(documents)} YAML documents; join them into one")
     return documents[0] if documents else None
@@ -87,11 +90,11 @@ def _hints(data: bytes) -> str:
     return "".join(f"; {hint}" for unseen, hint in _UNSEEN.items() if unseen in data)
 
 
-def _parse(data: bytes, limit: int) -> Iterable[Any]:
+def _parse(data: bytes, limit: int, lenient: bool) -> Iterable[Any]:
     # JSON is YAML too, but its own parser is some twenty times faster.
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
         return [_as_text(msgspec.json.decode(data), 0)]
-    return _Builder(data, limit).documents()
+    return _Builder(data, limit, lenient).documents()
 
 
 def _as_text(value: Any, depth: int) -> Any:
@@ -111,9 +114,9 @@ def _as_text(value: Any, depth: int) -> Any:
 class _Builder:
     """Builds values from the parser's events, so that a limit stops it before the harm is done."""
 
-    def __init__(self, data: bytes, limit: int) -> None:
+    def __init__(self, data: bytes, limit: int, lenient: bool) -> None:
         self._events: Iterator[Any] = yaml.parse(data, yaml.CBaseLoader)
-        self._limit = limit
+        self._limit, self._lenient = limit, lenient
         self._size = 0
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # name -> value, size, height
 
@@ -140,7 +143,7 @@ class _Builder:
                 items.append(item)
                 height = max(height, below + 1)
             is_list = isinstance(event, yaml.SequenceStartEvent)
-            value = items if is_list else _mapping(items, event.start_mark.line + 1)
+            value = items if is_list else _mapping(items, event.start_mark.line + 1, self._lenient)
         if event.anchor:
             self._anchors[event.anchor] = value, self._size - size_before, height
         return value, height
@@ -157,7 +160,7 @@ class _Builder:
         return value, height
 
 
-def _mapping(items: list[Any], line: int) -> dict[str, Any]:
+def _mapping(items: list[Any], line: int, lenient: bool) -> dict[str, Any]:
     merged: dict[str, Any] = {}
     own: dict[str, Any] = {}
     for key, value in zip(items[::2], items[1::2], strict=True):
@@ -168,7 +171,7 @@ def _mapping(items: list[Any], line: int) -> dict[str, Any]:
                 if not isinstance(base, dict):
                     raise BadInput(f"the mapping at line {line} merges something that is not a mapping")
                 merged |= {name: item for name, item in base.items() if name not in merged}
-        elif key in own:
+        elif key in own and not lenient:
             raise BadInput(f"the mapping at line {line} has the key {quote(key)} twice")
         else:
             own[sys.intern(key)] = value  # manifests repeat a few keys endlessly

@@ -14,6 +14,8 @@ class Kubelet:
 
     reserved_cpus: CpuSet = EMPTY
     static_cpu_policy: bool = False
+    cpus: CpuSet | None = None  # all that `kubepods` has; None if it has every CPU, or is not to be seen
+    topology_policy: str = ""  # its topology manager's, in lower case; empty if it is not to be seen
 
 
 PLAIN_KUBELET = Kubelet()

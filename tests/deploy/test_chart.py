@@ -88,6 +88,9 @@ def test_the_plugin_runs_everywhere_with_little_privilege():
     assert pod["priorityClassName"] == "system-node-critical"
     assert host_paths(pod) == {
         "/var/run/nri": False,
+        "/run/containerd": False,
+        "/run/k3s/containerd": False,
+        "/run/crio": False,
         "/run/dbus": False,
         "/run/nri-topology": True,
         "/sys": False,

@@ -20,6 +20,13 @@ runtime:
   nriSocket: /var/run/nri/nri.sock
   # For a runtime without NRI, such as /run/containerd/containerd.sock. Used instead of nriSocket.
   criSocket: ""
+  # The CRI socket that moves running containers when no NRI reply is due. Like nriSocket, it amounts to root
+  # on the node. auto mounts containerd's, k3s's and CRI-O's directories; a path mounts its own; "" mounts none.
+  updateSocket: auto
+
+# Lets the plugin read pods, so that it knows their true size. RBAC cannot narrow that to one node's pods.
+# false: a pod's size is inferred from its cgroup values.
+readPods: true
 
 log:
   format: text  # or json

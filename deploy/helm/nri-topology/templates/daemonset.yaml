@@ -1,5 +1,15 @@
 {{- $kubelet := .Values.kubelet }}
-{{- $socket := .Values.runtime.criSocket | default .Values.runtime.nriSocket -}}
+{{- $socket := .Values.runtime.criSocket | default .Values.runtime.nriSocket }}
+{{- $updateSocket := .Values.runtime.criSocket | empty | ternary (dig "updateSocket" "auto" .Values.runtime) "" }}
+{{- /* The host's directories with a CRI socket, and where the plugin sees them. */}}
+{{- $criDirectories := dict }}
+{{- if eq $updateSocket "auto" }}
+{{- range $name, $path := dict "containerd" "/run/containerd" "k3s" "/run/k3s/containerd" "crio" "/run/crio" }}
+{{- $_ := set $criDirectories $name (list $path (print "/host" $path)) }}
+{{- end }}
+{{- else if $updateSocket }}
+{{- $_ := set $criDirectories "cri" (list (dir $updateSocket) "/run/cri") }}
+{{- end -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -38,6 +48,9 @@ spec:
             {{- else }}
             - {name: NRI_TOPOLOGY_SOCKET, value: {{ printf "/var/run/nri/%s" (base $socket) | quote }}}
             {{- end }}
+            {{- if $criDirectories.cri }}
+            - {name: NRI_TOPOLOGY_UPDATE_SOCKET, value: {{ printf "/run/cri/%s" (base $updateSocket) | quote }}}
+            {{- end }}
             {{- include "nri-topology.env" . | nindent 12 }}
           {{- include "nri-topology.probes" . | nindent 10 }}
           resources:
@@ -47,6 +60,9 @@ spec:
           volumeMounts:
             - {name: config, mountPath: /etc/nri-topology, readOnly: true}
             - {name: runtime, mountPath: {{ .Values.runtime.criSocket | empty | ternary "/var/run/nri" "/run/cri" }}, readOnly: true}
+            {{- range $name, $paths := $criDirectories }}
+            - {name: {{ $name }}, mountPath: {{ last $paths }}, readOnly: true}
+            {{- end }}
             {{- include "nri-topology.hostMounts" . | nindent 12 }}
             - {name: pod-resources, mountPath: /host/var/lib/kubelet/pod-resources, readOnly: true}
             - {name: cpu-manager, mountPath: /host/var/lib/kubelet/cpu_manager_state, readOnly: true}
@@ -58,6 +74,10 @@ spec:
           configMap: {name: nri-topology}
         - name: runtime
           hostPath: {path: {{ dir $socket | quote }}, type: DirectoryOrCreate}
+        {{- range $name, $paths := $criDirectories }}
+        - name: {{ $name }}
+          hostPath: {path: {{ first $paths | quote }}, type: DirectoryOrCreate}
+        {{- end }}
         {{- include "nri-topology.hostVolumes" . | nindent 8 }}
         # Never kubelet's whole directory, which holds every pod's secrets.
         - name: pod-resources

@@ -15,6 +15,16 @@ rules:
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, list]
+  {{- if dig "readPods" true .Values.AsMap }}
+  # Each plugin watches its own node's pods, for their true size.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  {{- end }}
+  # For the NUMA nodes of devices that pods claim through DRA.
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceslices]
+    verbs: [list, watch]
   # Only for `namespaceLabels` in `platform.pods`.
   - apiGroups: [""]
     resources: [namespaces]
