@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from nri_plugin.engine.cgroups import Hierarchy
-from nri_plugin.policy.reasons import Reason
+from nri_plugin.policy.reasons import Code, Reason
 from nri_plugin.policy.workload import Container, Pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -111,7 +111,8 @@ class Decision:
     held: CpuSet = EMPTY  # kept from everyone else: an exclusive container's CPUs and its idle spares
     confined: bool = False
     aligned: bool | None = None  # as tight as on an empty machine; None unless exclusive
-    refused_resize: bool = False  # it runs as it did, as the resize that this is about was refused
+    refused_resize: frozenset[Code] = frozenset()  # why, if this is news of a resize that was refused
+    place: CpuSet = EMPTY  # what it would return to: the CPUs that it took, or the domain that confines it
 
 
 class Topic(StrEnum):
@@ -125,6 +126,7 @@ class Topic(StrEnum):
     KUBELET = "kubelet"  # its settings can be read, or not
     PODS = "pods"  # their specs are being watched, or not
     UPDATES = "updates"  # there is a way to deliver them, or not
+    HOST = "host"  # what we set there is in force, or not
 
 
 @dataclass(frozen=True)
