@@ -5,6 +5,7 @@ from functools import lru_cache, partial
 from typing import TypeVar
 from weakref import WeakKeyDictionary
 
+from nri_plugin.policy._plan import PLAN_KEY, planned_cpus, read_plan
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.documents import BadInput, describe_size, quote, suggest
 from nri_plugin.policy.reasons import Code, Reason
@@ -18,9 +19,10 @@ OURS = ".topology.nri.io"
 NRI_PLUGINS = ".resource-policy.nri.io"
 KATALYST = "katalyst.kubewharf.io/microtopology_"
 
-KEYS = ("cpus", "align", "scope", "smt", "l3", "memory", "affinity", "anti-affinity")
+KEYS = ("cpus", "align", "scope", "smt", "l3", "memory", "affinity", "anti-affinity", "quiet")
 
 _KUBELETS = "kubernetes.io/config."
+_CRIOS = (".crio.io", ".workload.openshift.io")
 _MAX_UNKNOWN_KEYS = 4
 _GO_BOOLEANS = BOOLEANS | {"1": True, "t": True, "0": False, "f": False}
 
@@ -33,7 +35,7 @@ def concerning_us(annotations: Mapping[str, str]) -> dict[str, str]:
 @lru_cache(maxsize=512)  # most keys recur in every pod
 def _steers(key: str) -> bool:
     key = key.strip().lower()
-    return f".{key.partition('/')[0]}".endswith((OURS, NRI_PLUGINS)) or key.startswith(KATALYST)
+    return f".{key.partition('/')[0]}".endswith((OURS, NRI_PLUGINS, *_CRIOS)) or key.startswith(KATALYST)
 
 
 class _Index:
@@ -42,13 +44,14 @@ class _Index:
     def __init__(self, annotations: Mapping[str, str]) -> None:
         self.values: dict[str, dict[str, str]] = {}
         unknown = []
-        for key in sorted(filter(_steers, annotations)):
+        for key in sorted(filter(_steers, annotations.keys() - {PLAN_KEY})):
             whole = key.strip().lower()
             prefix, slash, scope = (whole, "", "") if whole.startswith(KATALYST) else whole.partition("/")
             self.values.setdefault(prefix, {})[slash + scope] = annotations[key]
             known_scope = not slash or scope == "pod" or scope.startswith("container.")
             if f".{prefix}".endswith(OURS) and not (prefix.removesuffix(OURS) in KEYS and known_scope):
                 unknown.append(whole)
+        self.plan = read_plan(annotations.get(PLAN_KEY, ""))
         self.may_have_terms = any("affinity" in prefix for prefix in self.values)
         self.warnings = [_unknown(key) for key in unknown[:_MAX_UNKNOWN_KEYS]]
 
@@ -78,6 +81,7 @@ class Annotations:
         self._values, self.may_have_terms = index.values, index.may_have_terms
         self._scopes = (f"/container.{container.lower()}", "/pod", "")
         self._trusted = bool(index.values) and config.trusts(pod.namespace)
+        self.planned = planned_cpus(index.plan, container)
         self.problems: list[Reason] = []
         self.warnings = list(index.warnings)
 

@@ -46,7 +46,7 @@ def pin(demand: Demand, previous: CpuSet = EMPTY) -> Grant | None:
     claim = ledger.claims.former(request.pod.uid, request.name).place
 
     for pool in pools:
-        free = pool - ledger.held
+        free = pool - ledger.held - (ledger.withheld - previous)
         if len(claim) == request.count and claim <= free and not previous:
             grant = _Chooser(demand, claim, running=False).grant(free)
             if grant and grant.taken == claim:

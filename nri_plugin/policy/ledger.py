@@ -43,6 +43,8 @@ class Ledger:
         self.memory = MemoryBook(domains, headroom)
         self.prospects = Prospects(domains, pools.allocatable)
         self.held = EMPTY
+        self.withheld = EMPTY
+        """Nobody holds these, but they cannot become exclusive yet."""
         self.shared = pools.shareable
         self.shared_millicpu = 0
         self.located: dict[str, list[Grant]] = {}

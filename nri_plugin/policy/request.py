@@ -1,6 +1,7 @@
 """What a container asks for, once its resources, its annotations and the config are all counted."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from enum import Enum, StrEnum, auto
 from functools import partial
 
@@ -50,6 +51,9 @@ class Request:
     devices: CpuSet = EMPTY  # NUMA node ids
     warnings: tuple[Reason, ...] = ()
     problems: tuple[Reason, ...] = ()  # any of these refuses it
+    device_counts: Mapping[int, int] = field(default_factory=dict)  # by NUMA node id, where that is known
+    unlocated_devices: tuple[str, ...] = ()  # each device whose node cannot be found, and why
+    planned: CpuSet = EMPTY  # where the scheduler expects it; only a hint
 
     @property
     def count(self) -> int:
@@ -92,6 +96,7 @@ def read_request(pod: Pod, name: str, resources: Resources, config: Config, *, t
     """Never raises: what is wrong ends up in `problems`. Terms are the one slow part, and can be left out."""
     request = Request(pod, name, resources, smt=Smt.WHOLE_CORES if config.whole_cores else Smt.AUTO)
     annotations = Annotations(pod, name, config)
+    request.planned = annotations.planned
     cpus, asks = _read(request, annotations, terms) if annotations else ("auto", [])
 
     obstacle = _obstacle(request, config) or (cpus == "shared" and "its annotations ask for shared CPUs")
