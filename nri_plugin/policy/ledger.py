@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from nri_plugin.policy._request import Mode, Request
 from nri_plugin.policy.claims import Claims
 from nri_plugin.policy.memory import MemoryBook
 from nri_plugin.policy.openness import Prospects
 from nri_plugin.policy.pools import Pools
 from nri_plugin.policy.reasons import Reason
-from nri_plugin.policy.request import Mode, Request
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
 
