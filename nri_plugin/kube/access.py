@@ -9,26 +9,16 @@ from typing import TYPE_CHECKING
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential, wait_random
 
+from nri_plugin.kube._failure import UNREADABLE as UNREADABLE
+from nri_plugin.kube._failure import ApiFailure as ApiFailure
+
 if TYPE_CHECKING:
     from nri_plugin.kube.api import Api
 
-UNREADABLE = 200  # as a failure's status: the server said yes, in words that make no sense
 MAX_RETRY_AFTER = 300.0
 BACKOFF = wait_exponential(0.25, max=15) + wait_random(0, 0.25)
 
 log = logging.getLogger(__name__)
-
-
-class ApiFailure(Exception):
-    def __init__(self, message: str, status: int = 0, retry_after: float = 0) -> None:
-        super().__init__(message)
-        self.status = status  # 0 if there was no answer
-        self.retry_after = retry_after
-
-    @property
-    def passing(self) -> bool:
-        """Whether the same request may do better later."""
-        return self.status in (0, 401, 408, 429) or self.status >= 500
 
 
 def api_is_configured() -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import socket
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from nri_plugin.engine.changes import Decision, Notice, Topic
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 CONFIG_POLL_SECONDS = 0.5
 
+_Job = Callable[["Api"], Coroutine[Any, Any, None]]
+
 log = logging.getLogger(__name__)
 
 
@@ -32,6 +34,8 @@ def needs_namespaces(config: Config) -> bool:
 
 
 class Cluster(Listener):
+    """The node's link to the API server: it posts Events, and runs the jobs that watch and publish."""
+
     def __init__(self, node_name: str | None) -> None:
         self._node_name = (node_name or socket.gethostname()).strip().lower()  # as kubelet does
         self._has_api = api_is_configured()
@@ -40,6 +44,10 @@ class Cluster(Listener):
         self._outbox = Outbox(self._node_name)
         self._namespaces = Namespaces()
         self._ok: dict[Topic, bool] = {}
+
+    @property
+    def node_name(self) -> str:
+        return self._node_name
 
     @property
     def dropped_events(self) -> int:
@@ -62,8 +70,8 @@ class Cluster(Listener):
     def pod_ended(self, pod: Pod) -> None:
         self._news.forget(pod)
 
-    async def run(self, engine: Engine, on_namespaces: Callable[[], None]) -> None:
-        """Until cancelled."""
+    async def run(self, engine: Engine, on_namespaces: Callable[[], None], jobs: Iterable[_Job] = ()) -> None:
+        """Until cancelled. Each of `jobs` runs beside our own once there is a client, if ever."""
         self._engine = engine
         if not self._has_api:
             log.info("no Events will be posted: this is not a pod, and KUBECONFIG is not set")
@@ -78,6 +86,8 @@ class Cluster(Listener):
                 tasks.create_task(self._outbox.run(api))
                 tasks.create_task(self._watch_namespaces(api, engine, on_namespaces))
                 tasks.create_task(self._publish_topology(api, engine))
+                for job in jobs:
+                    tasks.create_task(job(api))
         finally:
             await api.aclose()
 

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from nri_plugin.kube.manifests_fields import Fields
-from nri_plugin.kube.manifests_pods import PodSpec, read_pod_spec
+from nri_plugin.kube.manifests_pods import read_pod_spec
+from nri_plugin.policy._spec import PodManifest as PodManifest
 from nri_plugin.policy.documents import BadInput, quote, stream_documents
 
 MAX_MANIFEST_BYTES = 64 << 20
@@ -18,17 +19,10 @@ _WORKLOADS = ("pod", "deployment", "statefulset", "daemonset", "job", "cronjob")
 _GROUPS = ("", "apps", "batch", "extensions", "node.k8s.io")
 
 
-@dataclass(frozen=True)
-class PodManifest:
-    namespace: str
-    name: str
-    labels: Mapping[str, str]
-    annotations: Mapping[str, str]
-    spec: PodSpec
-
-
 @dataclass
 class Manifests:
+    """What a set of files holds that bears on placement."""
+
     pods: list[PodManifest] = field(default_factory=list)
     namespaces: dict[str, Mapping[str, str]] = field(default_factory=dict)  # name -> labels
     handlers: dict[str, str] = field(default_factory=dict)  # a RuntimeClass's name -> its handler
@@ -43,6 +37,8 @@ class Manifests:
 
 
 class _Object(NamedTuple):
+    """One Kubernetes object in a file."""
+
     source: str
     written_kind: str
     kind: str  # in lower case; empty for an add-on's

@@ -65,6 +65,8 @@ class Fields:
 def _expect(value: Any, type_: type[T], path: str) -> T:
     if value is None:
         return type_()
+    if isinstance(value, int | float):  # only in the API's JSON: files are read as text
+        value = str(value).lower()
     if not isinstance(value, type_):
         found = describe_text(value) if isinstance(value, str) else _TYPE_NAMES[type(value)]
         raise BadInput(f"{path} must be {_TYPE_NAMES[type_]}, not {found}")

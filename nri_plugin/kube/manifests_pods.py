@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import NamedTuple
 
 from nri_plugin.kube.manifests_fields import Fields
 from nri_plugin.kube.quantity import parse_thousandths, whole
+from nri_plugin.policy._spec import ContainerSpec as ContainerSpec
+from nri_plugin.policy._spec import PodSpec as PodSpec
 from nri_plugin.policy.documents import BadInput, quote, suggest
 from nri_plugin.policy.workload import DEFAULT_PERIOD, MAX_SHARES, QoS, Resources, millicpu_from_cgroup
 
@@ -18,57 +20,89 @@ _LEAST_QUOTA = 1000
 _Amounts = Mapping[str, int]  # resource name -> thousandths
 
 
-@dataclass(frozen=True)
-class ContainerSpec:
-    name: str
-    resources: Resources
-    init: bool  # sidecars included
-    finishes: bool  # an init container that exits before the next one starts
-    devices: tuple[str, ...]  # the extended resources that it asks for, such as nvidia.com/gpu
-
-
-@dataclass(frozen=True)
-class PodSpec:
-    qos: QoS
-    total: Resources
-    containers: tuple[ContainerSpec, ...]  # in the order in which they start
-    runtime_class: str
-
-
 class _Needs(NamedTuple):
+    """The `resources` of a container or a pod."""
+
     requests: _Amounts
     limits: _Amounts
 
 
-def read_pod_spec(spec: Fields) -> PodSpec:
-    """Raises BadInput for a spec that the API server would reject for its containers or resources."""
+def read_pod_spec(spec: Fields, status: Fields | None = None, infeasible: bool = False) -> PodSpec:
+    """Raises BadInput for a spec that the API server would reject for its containers or resources.
+
+    A pod with a `status` has passed the server, so names that we do not know are skipped. `infeasible` says
+    that kubelet has turned down the resize that the spec asks for.
+    """
     inits, apps = spec.sections("initContainers"), spec.sections("containers")
     if not apps:
         raise BadInput(f"{spec.path_of('containers')} is missing or empty")
-    names = _names([*inits, *apps])
+    containers = [*inits, *apps]
+    names = _names(containers)
     finishes = [init.text("restartPolicy").lower() != "always" for init in inits] + [False] * len(apps)
-    # A container's request defaults to its limit.
-    needs = [_Needs({**limits, **requests}, limits) for requests, limits in map(_read_needs, [*inits, *apps])]
+    strict = status is None
+    status = status or Fields({})
+    statuses = {
+        each.text("name"): each
+        for key in ("initContainerStatuses", "containerStatuses")
+        for each in status.sections(key)
+    }
+
+    needs = []
+    for name, container in zip(names, containers, strict=True):
+        requests, limits = _read_needs(container, strict)
+        need = _Needs({**limits, **requests}, limits)  # a container's request defaults to its limit
+        needs.append(_during_resize(need, statuses[name], infeasible) if name in statuses else need)
     summed = _Needs(*(_peak(amounts, finishes) for amounts in zip(*needs, strict=True)))
 
-    own = _read_needs(spec)
-    total = _Needs({**own.limits, **summed.requests, **own.requests}, {**summed.limits, **own.limits})
+    own = _during_resize(_read_needs(spec, strict), status, infeasible)
+    pod_level = bool(own.requests or own.limits)
+    requests = {**own.limits, **summed.requests, **own.requests}
+    limits = {name: own.limits.get(name, summed.limits.get(name, 0)) for name in _COMPUTE}
+    overhead = _read_amounts(spec, "overhead", strict)
     return PodSpec(
-        _qos([_Needs(total.requests, own.limits)] if own.requests or own.limits else needs),
-        _as_runtime_sees(total.requests, {name: total.limits.get(name, 0) for name in _COMPUTE}),
+        _qos([_Needs(requests, own.limits)] if pod_level else needs),
+        replace(_as_runtime_sees(requests, limits), millicpu=requests.get("cpu", 0)),
         tuple(
-            ContainerSpec(
-                name,
-                # A container with no limit of its own gets the pod's.
-                _as_runtime_sees(need.requests, {**own.limits, **_nonzero(need.limits)}),
-                name in names[: len(inits)],
-                finish,
-                tuple(resource for resource in _nonzero(need.requests) if "/" in resource),
-            )
-            for name, need, finish in zip(names, needs, finishes, strict=True)
+            _container(containers[index], needs[index], own, index < len(inits), finishes[index])
+            for index in range(len(containers))
         ),
         spec.text("runtimeClassName"),
+        pod_level,
+        whole(requests.get("memory", 0)),
+        _hugepages({**requests, **own.limits}),
+        Resources(overhead.get("cpu", 0), memory=whole(overhead.get("memory", 0))),
     )
+
+
+def _container(fields: Fields, need: _Needs, pod: _Needs, init: bool, finishes: bool) -> ContainerSpec:
+    devices = {name: whole(amount) for name, amount in _nonzero(need.requests).items() if "/" in name}
+    millicpu = need.requests.get("cpu", 0)
+    return ContainerSpec(
+        fields.text("name"),
+        # kubelet gives a container with no limit the pod's, and one with no request shares to match.
+        _as_runtime_sees(need.requests, {**pod.limits, **_nonzero(need.limits)}),
+        init,
+        finishes,
+        tuple(devices),
+        millicpu,
+        whole(need.requests.get("memory", 0)),
+        0 < millicpu == need.limits.get("cpu"),
+        devices,
+        tuple(claim.text("name") for claim in fields.section("resources").sections("claims")),
+    )
+
+
+def _during_resize(need: _Needs, status: Fields, infeasible: bool) -> _Needs:
+    """As the scheduler counts: what kubelet has allocated, if that is more or the spec is infeasible."""
+    allocated = _read_amounts(status, "allocatedResources", strict=False)
+    allocated = allocated or _read_amounts(status.section("resources"), "requests", strict=False)
+    requests, limits = dict(need.requests), dict(need.limits)
+    for name in _COMPUTE:
+        if name in requests and name in allocated and (infeasible or allocated[name] > requests[name]):
+            if limits.get(name) == requests[name]:
+                limits[name] = allocated[name]
+            requests[name] = allocated[name]
+    return _Needs(requests, limits)
 
 
 def _names(containers: Iterable[Fields]) -> list[str]:
@@ -81,23 +115,24 @@ def _names(containers: Iterable[Fields]) -> list[str]:
     return list(names)
 
 
-def _read_needs(owner: Fields) -> _Needs:
+def _read_needs(owner: Fields, strict: bool) -> _Needs:
     resources = owner.section("resources")
-    resources.allow_only("requests", "limits", "claims")
-    needs = _Needs(_read_amounts(resources, "requests"), _read_amounts(resources, "limits"))
+    if strict:
+        resources.allow_only("requests", "limits", "claims")
+    needs = _Needs(_read_amounts(resources, "requests", strict), _read_amounts(resources, "limits", strict))
     for name, request in needs.requests.items():
         if request > needs.limits.get(name, request):
             raise BadInput(f"{resources.path} asks for more {name} than its limit")
     return needs
 
 
-def _read_amounts(resources: Fields, key: str) -> _Amounts:
+def _read_amounts(resources: Fields, key: str, strict: bool) -> _Amounts:
     amounts = {}
     for name, text in resources.texts(key).items():
         try:
             if name.startswith(_HUGEPAGES):
                 _page_size(name)
-            elif "/" not in name and name not in _BUILT_IN:
+            elif strict and "/" not in name and name not in _BUILT_IN:
                 raise BadInput(f"no resource has that name: {suggest(name, _BUILT_IN)}")
             amounts[name] = parse_thousandths(text or "0")
         except BadInput as error:
@@ -140,12 +175,16 @@ def _as_runtime_sees(requests: _Amounts, limits: _Amounts) -> Resources:
         millicpu=millicpu_from_cgroup(shares, quota, DEFAULT_PERIOD),
         quota=quota,
         memory=whole(limits.get("memory", 0)),
-        hugepages={
-            _page_size(name): whole(amount)
-            for name, amount in _nonzero(limits).items()
-            if name.startswith(_HUGEPAGES)
-        },
+        hugepages=_hugepages(limits),
     )
+
+
+def _hugepages(amounts: _Amounts) -> dict[int, int]:
+    return {
+        _page_size(name): whole(amount)
+        for name, amount in amounts.items()
+        if amount and name.startswith(_HUGEPAGES)
+    }
 
 
 def _nonzero(amounts: _Amounts) -> _Amounts:

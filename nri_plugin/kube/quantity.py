@@ -3,6 +3,7 @@
 import math
 import re
 from fractions import Fraction
+from functools import lru_cache
 
 from nri_plugin.policy.documents import BadInput, quote
 
@@ -14,6 +15,7 @@ _POWERS_OF_1000 = {"n": -3, "u": -2, "m": -1, "k": 1, "M": 2, "G": 3, "T": 4, "P
 _MOST = 2**63 - 1
 
 
+@lru_cache(maxsize=256)  # pods repeat a few figures, and fractions are slow
 def parse_thousandths(text: str) -> int:
     """A resource's quantity in thousandths, rounded up and capped as Kubernetes does. Raises BadInput."""
     match = _QUANTITY.fullmatch(text.strip())

@@ -1,0 +1,61 @@
+"""A pod as its author wrote it, which says more than the cgroup values that the runtime passes on."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from nri_plugin.policy.workload import QoS, Resources
+
+
+@dataclass(frozen=True)
+class ContainerSpec:
+    """One init, sidecar or app container of a pod."""
+
+    name: str
+    resources: Resources  # what kubelet would tell the runtime, with the pod's limits where it has none
+    init: bool  # sidecars included
+    finishes: bool  # an init container that exits before the next one starts
+    devices: tuple[str, ...]  # the extended resources that it asks for, such as nvidia.com/gpu
+    # Its own requests, as the scheduler counts them: during a resize, the larger of the old and the new.
+    requested_millicpu: int = 0
+    requested_memory: int = 0  # in bytes
+    fixed_cpu: bool = False  # it has a CPU limit of its own, and requests just that
+    device_counts: Mapping[str, int] = field(default_factory=dict)  # by extended resource
+    claims: tuple[str, ...] = ()  # the pod's resource claims that it uses
+
+
+@dataclass(frozen=True)
+class PodSpec:
+    """A pod's class, size and containers."""
+
+    qos: QoS
+    total: Resources  # `millicpu` is what the scheduler counts, less the overhead
+    containers: tuple[ContainerSpec, ...]  # in the order in which they start
+    runtime_class: str
+    pod_level: bool = False  # it has `resources` of its own, besides its containers'
+    requested_memory: int = 0  # in bytes, less the overhead
+    requested_hugepages: Mapping[int, int] = field(default_factory=dict)  # page size -> bytes
+    overhead: Resources = field(default_factory=Resources)  # its RuntimeClass's, which no container gets
+
+    def container(self, name: str) -> ContainerSpec | None:
+        """None for an ephemeral container, as `kubectl debug` adds: no other kind can join a pod."""
+        return next((each for each in self.containers if each.name == name), None)
+
+
+@dataclass(frozen=True)
+class PodManifest:
+    """One pod, from a file or from the API server. Only the latter has the fields after `spec`."""
+
+    namespace: str
+    name: str
+    labels: Mapping[str, str]
+    annotations: Mapping[str, str]
+    spec: PodSpec
+    uid: str = ""
+    phase: str = ""
+    deleting: bool = False
+    node: str = ""  # empty until it is bound
+    mirror: bool = False  # it stands for a static pod, which the runtime knows by another UID
+
+    @property
+    def finished(self) -> bool:
+        return self.phase in ("Succeeded", "Failed")
