@@ -51,6 +51,7 @@ class Request:
     device_counts: Mapping[int, int] = field(default_factory=dict)  # by NUMA node id, where that is known
     unlocated_devices: tuple[str, ...] = ()  # each device whose node cannot be found, and why
     planned: CpuSet = EMPTY  # where the scheduler expects it; only a hint
+    quiet: frozenset[str] = frozenset()  # what is to be kept off its CPUs; the engine fills it in
 
     @property
     def count(self) -> int:

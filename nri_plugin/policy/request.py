@@ -1,5 +1,6 @@
 """What a container asks for, once its resources, its annotations and the config are all counted."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from functools import partial
 
@@ -19,14 +20,25 @@ def is_sandboxed(pod: Pod, config: Config) -> bool:
     return bool(pod.runtime_handler) and matches_any(pod.runtime_handler.lower(), config.sandboxed_runtimes)
 
 
-def read_request(pod: Pod, name: str, resources: Resources, config: Config, *, terms: bool = True) -> Request:
+def read_request(
+    pod: Pod,
+    name: str,
+    resources: Resources,
+    config: Config,
+    *,
+    terms: bool = True,
+    obstacle: str = "",
+    containers: Collection[str] | None = None,
+) -> Request:
     """Never raises: what is wrong ends up in `problems`. Terms are the one slow part, and can be left out."""
     request = Request(pod, name, resources, smt=Smt.WHOLE_CORES if config.whole_cores else Smt.AUTO)
     annotations = Annotations(pod, name, config)
     request.planned = annotations.planned
     cpus, asks = _read(request, annotations, terms) if annotations else ("auto", [])
 
-    obstacle = _obstacle(request, config) or (cpus == "shared" and "its annotations ask for shared CPUs")
+    obstacle = obstacle or _obstacle(request, config)
+    if not obstacle and cpus == "shared":
+        obstacle = "its annotations ask for shared CPUs"
     if cpus in ("untouched", "reserved"):
         request.mode = Mode[cpus.upper()]
         request.why = "its annotations ask for that"
