@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nri_plugin.kube._workloads import is_workload, templates
 from nri_plugin.kube.manifests_fields import Fields
 from nri_plugin.kube.manifests_pods import read_pod_spec
 from nri_plugin.policy._spec import PodManifest as PodManifest
@@ -14,9 +15,9 @@ from nri_plugin.policy.documents import BadInput, quote, stream_documents
 MAX_MANIFEST_BYTES = 64 << 20
 MAX_CONTAINERS = 5000  # a plan is for one node
 
-_WORKLOADS = ("pod", "deployment", "statefulset", "daemonset", "job", "cronjob")
 # Add-ons reuse these kinds' names in groups of their own.
 _GROUPS = ("", "apps", "batch", "extensions", "node.k8s.io")
+_MOST_NAMED = 5  # of the skipped objects of one kind
 
 
 @dataclass
@@ -27,6 +28,7 @@ class Manifests:
     namespaces: dict[str, Mapping[str, str]] = field(default_factory=dict)  # name -> labels
     handlers: dict[str, str] = field(default_factory=dict)  # a RuntimeClass's name -> its handler
     skipped: Counter[str] = field(default_factory=Counter)  # by kind
+    skipped_names: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # by kind and reason
 
     def namespace_labels(self, namespace: str) -> Mapping[str, str]:
         return {**self.namespaces.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
@@ -35,13 +37,22 @@ class Manifests:
         """A class that is not in the input is taken to be named after its handler, as most are."""
         return self.handlers.get(pod.spec.runtime_class, pod.spec.runtime_class)
 
+    def describe_skipped(self) -> Iterator[str]:
+        """A line for each reason that objects were skipped, with the first few names of each kind."""
+        by_reason: dict[str, list[str]] = {}
+        for (kind, why), names in self.skipped_names.items():
+            shown = ", ".join(map(quote, names[:_MOST_NAMED])) + (", ..." if len(names) > _MOST_NAMED else "")
+            by_reason.setdefault(why, []).append(f"{len(names)} {kind} ({shown})")
+        return (f"skipped: {', '.join(kinds)}: {why}" for why, kinds in by_reason.items())
+
 
 class _Object(NamedTuple):
     """One Kubernetes object in a file."""
 
     source: str
     written_kind: str
-    kind: str  # in lower case; empty for an add-on's
+    group: str  # empty for Kubernetes' own
+    kind: str  # in lower case
     namespace: str
     name: str
     owners: tuple[tuple[str, str, str], ...]  # as keys
@@ -50,6 +61,10 @@ class _Object(NamedTuple):
     @property
     def key(self) -> tuple[str, str, str]:
         return self.kind, self.namespace, self.name
+
+    @property
+    def type(self) -> tuple[str, str]:
+        return self.group, self.kind
 
     @property
     def title(self) -> str:
@@ -62,26 +77,27 @@ def read_manifests(files: Iterable[tuple[str, bytes]]) -> Manifests:
     lone_pods = 0
     for each in _objects(files):
         objects.append(each)
-        if each.kind == "pod" and not each.owners:
+        if each.type == ("", "pod") and not each.owners:
             with blame(each.title):
                 lone_pods += not _has_ended(each)
         if lone_pods > MAX_CONTAINERS:
             break  # it will be refused below, whatever the rest holds
 
     # `kubectl get all` lists a Deployment and its pods too. The owner stands for them.
-    planned = {each.key for each in objects if each.kind in _WORKLOADS}
+    planned = {each.key for each in objects if is_workload(*each.type)}
     planned |= {each.key for each in objects if planned.intersection(each.owners)}
 
     found = Manifests()
     containers = 0
     for each in objects:
         with blame(each.title):
-            if each.kind == "namespace":
+            if each.type == ("", "namespace"):
                 found.namespaces[each.name] = _labels(each.fields.section("metadata"))
-            elif each.kind == "runtimeclass":
+            elif each.type == ("", "runtimeclass"):
                 found.handlers[each.name] = each.fields.text("handler")
-            elif each.kind not in _WORKLOADS or planned.intersection(each.owners) or _has_ended(each):
+            elif why := _why_skipped(each, planned):
                 found.skipped[each.written_kind] += 1
+                found.skipped_names.setdefault((each.written_kind, why), []).append(each.name)
             else:
                 for pod in _pods(each):
                     containers += len(pod.spec.containers)
@@ -102,7 +118,7 @@ def blame(what: str) -> Iterator[None]:
 def _objects(files: Iterable[tuple[str, bytes]]) -> Iterator[_Object]:
     for source, data in files:
         with blame(source):
-            for document in stream_documents(data, MAX_MANIFEST_BYTES):
+            for document in stream_documents(data, MAX_MANIFEST_BYTES, lenient=True):
                 yield from _unpack(source, _as_fields(document))
 
 
@@ -120,9 +136,10 @@ def _unpack(source: str, fields: Fields, implied_kind: str = "") -> Iterator[_Ob
         raise BadInput(f"{fields.path or 'a document'} has no kind, so it is not a Kubernetes manifest")
     if not (kind.isascii() and kind.replace("-", "").isalnum()):
         raise BadInput(f"{fields.path_of('kind')} cannot be {quote(kind)}: write one word, such as Pod")
-    built_in = fields.text("apiVersion").lower().rpartition("/")[0] in _GROUPS
+    group = fields.text("apiVersion").lower().rpartition("/")[0]
+    built_in = group in _GROUPS
     if built_in and kind.lower().endswith("list") and "items" in fields:
-        for item in fields.sections("items"):
+        for item in fields.each("items", skip_empty=True):
             yield from _unpack(source, item, kind[: -len("list")])
         return
     metadata = fields.section("metadata")
@@ -130,7 +147,8 @@ def _unpack(source: str, fields: Fields, implied_kind: str = "") -> Iterator[_Ob
     yield _Object(
         source,
         kind[:64],
-        kind.lower() if built_in else "",
+        "" if built_in else group,
+        kind.lower(),
         namespace,
         metadata.text("name") or metadata.text("generateName").rstrip("-"),
         tuple(
@@ -141,6 +159,18 @@ def _unpack(source: str, fields: Fields, implied_kind: str = "") -> Iterator[_Ob
     )
 
 
+def _why_skipped(each: _Object, planned: set[tuple[str, str, str]]) -> str:
+    if planned.intersection(each.owners):
+        return "an owner in the input stands for it"
+    if not is_workload(*each.type):
+        if each.fields.holds("containers"):
+            return "it has containers, but its kind is not known; plan its pods instead"
+        return "no pod template"
+    if _has_ended(each):
+        return "it has finished"
+    return "" if any(templates(*each.type, each.name, each.fields)) else "no pod template"
+
+
 def _has_ended(workload: _Object) -> bool:
     return workload.fields.section("status").text("phase") in ("Succeeded", "Failed")
 
@@ -148,34 +178,14 @@ def _has_ended(workload: _Object) -> bool:
 def _pods(workload: _Object) -> Iterator[PodManifest]:
     if not workload.name:
         raise BadInput("metadata.name is missing")
-    spec = workload.fields.section("spec")
-    if workload.kind == "cronjob":
-        spec = spec.section("jobTemplate").section("spec")
-    template = workload.fields if workload.kind == "pod" else spec.section("template")
-    metadata = template.section("metadata")
-    labels, annotations = _labels(metadata), metadata.texts("annotations")
-    pod_spec = read_pod_spec(template.section("spec"))
-    for name, added in _replicas(workload.kind, workload.name, spec):
-        yield PodManifest(
-            workload.namespace, name, labels | added if added else labels, annotations, pod_spec
-        )
-
-
-def _replicas(kind: str, name: str, spec: Fields) -> Iterator[tuple[str, dict[str, str]]]:
-    """The name of each pod that runs at once, and the labels that its controller adds."""
-    if kind in ("pod", "daemonset"):
-        yield name, {}
-    elif kind == "deployment":
-        yield from ((f"{name}-{index}", {}) for index in range(spec.count("replicas", 1)))
-    elif kind == "statefulset":
-        start = spec.section("ordinals").count("start", 0)
-        for index in range(start, start + spec.count("replicas", 1)):
-            pod = f"{name}-{index}"
-            yield pod, {"statefulset.kubernetes.io/pod-name": pod, "apps.kubernetes.io/pod-index": str(index)}
-    else:
-        parallelism = spec.count("parallelism", 1)
-        for index in range(min(parallelism, spec.count("completions", parallelism))):
-            yield f"{name}-{index}", {"job-name": name, "batch.kubernetes.io/job-name": name}
+    for template in templates(*workload.type, workload.name, workload.fields):
+        metadata = template.fields.section("metadata")
+        labels, annotations = _labels(metadata), metadata.texts("annotations")
+        spec = read_pod_spec(template.fields.section("spec"))
+        for name, added in template.pods:
+            yield PodManifest(
+                workload.namespace, name, labels | added if added else labels, annotations, spec
+            )
 
 
 def _labels(metadata: Fields) -> dict[str, str]:

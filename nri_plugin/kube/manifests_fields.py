@@ -1,5 +1,6 @@
 """Reads the few fields that we need out of a manifest, naming the path of any that is wrong."""
 
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from nri_plugin.policy.documents import BadInput, describe_text, quote
@@ -22,12 +23,25 @@ class Fields:
     def __contains__(self, key: str) -> bool:
         return self._get(key) is not None
 
+    def names(self) -> list[str]:
+        return list(self._value)
+
+    def holds(self, key: str) -> bool:
+        """Whether a list of that name is anywhere inside it."""
+        return _holds(self._value, key)
+
     def section(self, key: str) -> "Fields":
         return Fields(self._get(key), self.path_of(key))
 
     def sections(self, key: str) -> list["Fields"]:
-        items = _expect(self._get(key), list, self.path_of(key))
-        return [Fields(item, f"{self.path_of(key)}[{index}]") for index, item in enumerate(items)]
+        return list(self.each(key))
+
+    def each(self, key: str, skip_empty: bool = False) -> Iterator["Fields"]:
+        """As `sections`, one at a time, for a list that may be long."""
+        path = self.path_of(key)
+        for index, item in enumerate(_expect(self._get(key), list, path)):
+            if not (skip_empty and item in (None, {})):
+                yield Fields(item, f"{path}[{index}]")
 
     def text(self, key: str) -> str:
         return _expect(self._get(key), str, self.path_of(key)).strip()
@@ -60,6 +74,12 @@ class Fields:
                 if other.strip().lower() == key.lower():
                     raise BadInput(f"{self.path_of(key)} is misspelled as {quote(other)}")
         return self._value.get(key)
+
+
+def _holds(value: Any, key: str) -> bool:
+    if isinstance(value, dict):
+        return isinstance(value.get(key), list) or any(_holds(each, key) for each in value.values())
+    return isinstance(value, list) and any(_holds(each, key) for each in value if each)
 
 
 def _expect(value: Any, type_: type[T], path: str) -> T:

@@ -207,3 +207,72 @@ def test_a_bad_manifest_names_the_file_and_the_cause(document, message):
 def test_characters_that_editors_hide_are_named(text, hint):
     with pytest.raises(BadInput, match=hint):
         read_manifests([("", text.encode())])
+
+
+def test_a_key_given_twice_reads_as_in_kubectl():
+    account = "kind: ServiceAccount\nmetadata:\n  name: sa\n  labels: {a: b, a: c}\n---\n"
+    twice = "kind: Pod\nmetadata: {name: p, labels: {app: old, app: new}}\nspec: {containers: [{name: c}]}"
+    assert read_manifests([("", (account + twice).encode())]).pods[0].labels == {"app": "new"}
+
+
+TEMPLATE = {"spec": {"containers": [container(limits=FULL)]}}
+RAY = {
+    "headGroupSpec": {"template": TEMPLATE},
+    "workerGroupSpecs": [{"groupName": "gpu", "replicas": 1, "numOfHosts": 2, "template": TEMPLATE}],
+}
+ROLES = {"Master": {"template": TEMPLATE}, "Worker": {"replicas": 2, "template": TEMPLATE}}
+JOBS = {"name": "a", "replicas": 2, "template": {"spec": {"parallelism": 2, "template": TEMPLATE}}}
+
+
+def custom(group, kind, spec):
+    return {"apiVersion": f"{group}/v1", "kind": kind, "metadata": {"name": "w"}, "spec": spec}
+
+
+@pytest.mark.parametrize(
+    ("group", "kind", "spec", "names"),
+    [
+        ("kubeflow.org", "PyTorchJob", {"pytorchReplicaSpecs": ROLES}, "master-0 worker-0 worker-1"),
+        (
+            "kubeflow.org",
+            "MPIJob",
+            {"slotsPerWorker": 8, "mpiReplicaSpecs": ROLES},
+            "master-0 worker-0 worker-1",
+        ),
+        ("ray.io", "RayCluster", RAY, "head gpu-0 gpu-1"),
+        ("ray.io", "RayJob", {"rayClusterSpec": RAY}, "head gpu-0 gpu-1"),
+        ("jobset.x-k8s.io", "JobSet", {"replicatedJobs": [JOBS]}, "a-0 a-1 a-2 a-3"),
+        (
+            "batch.volcano.sh",
+            "Job",
+            {"tasks": [{"name": "t", "replicas": 2, "template": TEMPLATE}]},
+            "t-0 t-1",
+        ),
+        ("argoproj.io", "Rollout", {"replicas": 2, "template": TEMPLATE}, "0 1"),
+        ("apps", "ReplicaSet", {"replicas": 2, "template": TEMPLATE}, "0 1"),
+        (
+            "leaderworkerset.x-k8s.io",
+            "LeaderWorkerSet",
+            {"replicas": 2, "leaderWorkerTemplate": {"size": 2, "workerTemplate": TEMPLATE}},
+            "0 1 worker-0 worker-1",
+        ),
+    ],
+)
+def test_the_pods_of_common_add_ons(group, kind, spec, names):
+    owned = pod(container()) | {"metadata": {"name": "p", "ownerReferences": [{"kind": kind, "name": "w"}]}}
+    found = read(custom(group, kind, spec), owned)
+    assert [each.name for each in found.pods] == [f"w-{name}" for name in names.split()]
+    assert {each.spec.total.millicpu for each in found.pods} == {2000}
+
+
+def test_what_is_skipped_is_named_with_the_reason():
+    found = read(
+        *({"kind": "Service", "metadata": {"name": name}} for name in "abcdef"),
+        custom("argoproj.io", "Rollout", {"workloadRef": {"name": "other"}}),
+        custom("example.com", "Trainer", {"roles": [{"template": TEMPLATE}]}),
+        pod(container()) | {"status": {"phase": "Failed"}},
+    )
+    assert list(found.describe_skipped()) == [
+        "skipped: 6 Service ('a', 'b', 'c', 'd', 'e', ...), 1 Rollout ('w'): no pod template",
+        "skipped: 1 Trainer ('w'): it has containers, but its kind is not known; plan its pods instead",
+        "skipped: 1 Pod ('p'): it has finished",
+    ]
