@@ -32,7 +32,14 @@ def read_pod(api_object: Object) -> PodManifest:
         "deletionTimestamp" in metadata,
         pod.section("spec").text("nodeName"),
         _MIRROR in annotations,
+        _claims(pod.section("spec"), status),
     )
+
+
+def _claims(spec: Fields, status: Fields) -> dict[str, str]:
+    """The status names those that were made from a template."""
+    claims = (*spec.sections("resourceClaims"), *status.sections("resourceClaimStatuses"))
+    return {claim.text("name"): claim.text("resourceClaimName") for claim in claims}
 
 
 def _resize_is_infeasible(metadata: Fields, status: Fields) -> bool:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from nri_plugin.engine.changes import Decision, Notice, Topic
 from nri_plugin.engine.ports import Listener
 from nri_plugin.kube import nrt
+from nri_plugin.kube._pod_watch import PodWatch
 from nri_plugin.kube.access import ApiFailure, api_is_configured, keep_trying, open_api
 from nri_plugin.kube.events import News
 from nri_plugin.kube.namespaces import Namespaces
@@ -43,6 +44,7 @@ class Cluster(Listener):
         self._news = News(self._node_name)
         self._outbox = Outbox(self._node_name)
         self._namespaces = Namespaces()
+        self.pods = PodWatch(self._node_name)  # it watches only if `pods.run` is among the jobs
         self._ok: dict[Topic, bool] = {}
 
     @property
@@ -80,7 +82,7 @@ class Cluster(Listener):
             await asyncio.Future()
 
         # At boot, the kubeconfig may be written after we start.
-        api: Api = await keep_trying("set up the Kubernetes client")(asyncio.to_thread, open_api)
+        api: Api = await keep_trying("set up the Kubernetes client")(self._open)
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._outbox.run(api))
@@ -90,6 +92,13 @@ class Cluster(Listener):
                     tasks.create_task(job(api))
         finally:
             await api.aclose()
+
+    async def _open(self) -> Api:
+        try:
+            return await asyncio.to_thread(open_api)
+        except ApiFailure as failure:
+            self.pods.report(failure)
+            raise
 
     async def _watch_namespaces(self, api: Api, engine: Engine, on_change: Callable[[], None]) -> None:
         while True:
@@ -107,7 +116,10 @@ class Cluster(Listener):
             return self._ok.get(Topic.RUNTIME, False)
 
         while True:
-            await _while(wanted, lambda: nrt.publish(api, self._node_name, engine, synchronized))
+            await _while(
+                wanted,
+                lambda: nrt.publish(api, self._node_name, engine, synchronized, self.pods.past_pending),
+            )
             try:
                 delete = keep_trying("delete the NodeResourceTopology", lambda failure: failure.passing)
                 await delete(api.delete_topology, self._node_name)

@@ -13,11 +13,14 @@ MAX_NOTE_BYTES = 1024
 
 # An Event has one reason, so the gravest comes first.
 _WARNINGS = {
+    Code.NOT_IN_FORCE: "NotInForce",
     Code.UNMET: "RequirementUnmet",
     Code.FELL_BACK: "FellBackToShared",
     Code.OVERFLOWED: "Overflowed",
+    Code.NOT_QUIET: "NotQuiet",
     Code.MISALIGNED: "Misaligned",
     Code.NEEDS_RESTART: "NeedsRestart",
+    Code.UNKNOWN: "NotKnown",
     Code.IGNORED: "SettingIgnored",
 }
 _CLASSES = {
@@ -33,7 +36,13 @@ _TOPICS = {
     Topic.FENCE: ("FenceDegraded", "FenceHolding"),
     Topic.CONFIG: ("ConfigRejected", "ConfigAccepted"),
     Topic.TOPOLOGY: ("TopologyUnreadable", "TopologyChanged"),
+    Topic.KUBELET: ("KubeletSettingsUnknown", "KubeletSettingsRead"),
+    Topic.PODS: ("PodsNotWatched", "PodsWatched"),
+    Topic.UPDATES: ("UpdatesDegraded", "UpdatesWorking"),
+    Topic.HOST: ("HostSettingFailed", "HostSettingsApplied"),
 }
+# These codes each cover many causes, which only the text tells apart.
+_TOLD_BY_TEXT = (Code.UNKNOWN, Code.NOT_QUIET)
 
 
 @dataclass(slots=True)
@@ -48,10 +57,13 @@ class Subject:
     state: str = ""  # as last told; empty for a container that was never worth an Event
     warned: bool = False
     next_number: int = 0
+    dry_run: bool | None = None  # as last told
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
+    """One piece of news about a subject, ready to post."""
+
     subject: Subject
     state: str  # equal for two Events if the second would be no news
     warning: bool
@@ -83,8 +95,9 @@ class News:
 
         state = _digest(f"{reason} {dry_run} {_essence(decision)}")
         changed, cleared = state != subject.state, subject.warned and not warning
-        subject.state, subject.warned = state, warning
-        if not changed or decision.trigger is Trigger.RESTORED:
+        as_it_was = decision.trigger is Trigger.RESTORED and subject.dry_run in (None, dry_run)
+        subject.state, subject.warned, subject.dry_run = state, warning, dry_run
+        if not changed or as_it_was:
             return None
         # Warnings first, since a reader stops early.
         texts = [each.text for each in sorted(decision.reasons, key=lambda each: not each.warning)]
@@ -122,6 +135,7 @@ def _essence(decision: Decision) -> str:
     """What makes a state differ from another. Figures, and the shared pool's ebb and flow, do not."""
     # A refusal mentions the node's free CPUs whenever that figure dips below the request.
     codes = sorted({each.code.value for each in decision.reasons if each.warning} - {Code.NO_CPUS.value})
+    codes += sorted(each.text for each in decision.reasons if each.code in _TOLD_BY_TEXT)
     if decision.class_ in (Class.EXCLUSIVE, Class.PLATFORM):
         return f"{codes} {decision.cpus} {decision.mems}"
     return f"{codes} {[reason.text for reason in decision.reasons if reason.code is Code.CONFINED]}"

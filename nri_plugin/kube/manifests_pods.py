@@ -77,6 +77,7 @@ def read_pod_spec(spec: Fields, status: Fields | None = None, infeasible: bool =
 def _container(fields: Fields, need: _Needs, pod: _Needs, init: bool, finishes: bool) -> ContainerSpec:
     devices = {name: whole(amount) for name, amount in _nonzero(need.requests).items() if "/" in name}
     millicpu = need.requests.get("cpu", 0)
+    claims = fields.section("resources").sections("claims")
     return ContainerSpec(
         fields.text("name"),
         # kubelet gives a container with no limit the pod's, and one with no request shares to match.
@@ -88,7 +89,7 @@ def _container(fields: Fields, need: _Needs, pod: _Needs, init: bool, finishes: 
         whole(need.requests.get("memory", 0)),
         0 < millicpu == need.limits.get("cpu"),
         devices,
-        tuple(claim.text("name") for claim in fields.section("resources").sections("claims")),
+        tuple((claim.text("name"), claim.text("request")) for claim in claims),
     )
 
 

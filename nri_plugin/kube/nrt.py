@@ -17,16 +17,24 @@ if TYPE_CHECKING:
 DEBOUNCE_SECONDS = 1.0
 REFRESH_SECONDS = 300.0  # brings the object back if someone deleted it
 
+_Names = set[tuple[str, str]]  # of pods, each after its namespace
 
-async def publish(api: Api, node_name: str, engine: Engine, synchronized: Callable[[], bool]) -> None:
-    """Until cancelled. Changes that come close together make one write."""
+
+async def publish(
+    api: Api,
+    node_name: str,
+    engine: Engine,
+    synchronized: Callable[[], bool],
+    pods: Callable[[], _Names | None] = lambda: None,
+) -> None:
+    """Until cancelled. Changes that come close together make one write. `pods` is as for `describe`."""
     published, published_at = None, 0.0
 
     async def write_if_due() -> None:
         nonlocal published, published_at
         # Until the runtime has listed its containers, the node would look empty.
         if synchronized() and not engine.catching_up:
-            body = describe(node_name, engine)
+            body = describe(node_name, engine, pods())
             if body != published or time.monotonic() - published_at > REFRESH_SECONDS:
                 await api.apply_topology(body)
                 published, published_at = body, time.monotonic()
@@ -36,7 +44,8 @@ async def publish(api: Api, node_name: str, engine: Engine, synchronized: Callab
         await asyncio.sleep(DEBOUNCE_SECONDS)
 
 
-def describe(node_name: str, engine: Engine) -> dict[str, Any]:
+def describe(node_name: str, engine: Engine, pods: _Names | None = None) -> dict[str, Any]:
+    """`pods` are those that the scheduler counts: all on the node that are not Pending, finished ones too."""
     rooms = {room.id: room for room in engine.cpu_room() if room.level == "numa"}
     memory = engine.memory_room()
     distances = {node.id: node.distances for node in engine.machine.nodes}
@@ -44,7 +53,7 @@ def describe(node_name: str, engine: Engine) -> dict[str, Any]:
         "topologyManagerPolicy": engine.config.alignment.value,
         "topologyManagerScope": "container",
         "topologyManagerMaxNUMANodes": str(max([8, *(node + 1 for node in rooms)])),
-        "nodeTopologyPodsFingerprint": fingerprint(_running_pods(engine)),
+        "nodeTopologyPodsFingerprint": fingerprint(_running_pods(engine) if pods is None else pods),
         "nodeTopologyPodsFingerprintMethod": "all",
     }
     zones = [
@@ -75,8 +84,8 @@ def fingerprint(pods: Iterable[tuple[str, str]]) -> str:
     return "pfp0v001" + xxh64_hexdigest(b"".join(each.to_bytes(8, "little") for each in hashes))
 
 
-def _running_pods(engine: Engine) -> set[tuple[str, str]]:
-    """The scheduler leaves out Pending pods, and a pod stays Pending while a container is refused."""
+def _running_pods(engine: Engine) -> _Names:
+    """The nearest that the runtime can tell. A pod stays Pending while a container is refused."""
     pending = {refusal.pod.uid for refusal in engine.journal.refusals()}
     return {(pod.namespace, pod.name) for pod in engine.pods() if pod.uid not in pending}
 

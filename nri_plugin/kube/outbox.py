@@ -27,7 +27,9 @@ log = logging.getLogger(__name__)
 
 
 class Outbox:
-    """An Event's name is its subject's and a number. So one that an earlier run of the plugin posted, or
+    """A queue of Events, and the job that posts each of them once.
+
+    An Event's name is its subject's and a number. So one that an earlier run of the plugin posted, or
     whose answer was lost, shows up as a conflict, and the server's record then says if there is news.
     """
 

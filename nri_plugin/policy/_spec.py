@@ -20,7 +20,9 @@ class ContainerSpec:
     requested_memory: int = 0  # in bytes
     fixed_cpu: bool = False  # it has a CPU limit of its own, and requests just that
     device_counts: Mapping[str, int] = field(default_factory=dict)  # by extended resource
-    claims: tuple[str, ...] = ()  # the pod's resource claims that it uses
+    claims: tuple[
+        tuple[str, str], ...
+    ] = ()  # the pod's name for a claim, and one request of it or "" for all
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class PodManifest:
     deleting: bool = False
     node: str = ""  # empty until it is bound
     mirror: bool = False  # it stands for a static pod, which the runtime knows by another UID
+    # From the pod's name for a claim to the ResourceClaim's, which is empty until that is made.
+    claims: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def finished(self) -> bool:

@@ -40,6 +40,8 @@ class Family(NamedTuple):
 
 
 class Metrics(Listener):
+    """Counts what happens, and serves the counts with the node's state over HTTP."""
+
     def __init__(self, engine: Engine, dropped_events: Callable[[], int]) -> None:
         self._engine = engine
         self._dropped_events = dropped_events
@@ -47,6 +49,7 @@ class Metrics(Listener):
         self._refusals: Counter[Labels] = Counter()
         self._warnings: Counter[Labels] = Counter()
         self._errors: Counter[Labels] = Counter()
+        self._drifts: Counter[Labels] = Counter({("true",): 0, ("false",): 0})
         self._updates = 0
         self._connections = 0
         self._reply_counts: dict[str, list[int]] = defaultdict(lambda: [0] * len(_BUCKETS))
@@ -58,7 +61,9 @@ class Metrics(Listener):
         if decision.trigger is Trigger.RESTORED:
             return
         codes = {(reason.code.value,) for reason in decision.reasons if reason.warning}
-        if decision.class_ is Class.REFUSED:
+        if decision.refused_resize:
+            self._refusals.update((code.value,) for code in decision.refused_resize)
+        elif decision.class_ is Class.REFUSED:
             self._refusals.update(codes)
         else:
             self._placements[decision.class_.value, _ALIGNED[decision.aligned]] += 1
@@ -75,6 +80,9 @@ class Metrics(Listener):
 
     def updated(self, containers: int) -> None:
         self._updates += containers
+
+    def drifted(self, mended: bool) -> None:
+        self._drifts[(str(mended).lower(),)] += 1
 
     def failed(self, where: str) -> None:
         self._errors[(where,)] += 1
@@ -126,6 +134,12 @@ class Metrics(Listener):
             ),
             Family("refusals_total", "Refusals, once under each reason.", ("reason",), dict(self._refusals)),
             Family("warnings_total", "Warnings about placed containers.", ("reason",), dict(self._warnings)),
+            Family(
+                "drifts_total",
+                "Pinned containers that the kernel had otherwise.",
+                ("mended",),
+                dict(self._drifts),
+            ),
             Family("internal_errors_total", "Bugs that were caught.", ("where",), dict(self._errors)),
             _single("container_updates_total", "Containers updated for the sake of others.", self._updates),
             _single(

@@ -138,3 +138,21 @@ def test_a_note_always_fits_and_prints(pieces):
     note = fit_note("lead: ", [text * times for text, times in pieces])
     assert len(note.encode()) <= 1024
     assert note.isprintable()
+
+
+def test_the_end_of_a_dry_run_is_news_even_of_a_container_that_stays_where_it_is():
+    news = News("node-a")
+    news.of_container(decision(), True)
+    assert news.of_container(decision(trigger=Trigger.RESTORED), False).note.startswith("Container main")
+
+
+def test_another_thing_that_is_not_known_is_news():
+    capped, unseen = (
+        decision(Class.EXCLUSIVE, PINNED, Reason(Code.UNKNOWN, text)) for text in ("cap", "file")
+    )
+    assert reasons(capped, capped, unseen) == ["NotKnown", "NotKnown"]
+
+
+def test_every_topic_but_the_runtime_has_events():
+    news = News("node-a")
+    assert [topic for topic in Topic if not news.of_node(Notice(topic, False, "no"))] == [Topic.RUNTIME]

@@ -8,7 +8,7 @@ from nri_plugin.kube import cluster, nrt
 from nri_plugin.kube.cluster import Cluster
 from nri_plugin.policy.config import parse_config
 from nri_plugin.policy.reasons import Refused
-from tests.support.kube import TWO_NODES, StandInApi, eventually, place, running, write_kubeconfig
+from tests.support.kube import TWO_NODES, StandInApi, api_pod, eventually, place, running, write_kubeconfig
 
 ON = "nodeResourceTopology: true\nalignment: single-numa-node\n"
 GIB = 1 << 30
@@ -81,4 +81,21 @@ async def test_it_is_written_when_it_is_true_and_has_changed_and_deleted_when_un
 
         engine.reconfigure(config=parse_config(later))
         await eventually(lambda: api.topology is None)
+    api.stop()
+
+
+async def test_the_fingerprint_counts_the_pods_that_the_scheduler_counts(tmp_path, monkeypatch):
+    api = StandInApi()
+    monkeypatch.setenv("KUBECONFIG", str(write_kubeconfig(tmp_path / "kubeconfig", api.url)))
+    monkeypatch.setattr(nrt, "DEBOUNCE_SECONDS", 0.01)
+    mirror = {"annotations": {"kubernetes.io/config.mirror": "hash"}}
+    api.put(api_pod("static", metadata=mirror, status={"phase": "Running"}))
+    api.put(api_pod("job", status={"phase": "Succeeded"}))
+    api.put(api_pod("pulling"))
+    engine, ours = Engine(TWO_NODES, parse_config(ON)), Cluster("node-a")
+    place(engine, "pulling", 2)
+    ours.noticed(Notice(Topic.RUNTIME, True, "connected"))
+    expected = nrt.fingerprint([("default", "static"), ("default", "job")])
+    async with running(ours.run(engine, lambda: None, [ours.pods.run])):
+        await eventually(lambda: api.topology and expected in attributes(api.topology).values())
     api.stop()

@@ -66,6 +66,15 @@ async def served():
         yield node
 
 
+async def test_a_refused_resize_is_a_refusal_and_drift_is_counted(served):
+    unmet = Reason(Code.UNMET, "its resize was refused")
+    for _ in range(3):
+        served.metrics.decided(decision(Class.EXCLUSIVE, unmet, refused_resize=frozenset({Code.NO_CPUS})))
+    served.metrics.drifted(mended=True)
+    counts = {name: value for name, value in (await served.scrape()).items() if "_total " in name}
+    assert counts == {"refusals_total no-cpus": 3, "drifts_total true": 1, "drifts_total false": 0}
+
+
 async def test_what_happened_is_counted(served):
     metrics = served.metrics
     metrics.decided(decision(aligned=True))

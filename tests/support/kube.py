@@ -4,6 +4,7 @@ import asyncio
 import json
 import queue
 import threading
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -93,14 +94,43 @@ class StandInApi(ThreadingHTTPServer):
         self.namespaces = {}
         self.watch = queue.SimpleQueue()
         self.topology = None
-        self.denied = set()
+        self.denied = set()  # plurals
+        self.missing = set()  # plurals, or API versions, that are not installed
+        self.objects = defaultdict(dict)  # plural -> name, or NAMESPACE/NAME -> object
+        self.changes = []  # (plural, type, object); each one's number is its version
+        self.changed = threading.Condition()
+        self.era = 0
         self.canned = {}  # (method, resource or "watch") -> the status and the bytes to answer with instead
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 
     def handle_error(self, request, address):
         """Clients are cancelled in mid-request."""
 
+    def put(self, body):
+        """Store an object of any kind, and tell those who watch."""
+        plural, key = _address(body)
+        with self.changed:
+            change = "MODIFIED" if key in self.objects[plural] else "ADDED"
+            self.objects[plural][key] = self._record(plural, change, body)
+
+    def remove(self, body):
+        plural, key = _address(body)
+        with self.changed:
+            self._record(plural, "DELETED", self.objects[plural].pop(key))
+
+    def _record(self, plural, change, body):
+        body = body | {"metadata": body["metadata"] | {"resourceVersion": str(len(self.changes) + 1)}}
+        self.changes.append((plural, change, json.loads(json.dumps(body))))
+        self.changed.notify_all()
+        return self.changes[-1][2]
+
+    def end_watches(self):
+        with self.changed:
+            self.era += 1
+            self.changed.notify_all()
+
     def stop(self):
+        self.end_watches()
         self.shutdown()
         self.server_close()
 
@@ -110,6 +140,45 @@ class StandInApi(ThreadingHTTPServer):
 
 def namespace(name, labels):
     return {"metadata": {"name": name, "labels": labels, "resourceVersion": "1"}}
+
+
+def api_pod(name="db", *containers, node="node-a", namespace="default", metadata=None, status=None, **spec):
+    """As the API server gives one. Each container is the `resources` of one, or the whole of it."""
+    containers = [
+        each if "name" in each else {"name": "main", "resources": each} for each in containers or [{}]
+    ]
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "namespace": namespace, "uid": f"uid-{name}", **(metadata or {})},
+        "spec": {"nodeName": node, "containers": containers, **spec},
+        "status": {"phase": "Pending", **(status or {})},
+    }
+
+
+def _address(body):
+    metadata = body["metadata"]
+    key = "/".join(filter(None, (metadata.get("namespace"), metadata["name"])))
+    return body["kind"].lower() + ("es" if body["kind"].endswith("s") else "s"), key
+
+
+def _locate(path):
+    """A path's API version, plural, namespace and name."""
+    parts = path.strip("/").split("/")
+    start = 2 if parts[0] == "api" else 3
+    version, rest, space = "/".join(parts[1:start]), parts[start:], ""
+    if len(rest) > 2 and rest[0] == "namespaces":
+        space, rest = rest[1], rest[2:]
+    return version, rest[0], space, "".join(rest[1:2])
+
+
+def _selected(body, query):
+    for term in filter(None, query.get("fieldSelector", [""])[0].split(",")):
+        field, _, wanted = term.partition("=")
+        section, _, key = field.removesuffix("!").partition(".")
+        if (body.get(section, {}).get(key, "") == wanted) == field.endswith("!"):
+            return False
+    return True
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -159,6 +228,8 @@ class _Handler(BaseHTTPRequestHandler):
             return None
         if path.endswith("/events"):
             return self._reply(200, {"items": list(self.server.events.values())})
+        if not path.endswith("/namespaces"):
+            return self._get_stored(path, query)
         if "watch" not in query:
             items = [namespace(*each) for each in self.server.namespaces.items()]
             return self._reply(200, {"items": items, "metadata": {"resourceVersion": "1"}})
@@ -170,13 +241,59 @@ class _Handler(BaseHTTPRequestHandler):
             if change == "ERROR":
                 return None
 
+    def _get_stored(self, path, query):
+        version, plural, space, name = _locate(path)
+        if plural in self.server.denied:
+            return self._reply(403, {"code": 403, "message": f"{plural} is forbidden"})
+        if {plural, version} & self.server.missing:
+            return self._reply(
+                404, {"code": 404, "message": "the server could not find the requested resource"}
+            )
+        if "watch" in query:
+            return self._watch(plural, query)
+        with self.server.changed:
+            stored, now = dict(self.server.objects[plural]), str(len(self.server.changes))
+        if name:
+            found = stored.get(f"{space}/{name}" if space else name)
+            return self._reply(200 if found else 404, found or {"message": f'{plural} "{name}" not found'})
+        items = [each for each in stored.values() if _selected(each, query)]
+        items = [each for each in items if space in ("", each["metadata"].get("namespace"))]
+        return self._reply(200, {"items": items, "metadata": {"resourceVersion": now}})
+
+    def _watch(self, plural, query):
+        server, seen = self.server, int(query.get("resourceVersion", [0])[0])
+        era = server.era
+        self.send_response(200)
+        self.end_headers()
+        while True:
+            with server.changed:
+                while len(server.changes) == seen and server.era == era:
+                    server.changed.wait()
+                if server.era != era:
+                    return
+                fresh, seen = server.changes[seen:], len(server.changes)
+            for _, change, body in (
+                each for each in fresh if each[0] == plural and _selected(each[2], query)
+            ):
+                line = json.dumps({"type": change, "object": body}, ensure_ascii=False)
+                self.wfile.write(line.encode() + b"\n")
+
     def do_PATCH(self):
-        self.server.topology = self._start()[2]
-        self._reply(200, self.server.topology)
+        path, _, body = self._start()
+        if self._canned(path):
+            return
+        if _locate(path)[1] == "noderesourcetopologies":
+            self.server.topology = body
+        elif "kind" in body:
+            self.server.put(body)
+        self._reply(200, body)
 
     def do_DELETE(self):
-        self._start()
-        self.server.topology = None
+        _, plural, space, name = _locate(self._start()[0])
+        if plural == "noderesourcetopologies":
+            self.server.topology = None
+        elif found := self.server.objects[plural].get(f"{space}/{name}" if space else name):
+            self.server.remove(found)
         self._reply(200, {})
 
 
