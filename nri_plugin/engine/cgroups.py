@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from nri_plugin.policy.workload import QoS
 
-_SYSTEMD = re.compile(r"(?:.*/)?((?:\w+-)*kubepods)(?:-(burstable|besteffort))?-pod\w+\.slice", re.ASCII)
+_SYSTEMD = re.compile(r"(?:.*/)?((?:\w[\w.]*-)*kubepods)(?:-(burstable|besteffort))?-pod\w+\.slice", re.ASCII)
 _CGROUPFS = re.compile(r"/?((?:\w[\w.-]*/)*kubepods)(?:/(burstable|besteffort))?/pod[\w-]+", re.ASCII)
 _QOS = {None: QoS.GUARANTEED, "burstable": QoS.BURSTABLE, "besteffort": QoS.BEST_EFFORT}
 
@@ -45,6 +45,8 @@ class Hierarchy:
 
 @dataclass(frozen=True)
 class PodCgroup:
+    """What the name of a pod's cgroup tells."""
+
     hierarchy: Hierarchy
     qos: QoS
     path: str

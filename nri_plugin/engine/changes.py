@@ -74,6 +74,7 @@ class HostPlan:
     platform: PlatformPlan | None = None
     unthrottled_pods: Set[str] = frozenset()  # pod cgroups that are to have no CFS quota
     quiet: tuple[QuietCpus, ...] = ()
+    no_pods: bool = False  # the runtime has listed its pods, and none shows kubelet's tree
 
 
 class Class(StrEnum):

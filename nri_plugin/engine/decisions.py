@@ -4,7 +4,10 @@ from nri_plugin.engine.cgroups import parse_pod_cgroup
 from nri_plugin.engine.changes import Class, Decision, Trigger
 from nri_plugin.engine.intake import Intake
 from nri_plugin.engine.roster import Live
-from nri_plugin.policy.describe import describe, runs_on
+from nri_plugin.engine.settings import cpus_of
+from nri_plugin.policy._quiet import spelled
+from nri_plugin.policy.describe import describe
+from nri_plugin.policy.documents import quote
 from nri_plugin.policy.ledger import Ledger
 from nri_plugin.policy.reasons import Code, Reason
 from nri_plugin.policy.request import Mode
@@ -21,12 +24,22 @@ _CLASSES = {
 def decide(live: Live, trigger: Trigger, ledger: Ledger, intake: Intake, fenced: bool) -> Decision:
     grant, container, domains = live.grant, live.container, ledger.domains
     reasons, aligned = describe(grant, ledger)
-    cpus = runs_on(grant, ledger)
+    cpus = cpus_of(live, ledger)
     if grant.mode is Mode.UNTOUCHED or intake.kubelet.static_cpu_policy:
         limit = ledger.shared if fenced and live.behind_fence else domains.machine.online
         cpus = (container.cpus & limit) or limit
     if grant.mode is Mode.PLATFORM:
         reasons += _platform_notes(live, intake)
+    elif grant.held and grant.request.quiet:
+        reasons.append(Reason(Code.DETAIL, f"asks for quiet CPUs: {spelled(grant.request.quiet)}"))
+    elif live.preset and grant.mode is Mode.SHARED:
+        reasons.append(Reason(Code.DETAIL, f"kept inside CPUs {live.preset}, which the runtime gave it"))
+    if grant.held and not parse_pod_cgroup(live.pod.cgroup_parent) and intake.abilities.intercept:
+        text = (
+            f"its pod's cgroup {quote(live.pod.cgroup_parent)} is not named as kubelet names them, so a CPU "
+            "quota there cannot be lifted"
+        )
+        reasons.append(Reason(Code.UNKNOWN, text))
     mems = grant.mems or container.mems or domains.memory_nodes
     return Decision(
         live.pod,
@@ -34,12 +47,13 @@ def decide(live: Live, trigger: Trigger, ledger: Ledger, intake: Intake, fenced:
         container.id,
         _CLASSES[grant.mode],
         trigger,
-        (*reasons, *live.notes),
+        (*reasons, *live.all_notes),
         cpus,
         mems,
         grant.held,
         grant.confined,
         aligned,
+        place=grant.place,
     )
 
 
@@ -47,7 +61,7 @@ def _platform_notes(live: Live, intake: Intake) -> list[Reason]:
     if intake.kubelet.static_cpu_policy:
         return [Reason(Code.DETAIL, "its cpuset is left to kubelet's static CPU policy")]
     movable = intake.abilities.cgroups and parse_pod_cgroup(live.pod.cgroup_parent)
-    if not movable or intake.in_platform_cgroup(live.container) or intake.config.dry_run:
+    if not movable or intake.in_platform_cgroup(live.container) or intake.permissions.dry_run:
         return []
     if not intake.abilities.intercept:
         return [Reason(Code.UNMET, "it stays in kubelet's cgroup: only NRI can choose a container's cgroup")]

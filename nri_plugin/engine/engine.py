@@ -1,9 +1,16 @@
 """The lives of pods and containers. Events come in, and changes go out as data."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from nri_plugin.engine import room
+from nri_plugin.engine._permissions import Permissions
+from nri_plugin.engine._presets import honour_preset
+from nri_plugin.engine._sizing import Size, has_room_to_burst
+from nri_plugin.engine._totals import Totals
+from nri_plugin.engine._transaction import replacing_parts, scratch, transaction
+from nri_plugin.engine._waiting import Waiting, note_waiting
 from nri_plugin.engine.adoption import Adoption, OutOfTime
 from nri_plugin.engine.cgroups import Hierarchy
 from nri_plugin.engine.changes import (
@@ -16,28 +23,25 @@ from nri_plugin.engine.changes import (
     Trigger,
 )
 from nri_plugin.engine.decisions import decide
-from nri_plugin.engine.intake import Intake
+from nri_plugin.engine.intake import Intake, copy_devices
 from nri_plugin.engine.journal import Journal
 from nri_plugin.engine.ports import ALL_ABILITIES, NO_PROBES, Abilities, Probes
-from nri_plugin.engine.record import write_record
 from nri_plugin.engine.roster import Live, Roster
 from nri_plugin.engine.sandboxes import Sandboxes, one_each
-from nri_plugin.engine.settings import Settings
+from nri_plugin.engine.settings import ContainerSettings
 from nri_plugin.policy.claims import Claims, Former
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.describe import better_places
-from nri_plugin.policy.ledger import Ledger
+from nri_plugin.policy.ledger import Grant, Ledger
 from nri_plugin.policy.placement import rest_of_pod
 from nri_plugin.policy.pools import PLAIN_KUBELET, Kubelet, Pools
 from nri_plugin.policy.reasons import Code, Reason, Refused
-from nri_plugin.policy.request import Mode, is_sandboxed
+from nri_plugin.policy.request import Mode, Request, is_sandboxed
 from nri_plugin.policy.running import never_narrow
 from nri_plugin.policy.workload import Container, Pod
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
-
-_BUSY = Reason(Code.BUSY, "the plugin has just started and is still reading running pods; kubelet will retry")
 
 
 def _never() -> bool:
@@ -45,6 +49,11 @@ def _never() -> bool:
 
 
 class Engine:
+    """One node's pods and containers, and the ledger of what they hold. It does no I/O and has no clock.
+
+    A method that takes `out_of_time` leaves what can wait to `catch_up` once that says so.
+    """
+
     def __init__(
         self,
         machine: Machine,
@@ -53,13 +62,17 @@ class Engine:
         *,
         abilities: Abilities = ALL_ABILITIES,
         probes: Probes = NO_PROBES,
+        domains: Domains | None = None,
     ) -> None:
-        self._domains = Domains(machine)
+        self._domains = domains or Domains(machine)
         self._intake = Intake(config, kubelet, abilities, probes)
-        self._claims = Claims()
+        self._claims, self._totals = Claims(), Totals()
+        self._waiting = Waiting(self._claims)
+        self._notes: dict[str, dict[str, Reason]] = {}  # by container id, and the edge that made them
         self.undelivered: dict[str, Reason] = {}  # by container id: what the runtime would not do or tell
+        self._synchronized = False
         self.journal = Journal(self._decide)
-        self._start_over(fenced=False, hierarchy=None)
+        self._start_over(fenced=False, hierarchy=None, withheld=EMPTY)
 
     # What the runtime tells us
 
@@ -75,6 +88,7 @@ class Engine:
                 self._release(live)
         if self._sandboxes.remove(pod):
             self._end(pod)
+            self._adoption.retry()
 
     def create(self, pod: Pod, container: Container, out_of_time: OutOfTime = _never) -> Change:
         """The new container's own settings. Raises Refused."""
@@ -82,99 +96,91 @@ class Engine:
         # kubelet runs one attempt at a time, so an earlier one has gone even if we were not told.
         if earlier := self._roster.find(pod.uid, container.name):
             self._release(earlier)
-        request = self._intake.request(pod, container)
+        size = self._size(pod, container, self._totals.of(pod))
+        request = self._intake.request(pod, container, size=size)
+        self._read_neighbours(request, out_of_time)
         try:
-            if request.located:
-                self._adoption.read_terms(out_of_time if self._intake.abilities.intercept else _never)
-                if self._adoption.reading:
-                    raise Refused([_BUSY])
             grant = self._intake.place(request, container, self._ledger)
         except Refused as refusal:
             reasons = (*refusal.reasons, *request.warnings)
             self.journal.refused(
                 Decision(pod, container.name, container.id, Class.REFUSED, Trigger.CREATED, reasons)
             )
+            note_waiting(self._claims, request)
             raise
 
-        if self._intake.abilities.intercept and not self.config.dry_run:
-            record = write_record(grant)
-            path = self._intake.platform_path(pod, container) if grant.mode is Mode.PLATFORM else ""
-        else:
-            record = path = ""
-        live = Live(replace(container, cgroup_path=path) if path else container, grant)
-        self._admit(live, Trigger.CREATED)
-        return self._settings.for_creation(live, path, record)
+        live, path = Live(container, grant, size=size), ""
+        if self.permissions.shape_creation:
+            live.preset = container.cpus
+            honour_preset(live, self._ledger)
+            if grant.mode is Mode.PLATFORM and (path := self._intake.platform_path(pod, container)):
+                live.container = replace(container, cgroup_path=path)
+        with transaction(self._roster):
+            self._roster.add(live)
+            change = self._settings.for_creation(live, path)
+            self._admit(live, Trigger.CREATED)
+        return change
 
-    def resize(self, container: Container) -> None:
+    def resize(self, container: Container, out_of_time: OutOfTime = _never) -> None:
         """`container` has the settings that it is about to get. Raises Refused, and then nothing changes."""
         if not (live := self._roster.by_id.get(container.id)):
             return
-        old, pod = live.container, live.pod
-        container = replace(old, resources=container.resources, cpus=container.cpus, mems=container.mems)
-        if container.resources.same_size(old.resources):
-            live.container = replace(
-                container, resources=replace(old.resources, quota=container.resources.quota)
-            )
+        old, new = live.container.resources, container.resources
+        container = replace(live.container, resources=new, cpus=container.cpus, mems=container.mems)
+        if new.same_size(old) and (new.quota <= 0 or has_room_to_burst(new) == has_room_to_burst(old)):
+            live.container = replace(container, resources=replace(old, quota=new.quota))
             self._roster.dirty[live] = None
             return
-
-        self._adoption.read_terms(_never)
-        request = self._intake.request(pod, container)
-        request.devices = live.grant.request.devices
-        # What was wrong with it already, when it was adopted, is no reason to refuse the resize.
-        could_be_pinned = live.grant.request.mode is Mode.EXCLUSIVE
-        request.problems = tuple(
-            p for p in request.problems if could_be_pinned and p.code is Code.NOT_ELIGIBLE
-        )
-        self._roster.remove(live)
         try:
-            previous = live.grant.taken if request.mode is Mode.EXCLUSIVE else live.grant.cpus
-            grant = self._intake.resize(request, container, self._ledger, previous)
+            self._resize(live, container, out_of_time)
         except Refused as refusal:
-            unmet = (Reason(Code.UNMET, f"a resize was refused: {reason.text}") for reason in refusal.reasons)
-            live.notes = (*(note for note in live.notes if note.code is not Code.UNMET), *unmet)
-            self._admit(live, Trigger.RESIZED)
+            live.refused_resize = refusal.reasons
+            self.journal.refused_resize(live)
             raise
-        has_mems = self._intake.abilities.cgroups and not self.config.dry_run
-        notes = never_narrow(grant, container.mems or old.mems, self._ledger) if has_mems else ()
-        self._admit(Live(container, grant, notes), Trigger.RESIZED)
 
     def stop(self, container_id: str) -> None:
         if live := self._roster.by_id.get(container_id):
             self._release(live)
+            self._adoption.retry()
 
-    def doubt(self, container_id: str) -> None:
-        """The runtime may have noted its last update without applying it."""
+    def resend(self, container_id: str) -> None:
+        """Send its settings again: the runtime may have noted its last update without applying it."""
         if live := self._roster.by_id.get(container_id):
             live.doubted = True
             self._roster.dirty[live] = None
 
+    doubt = resend
+
+    def found(self, pod: Pod, container: Container) -> None:
+        """It is running with these settings, whatever we believed. It is judged as at a restart."""
+        self.run_pod(pod)
+        was_busy, old = self._adoption.busy, self._roster.find(pod.uid, container.name)
+        known = {container.id: old} if old and old.container.id == container.id else {}
+        unpinned = {
+            id_ for id_, live in known.items() if _runs_shared(live) and live.container.cpus == container.cpus
+        }
+        with transaction(self._roster):
+            if old:
+                self._roster.remove(old)
+            self._adoption.start([(pod, container)], unpinned, known)
+        self._note_quota(pod.uid)
+        if not was_busy and not self._roster.by_id[container.id].grant.request.terms_unread:
+            self._adoption.proceed(_never)
+        self._adoption.retry()
+
     def synchronize(
         self, pods: Iterable[Pod], containers: Collection[Container], out_of_time: OutOfTime = _never
     ) -> None:
-        """Believe the runtime's list and nothing else. `catch_up` finishes what time did not allow."""
-        before = self._sandboxes
-        unpinned = {id_ for id_, live in self._roster.by_id.items() if live.grant.mode is Mode.SHARED}
-        doubted = [id_ for id_, live in self._roster.by_id.items() if live.doubted]
-        self._start_over(self.fenced, before.hierarchy)
-        # The last pod tells the cgroup driver, and stopped ones may date from before a change of it.
-        active = {container.pod_id for container in containers}
-        for pod in sorted(pods, key=lambda pod: pod.id in active):
-            self.run_pod(pod)
-        sandboxes, uids = self._sandboxes.by_id, self._sandboxes.uids
-        for pod in one_each(pod for pod in before.by_id.values() if pod.uid not in uids):
-            self._end(pod)
-
-        running = [(sandboxes[each.pod_id], each) for each in containers if each.pod_id in sandboxes]
-        self._adoption.start(running, unpinned)
-        for uid in uids:
-            self._note_quota(uid)
-        for id_ in doubted:
-            self.doubt(id_)
+        """Believe the runtime's list and nothing else."""
+        with replacing_parts(self):
+            self._rebuild(pods, containers)
+        self._synchronized = True
         self.catch_up(out_of_time)
 
     def catch_up(self, out_of_time: OutOfTime = _never) -> None:
         self._adoption.proceed(out_of_time)
+        while self._waiting.busy and not out_of_time():
+            self._waiting.read_one(self._intake, self._roster)
 
     # What the node tells us
 
@@ -186,13 +192,46 @@ class Engine:
         out_of_time: OutOfTime = _never,
     ) -> None:
         """Judge every container again. With no arguments: because the probes now say something else."""
-        if machine and machine != self.machine:
-            self._domains = Domains(machine)
-        self._intake = replace(
-            self._intake, config=config or self.config, kubelet=kubelet or self._intake.kubelet
-        )
-        containers = [live.container for live in self._roster.by_id.values()]
-        self.synchronize(self._sandboxes.by_id.values(), containers, out_of_time)
+        with replacing_parts(self):
+            if machine and machine != self.machine:
+                self._domains = Domains(machine)
+            self._intake = replace(
+                self._intake, config=config or self.config, kubelet=kubelet or self.kubelet
+            )
+            self._rebuild(self._sandboxes.by_id.values(), [each for _, each in self.containers()])
+        self.catch_up(out_of_time)
+
+    def pod_changed(self, uid: str) -> None:
+        """Its manifest has come, changed or gone, or more is known of its devices."""
+        self._waiting.read_later([uid])
+        known = self.probes.manifest(uid)
+        for live in self._roster.of_pod(uid):
+            resized = known and not _counts_alike(self._intake.size(live.pod, live.container), live.size)
+            if resized or live.grant.request.unlocated_devices:
+                self.found(self._sandboxes.by_id[live.pod.id], live.container)
+
+    def withhold(self, cpus: CpuSet) -> None:
+        """These CPUs, and no others, cannot be given out for now. Whoever has them keeps them."""
+        freed, self._ledger.withheld = self._ledger.withheld - cpus, cpus
+        if freed:
+            self._adoption.retry()
+
+    def note(self, container_id: str, source: str, reason: Reason | None) -> None:
+        """An edge's word on a running container. It stands until that source replaces or withdraws it."""
+        live, notes = self._roster.by_id.get(container_id), self._notes.get(container_id, {})
+        if live and notes.get(source) != reason:
+            others = {name: note for name, note in notes.items() if name != source}
+            self._notes[container_id] = others | {source: reason} if reason else others
+            self.journal.placed(live, Trigger.CHANGED)
+
+    @property
+    def runtime(self) -> str:
+        """The runtime's name in lower case, once it has said."""
+        return self._intake.runtime
+
+    @runtime.setter
+    def runtime(self, name: str) -> None:
+        self._intake = replace(self._intake, runtime=name)
 
     # What should change
 
@@ -213,7 +252,9 @@ class Engine:
         return self._settings.take()
 
     def host_plan(self) -> HostPlan:
-        return self._sandboxes.host_plan(self._ledger, self._settings.fence)
+        if not self._sandboxes.hierarchy and self._synchronized and self.permissions.host:
+            return HostPlan(no_pods=True)
+        return self._sandboxes.host_plan(self._ledger, self._settings.fence, self._roster.quiet)
 
     # What there is to see
 
@@ -230,6 +271,23 @@ class Engine:
         return self._intake.kubelet
 
     @property
+    def abilities(self) -> Abilities:
+        return self._intake.abilities
+
+    @property
+    def probes(self) -> Probes:
+        return self._intake.probes
+
+    @property
+    def permissions(self) -> Permissions:
+        return self._intake.permissions
+
+    @property
+    def ledger(self) -> Ledger:
+        """To read, not to change."""
+        return self._ledger
+
+    @property
     def pools(self) -> Pools:
         return self._ledger.pools
 
@@ -239,7 +297,7 @@ class Engine:
 
     @property
     def catching_up(self) -> bool:
-        return self._adoption.busy
+        return self._adoption.busy or self._waiting.busy
 
     def pods(self) -> list[Pod]:
         return one_each(self._sandboxes.by_id.values())
@@ -252,6 +310,14 @@ class Engine:
 
     def container_ids(self) -> list[str]:
         return list(self._roster.by_id)
+
+    def container(self, container_id: str) -> tuple[Pod, Container] | None:
+        live = self._roster.by_id.get(container_id)
+        return (live.pod, live.container) if live else None
+
+    def containers(self) -> list[tuple[Pod, Container]]:
+        """Each running container, with the settings that the runtime should have for it by now."""
+        return [(live.pod, live.container) for live in self._roster.by_id.values()]
 
     def decision(self, container_id: str) -> Decision | None:
         if live := self._roster.by_id.get(container_id):
@@ -280,33 +346,124 @@ class Engine:
     def memory_room(self) -> list[MemoryRoom]:
         return room.memory_room(self._ledger)
 
-    def _start_over(self, fenced: bool, hierarchy: Hierarchy | None) -> None:
+    # For a model of the node, away from its runtime
+
+    def placed(self) -> Iterator[tuple[Container, Grant, tuple[Reason, ...]]]:
+        """Each running container, with its grant and its notes, as `install` takes them."""
+        for id_, live in self._roster.by_id.items():
+            yield live.container, live.grant, (*live.all_notes, *self._notes_on(id_))
+
+    def install(self, container: Container, grant: Grant, notes: tuple[Reason, ...] = ()) -> None:
+        """Enter a grant as it is, unjudged."""
+        self.run_pod(grant.request.pod)
+        self._roster.add(Live(container, grant, notes))
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Pods may come and go in the block. Afterwards the engine is as it was."""
+        with (
+            scratch(self),
+            scratch(self._claims),
+            scratch(self._waiting),
+            scratch(self._totals),
+            scratch(self._sandboxes),
+            transaction(self._roster, commit=False),
+        ):
+            self.journal = Journal(self._decide)
+            self._adoption = Adoption(self._roster, self._intake, self._adopted, self._totals)
+            yield
+
+    def _start_over(self, fenced: bool, hierarchy: Hierarchy | None, withheld: CpuSet) -> None:
         self._sandboxes = Sandboxes(self._intake, hierarchy)
-        pools = Pools(self.machine, self.config, self._intake.kubelet)
+        pools = Pools(self.machine, self.config, self.kubelet)
         self._ledger = Ledger(self._domains, pools, self.config.headroom, self._claims)
+        self._ledger.withheld = withheld
         self._roster = Roster(self._ledger)
-        self._settings = Settings(self._roster, self._intake, fenced)
-        self._adoption = Adoption(self._roster, self._intake, self._adopted)
+        self._settings = ContainerSettings(self._roster, self._intake, fenced)
+        self._adoption = Adoption(self._roster, self._intake, self._adopted, self._totals)
+        self.journal.dry_run = self.permissions.dry_run
+
+    def _rebuild(self, pods: Iterable[Pod], containers: Collection[Container]) -> None:
+        before, earlier = self._sandboxes, self._roster.by_id
+        self._start_over(self.fenced, before.hierarchy, self._ledger.withheld)
+        # The last pod tells the cgroup driver, and stopped ones may date from before a change of it.
+        active = {container.pod_id for container in containers}
+        for pod in sorted(pods, key=lambda pod: pod.id in active):
+            self.run_pod(pod)
+        sandboxes, uids = self._sandboxes.by_id, self._sandboxes.uids
+        running = [(sandboxes[each.pod_id], each) for each in containers if each.pod_id in sandboxes]
+        self._adoption.start(running, {id_ for id_, live in earlier.items() if _runs_shared(live)}, earlier)
+
+        for pod in one_each(pod for pod in before.by_id.values() if pod.uid not in uids):
+            self._end(pod)
+        for uid in uids:
+            self._note_quota(uid)
+        for id_, live in earlier.items():
+            if live.doubted:
+                self.resend(id_)
+        for (uid, name), former in self.probes.former_places().items():
+            if uid in uids and not self._roster.find(uid, name):
+                self._claims.stopped(uid, name, former)
+        self._notes = {id_: notes for id_, notes in self._notes.items() if id_ in self._roster.by_id}
+        self._waiting.read_later(manifest.uid for manifest in self.probes.manifests())
+
+    def _size(self, pod: Pod, container: Container, total: int) -> Size:
+        return self._intake.size(pod, container, total, self._roster.counted_beside(pod.uid, container.name))
+
+    def _read_neighbours(self, request: Request, out_of_time: OutOfTime) -> None:
+        """Just after a start, the terms of running pods may be unread."""
+        if request.located:
+            self._adoption.read_terms(
+                out_of_time if self.abilities.intercept else _never, request.pod.namespace
+            )
+
+    def _resize(self, live: Live, container: Container, out_of_time: OutOfTime) -> None:
+        pod, total = live.pod, self._totals.after_resize(live, container.resources.millicpu)
+        size = self._size(pod, container, total)
+        request = self._intake.request(pod, container, size=size)
+        self._read_neighbours(request, out_of_time)
+        old = live.grant
+        copy_devices(old.request, request)
+        # What was wrong with it already, when it was adopted, is no reason to refuse the resize.
+        could_be_pinned = old.request.mode is Mode.EXCLUSIVE
+        request.problems = tuple(
+            p for p in request.problems if could_be_pinned and p.code is Code.NOT_ELIGIBLE
+        )
+        with transaction(self._roster):
+            self._roster.remove(live)
+            previous = old.taken if request.mode is Mode.EXCLUSIVE else old.cpus
+            grant = self._intake.resize(request, container, self._ledger, previous)
+            mems = container.mems or live.container.mems
+            notes = never_narrow(grant, mems, self._ledger) if self.permissions.memory_nodes else ()
+            resized = Live(container, grant, notes, size=size, preset=live.preset)
+            honour_preset(resized, self._ledger)
+            self._roster.add(resized)
+            self._admit(resized, Trigger.RESIZED)
+        self._totals.set(pod, total)
+        self._adoption.retry()
 
     def _adopted(self, live: Live, trigger: Trigger) -> None:
-        self._claims.started(live.pod.uid, live.container.name)
-        self._note_quota(live.pod.uid)
-        self.journal.placed(live, trigger)
-        if trigger is Trigger.ADOPTED:
+        self._started(live, trigger)
+        if trigger is not Trigger.RESTORED:
             self._note_overflow()
 
     def _admit(self, live: Live, trigger: Trigger) -> None:
-        uid = live.pod.uid
-        self._roster.add(live)
-        self._claims.started(uid, live.container.name)
+        """For one that has just entered the roster. What could fail comes first."""
         if live.grant.request.pod_scope:
-            self._claims.earmark(uid, rest_of_pod(live.grant, self._ledger))
+            self._claims.earmark(live.pod.uid, rest_of_pod(live.grant, self._ledger))
+        self._adoption.check_later(live)
+        self._started(live, trigger)
+        self._note_overflow()
+
+    def _started(self, live: Live, trigger: Trigger) -> None:
+        uid, name = live.pod.uid, live.container.name
+        self._claims.started(uid, name)
         self._note_quota(uid)
         self.journal.placed(live, trigger)
-        self._note_overflow()
 
     def _release(self, live: Live) -> None:
         self._roster.remove(live)
+        self._notes.pop(live.container.id, None)
         if live.grant.cpus:
             self._claims.stopped(live.pod.uid, live.container.name, Former(live.grant.place, live.grant.held))
         self._note_quota(live.pod.uid)
@@ -314,6 +471,7 @@ class Engine:
 
     def _end(self, pod: Pod) -> None:
         self._claims.end(pod.uid)
+        self._totals.end(pod.uid)
         self.journal.ended(pod)
 
     def _note_quota(self, uid: str) -> None:
@@ -324,7 +482,24 @@ class Engine:
         if self._roster.confined:
             self.journal.review(self._roster.confined, self.shared_pool)
 
+    def _notes_on(self, container_id: str) -> list[Reason]:
+        trouble = self.undelivered.get(container_id)
+        return [*self._notes.get(container_id, {}).values(), *([trouble] if trouble else ())]
+
     def _decide(self, live: Live, trigger: Trigger) -> Decision:
         decision = decide(live, trigger, self._ledger, self._intake, self.fenced)
-        trouble = self.undelivered.get(live.container.id)
-        return replace(decision, reasons=(*decision.reasons, trouble)) if trouble else decision
+        notes = self._notes_on(live.container.id)
+        return replace(decision, reasons=(*decision.reasons, *notes)) if notes else decision
+
+
+def _runs_shared(live: Live) -> bool:
+    return live.grant.mode is Mode.SHARED
+
+
+def _counts_alike(new: Size, old: Size | None) -> bool:
+    """Quotas are left out, as we lift them."""
+    if old is None:
+        return True
+    mine, theirs = new.resources, old.resources
+    same = (mine.millicpu, mine.counted_memory) == (theirs.millicpu, theirs.counted_memory)
+    return same and (new.obstacle, new.notes) == (old.obstacle, old.notes)

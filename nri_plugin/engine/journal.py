@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from nri_plugin.engine.changes import Decision, Trigger
+from nri_plugin.engine.changes import Class, Decision, Trigger
 from nri_plugin.engine.roster import Live
 from nri_plugin.policy.reasons import Code
 from nri_plugin.policy.workload import Pod
@@ -12,7 +12,10 @@ from nri_plugin.topology.cpuset import CpuSet
 
 
 class Journal:
+    """The decisions that listeners have yet to hear, and the refusals that stand."""
+
     def __init__(self, decide: Callable[[Live, Trigger], Decision]) -> None:
+        self.dry_run = False  # when this changes, every container is news again
         self._decide = decide
         self._unread: deque[tuple[Live, Trigger] | Decision | Pod] = deque()
         self._told: dict[str, dict[str, object]] = {}  # by pod UID and container name
@@ -29,6 +32,10 @@ class Journal:
     def refused(self, decision: Decision) -> None:
         self._refusals.setdefault(decision.pod.uid, {})[decision.container] = decision
         self._unread.append(decision)
+
+    def refused_resize(self, live: Live) -> None:
+        codes = frozenset(reason.code for reason in live.refused_resize)
+        self._unread.append(replace(self._decide(live, Trigger.RESIZED), refused_resize=codes))
 
     def review(self, confined: Iterable[Live], shared: CpuSet) -> None:
         overflowed = set()
@@ -54,15 +61,16 @@ class Journal:
                 self._told.pop(entry.uid, None)
                 yield entry
             elif isinstance(entry, Decision):
-                yield entry
+                yield entry if entry.class_ is Class.REFUSED else self._news(entry) or entry
             elif not entry[0].waiting and (decision := self._news(self._decide(*entry))):
                 yield decision
 
     def _news(self, decision: Decision) -> Decision | None:
         told = self._told.setdefault(decision.pod.uid, {})
-        codes = frozenset(r.code for r in decision.reasons if r.warning and r.code is not Code.UNMET)
+        codes = frozenset(r.code for r in decision.reasons if r.warning)
         where = next((r.text for r in decision.reasons if r.code is Code.CONFINED), decision.held)
-        before, told[decision.container] = told.get(decision.container), (decision.class_, where, codes)
+        before = told.get(decision.container)
+        told[decision.container] = decision.class_, where, codes, self.dry_run
         if decision.trigger in (Trigger.CREATED, Trigger.RESIZED) or before is None:
             return decision
         if before == told[decision.container]:

@@ -1,10 +1,12 @@
 """What the engine and the runtime edges need of the world. Each default does nothing."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from nri_plugin.engine.changes import Decision, HostPlan, Notice
 from nri_plugin.policy._devices import DeviceReport
+from nri_plugin.policy._spec import PodManifest
+from nri_plugin.policy.claims import Former
 from nri_plugin.policy.workload import Container, Pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -29,6 +31,12 @@ class Probes:
     device_nodes: Callable[[Pod, Container], CpuSet] = lambda pod, container: EMPTY
     # the same in more detail; None where only `device_nodes` knows
     devices: Callable[[Pod, Container], DeviceReport | None] = lambda pod, container: None
+    # by UID, from the pod watch; None for a pod that it does not know
+    manifest: Callable[[str], PodManifest | None] = lambda uid: None
+    # of the pods that are bound to this node and have not finished
+    manifests: Callable[[], Iterable[PodManifest]] = tuple
+    # where containers were when the plugin last ran, by pod UID and name; each is told only once
+    former_places: Callable[[], Mapping[tuple[str, str], Former]] = dict
 
 
 ALL_ABILITIES = Abilities()

@@ -18,17 +18,21 @@ _MAX_BYTES = 32 << 10
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
-    """New fields need defaults, and unknown ones are skipped: running containers outlive releases."""
+    """The note's content. Running containers outlive releases, so new fields need defaults."""
 
     version: int
     exclusive: int = 0  # how many CPUs it was pinned to
     fell_back: bool = False  # it wanted a place of its own and got none
     domain: str = ""  # the CPUs of the domain that it is confined to
     devices: str = ""  # the NUMA nodes of its devices
+    devices_on: dict[int, int] = {}  # how many on each of those, where that is not one
+    devices_unlocated: bool = False  # the node of one of them could not be found
+    preset: str = ""  # the cpuset that the runtime gave it of its own accord
 
     def __post_init__(self) -> None:
         CpuSet.parse(self.domain)
         CpuSet.parse(self.devices)
+        CpuSet.parse(self.preset)
 
     @property
     def domain_cpus(self) -> CpuSet:
@@ -38,21 +42,31 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     def device_nodes(self) -> CpuSet:
         return CpuSet.parse(self.devices) if self.devices else EMPTY
 
+    @property
+    def device_counts(self) -> dict[int, int]:
+        return {node: max(1, self.devices_on.get(node, 1)) for node in self.device_nodes}
+
+    @property
+    def preset_cpus(self) -> CpuSet:
+        return CpuSet.parse(self.preset)
+
 
 NO_RECORD = Record(VERSION)
 _decoder = msgspec.json.Decoder(Record)
 
 
-def write_record(grant: Grant) -> str:
+def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
     request = grant.request
     if not request.located:
-        return ""
+        return msgspec.json.encode(Record(VERSION, preset=str(preset))).decode() if preset else ""
     record = Record(
         VERSION,
         exclusive=len(grant.taken),
         fell_back=not grant.cpus,
         domain=str(grant.cpus) if grant.mode is Mode.SHARED else "",
         devices=str(request.devices),
+        devices_on={node: count for node, count in request.device_counts.items() if count != 1},
+        devices_unlocated=bool(request.unlocated_devices),
     )
     return msgspec.json.encode(record).decode()
 

@@ -1,31 +1,45 @@
 """The live containers, and the ledger that their grants add up to."""
 
 from collections import Counter
+from copy import copy
 from dataclasses import dataclass
 
+from nri_plugin.engine._sizing import Size
 from nri_plugin.engine.cgroups import parse_pod_cgroup, top_level_of
 from nri_plugin.policy.ledger import Grant, Ledger
-from nri_plugin.policy.reasons import Reason
+from nri_plugin.policy.reasons import Code, Reason
 from nri_plugin.policy.request import Mode
-from nri_plugin.policy.workload import Container, Pod, QoS
+from nri_plugin.policy.workload import Container, Pod, QoS, Resources
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
 @dataclass(slots=True, eq=False)
 class Live:
+    """A running container, and what it was given."""
+
     container: Container  # as the runtime has it
     grant: Grant
     notes: tuple[Reason, ...] = ()
     waiting: bool = False  # found running, and not yet judged
     behind_fence: bool = False  # under one of the two QoS parents
     doubted: bool = False  # the kernel may not have what the runtime has, so that is to be sent again
+    size: Size | None = None  # what it counts for
+    preset: CpuSet = EMPTY  # the cpuset that the runtime gave it of its own accord
+    refused_resize: tuple[Reason, ...] = ()  # why its last resize was refused, if it was
+    earlier: Grant | None = None  # while it waits to be judged: its grant from before the reload
 
     @property
     def pod(self) -> Pod:
         return self.grant.request.pod
 
+    @property
+    def all_notes(self) -> tuple[Reason, ...]:
+        refused = [Reason(Code.UNMET, f"a resize was refused: {each.text}") for each in self.refused_resize]
+        return (*self.notes, *refused)
+
 
 class Roster:
-    """Indexed so that no event needs a walk over the containers that the fence looks after."""
+    """The running containers, indexed so that no event needs a walk over those behind the fence."""
 
     def __init__(self, ledger: Ledger) -> None:
         self.ledger = ledger
@@ -33,8 +47,12 @@ class Roster:
         self.by_pod: dict[str, dict[str, Live]] = {}  # by pod UID and container name
         self.outside_fence: dict[Live, None] = {}  # those whose own cpuset must follow the shared pool
         self.confined: dict[Live, None] = {}
+        self.without_room: dict[Live, None] = {}  # those that want a place of their own and have none
+        self.quiet: dict[Live, None] = {}
         self.modes_behind_fence: Counter[Mode] = Counter()
         self.dirty: dict[Live, None] = {}  # those whose settings may differ from the runtime's
+        self.undo_log: list[tuple[Live, Live | None]] | None = None
+        """During a transaction, each one that came or went, and for the latter what it was like."""
 
     def add(self, live: Live) -> None:
         pod, grant = live.pod, live.grant
@@ -50,6 +68,12 @@ class Roster:
             self.outside_fence[live] = None
         if grant.confined:
             self.confined[live] = None
+        elif grant.held and grant.request.quiet:
+            self.quiet[live] = None
+        elif not grant.cpus and grant.request.located:
+            self.without_room[live] = None
+        if self.undo_log is not None:
+            self.undo_log.append((live, None))
 
     def remove(self, live: Live) -> None:
         self.ledger.remove(live.grant)
@@ -59,11 +83,18 @@ class Roster:
         if not siblings:
             del self.by_pod[live.pod.uid]
         self.modes_behind_fence[live.grant.mode] -= live.behind_fence
-        for index in (self.dirty, self.outside_fence, self.confined):
+        for index in (self.dirty, self.outside_fence, self.confined, self.without_room, self.quiet):
             index.pop(live, None)
+        if self.undo_log is not None:
+            self.undo_log.append((live, copy(live)))
 
     def find(self, uid: str, name: str) -> Live | None:
         return self.by_pod.get(uid, {}).get(name)
 
     def of_pod(self, uid: str) -> list[Live]:
         return list(self.by_pod.get(uid, {}).values())
+
+    def counted_beside(self, uid: str, name: str) -> list[Resources]:
+        """What the pod's other containers count for."""
+        siblings = self.by_pod.get(uid, {})
+        return [live.grant.request.resources for other, live in siblings.items() if other != name]

@@ -1,10 +1,10 @@
 """The pods' sandboxes, and what the host is to do with their cgroups."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 from nri_plugin.engine.cgroups import Hierarchy, parse_pod_cgroup
-from nri_plugin.engine.changes import HostPlan, PlatformPlan
+from nri_plugin.engine.changes import HostPlan, PlatformPlan, QuietCpus
 from nri_plugin.engine.intake import Intake
 from nri_plugin.engine.roster import Live
 from nri_plugin.policy.config import Fence
@@ -15,6 +15,8 @@ from nri_plugin.topology.cpuset import CpuSet
 
 
 class Sandboxes:
+    """The pods' sandboxes, by id, and the cgroups among theirs that need something of the host."""
+
     def __init__(self, intake: Intake, hierarchy: Hierarchy | None = None) -> None:
         self._intake = intake
         self.hierarchy = hierarchy
@@ -46,26 +48,29 @@ class Sandboxes:
         return True
 
     def note_containers(self, lives: list[Live]) -> None:
-        """These are all of one pod's. While it has none nothing runs, so its quota stays as it was."""
+        """These are all of one pod's. With one of them pinned, the pod's quota could throttle it, so it goes.
+
+        While a pod has no containers nothing runs, so its quota stays as it was.
+        """
         if (
             lives
             and self._intake.config.lift_quota
             and (cgroup := parse_pod_cgroup(lives[0].pod.cgroup_parent))
         ):
-            if all(live.grant.mode is Mode.EXCLUSIVE for live in lives):
+            if any(live.grant.mode is Mode.EXCLUSIVE for live in lives):
                 self._unthrottled.add(cgroup.path)
             else:
                 self._unthrottled.discard(cgroup.path)
 
-    def host_plan(self, ledger: Ledger, fence: CpuSet) -> HostPlan:
+    def host_plan(self, ledger: Ledger, fence: CpuSet, quiet: Collection[Live] = ()) -> HostPlan:
         config, abilities, hierarchy = self._intake.config, self._intake.abilities, self.hierarchy
-        if not hierarchy or config.dry_run or not abilities.cgroups:
+        if not hierarchy or not self._intake.permissions.host:
             return HostPlan()
         platform = None
         if config.platform.pods and abilities.intercept:
             weight = None if config.platform.weight == "auto" else config.platform.weight
             platform = PlatformPlan(hierarchy.top_level(config.platform.name), weight)
-        if self._intake.kubelet.static_cpu_policy:
+        if not self._intake.permissions.cpusets:
             return HostPlan(hierarchy, platform=platform)
         return HostPlan(
             hierarchy,
@@ -75,7 +80,14 @@ class Sandboxes:
             ledger.shared | ledger.pools.reserved if config.fence_host_services else None,
             platform,
             self._unthrottled,
+            tuple(map(_quiet_cpus, quiet)) if quiet else (),
         )
+
+
+def _quiet_cpus(live: Live) -> QuietCpus:
+    container, grant, cgroup = live.container, live.grant, parse_pod_cgroup(live.pod.cgroup_parent)
+    path = cgroup.path if cgroup else ""
+    return QuietCpus(container.id, path, container.cgroup_path, grant.cpus, grant.request.quiet)
 
 
 def one_each(sandboxes: Iterable[Pod]) -> list[Pod]:

@@ -2,14 +2,24 @@
 
 from nri_plugin.engine.changes import NO_QUOTA, Change
 from nri_plugin.engine.intake import Intake
+from nri_plugin.engine.record import write_record
 from nri_plugin.engine.roster import Live, Roster
 from nri_plugin.policy.describe import runs_on
+from nri_plugin.policy.ledger import Ledger
 from nri_plugin.policy.request import Mode
 from nri_plugin.policy.workload import QoS
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
-class Settings:
+def cpus_of(live: Live, ledger: Ledger) -> CpuSet:
+    """Where it is to run."""
+    cpus = runs_on(live.grant, ledger)
+    return (live.preset & cpus or cpus) if live.preset else cpus
+
+
+class ContainerSettings:
+    """Compares each container's cpuset, memory nodes and quota with what they should be."""
+
     def __init__(self, roster: Roster, intake: Intake, fenced: bool) -> None:
         self._roster, self._ledger, self._intake = roster, roster.ledger, intake
         self.fenced = fenced
@@ -19,18 +29,24 @@ class Settings:
     def fence(self) -> CpuSet:
         return self._ledger.shared | self._let_through
 
-    def for_creation(self, live: Live, cgroup_path: str, record: str) -> Change:
-        if self._intake.config.dry_run:
+    def for_creation(self, live: Live, cgroup_path: str, record: str | None = None) -> Change:
+        may, grant, env = self._intake.permissions, live.grant, {}
+        if may.dry_run:
             return Change(live.container.id)
+        if record is None:
+            record = write_record(grant, live.preset) if may.shape_creation else ""
+        if grant.held and may.shape_creation:
+            mems = grant.mems or live.container.mems or self._ledger.domains.memory_nodes
+            env = {"NRI_TOPOLOGY_CPUS": str(grant.cpus), "NRI_TOPOLOGY_MEMS": str(mems)}
         plain = self._change(live, creating=True)
-        change = Change(plain.container_id, plain.cpus, plain.mems, plain.quota, cgroup_path, record)
+        change = Change(plain.container_id, plain.cpus, plain.mems, plain.quota, cgroup_path, record, env)
         live.container = change.applied_to(live.container)
         del self._roster.dirty[live]
         return change
 
     def pending(self) -> list[tuple[Live, Change]]:
         """Updates that running containers need."""
-        if self._intake.config.dry_run:
+        if not self._intake.permissions.cpusets:
             self._roster.dirty.clear()
             return []
         self._notice_pool_changes()
@@ -69,14 +85,14 @@ class Settings:
 
     def _update(self, live: Live) -> Change:
         change, container = self._change(live, creating=False), live.container
-        if not live.doubted or live.grant.mode is Mode.UNTOUCHED or self._intake.kubelet.static_cpu_policy:
+        if not live.doubted or live.grant.mode is Mode.UNTOUCHED:
             return change
         quota = NO_QUOTA if container.resources.quota == NO_QUOTA else None
         return Change(container.id, container.cpus, container.mems, quota).then(change)
 
     def _change(self, live: Live, creating: bool) -> Change:
         container, grant = live.container, live.grant
-        if grant.mode is Mode.UNTOUCHED or self._intake.kubelet.static_cpu_policy:
+        if grant.mode is Mode.UNTOUCHED or not self._intake.permissions.cpusets:
             return Change(container.id)
         if live.waiting:
             # Its cpuset is the evidence of where it belongs, so it only makes way for pinned containers.
@@ -87,10 +103,11 @@ class Settings:
                 return Change(container.id, rest)
         cpus = self._cpus(live)
         now = container.cpus or (EMPTY if creating or grant.cpus else self._ledger.domains.machine.online)
-        if not self._intake.abilities.cgroups:
+        if not self._intake.permissions.memory_nodes:
             return Change(container.id, EMPTY if cpus == now else cpus)
         # One that we bound to a node and that now runs anywhere needs memory anywhere.
         roams = container.mems and container.record and not grant.cpus and grant.request.local_memory
+        roams = roams and not live.preset
         mems = self._ledger.domains.memory_nodes if roams else grant.mems
         mems = EMPTY if mems == container.mems else mems
         return Change(container.id, EMPTY if cpus == now else cpus, mems, self._quota(live))
@@ -99,10 +116,12 @@ class Settings:
         """Empty if whatever it has will do."""
         grant, shareable = live.grant, self._ledger.pools.shareable
         if not (self.fenced and live.behind_fence):
-            return runs_on(grant, self._ledger)
+            return cpus_of(live, self._ledger)
         # The fence takes away what is pinned, so these sets need never change.
         if grant.mode is not Mode.SHARED:
-            return self._ledger.pools.reserved or shareable
+            return cpus_of(live, self._ledger) if self._ledger.pools.reserved else shareable
+        if live.preset & shareable:
+            return live.preset & shareable
         if grant.confined:
             return grant.cpus & shareable
         open_enough = not live.container.cpus or shareable <= live.container.cpus
@@ -116,3 +135,6 @@ class Settings:
         if was_lifted and resources.millicpu and not resources.millicpu % 1000:
             return resources.millicpu * resources.period // 1000
         return None
+
+
+Settings = ContainerSettings

@@ -112,12 +112,13 @@ def test_a_resize_cannot_drop_a_requirement(qos, wants, size):
         rig.resize(id_, size)
 
 
-def test_a_container_that_fell_back_in_a_resize_stays_shared_through_a_restart():
+def test_a_container_that_fell_back_in_a_resize_is_pinned_once_there_is_room():
     rig = Rig()
     filler, db = rig.start("filler", 8), rig.start("db", 2)
     rig.resize(db, 10)
-    rig.delete(filler)
     assert rig.restart_plugin() == []
+    rig.delete(filler)
+    assert len(rig.cpus(db)) == 10
 
 
 def test_a_stopped_container_claims_its_idle_spares_too():
@@ -190,12 +191,15 @@ def test_switching_the_fence_off_and_on():
     assert rig.cpus(web) == FLAT.online
 
 
-def test_a_pod_loses_its_quota_only_while_all_its_containers_are_exclusive():
+def test_a_pod_has_no_quota_while_any_of_its_containers_is_pinned():
     rig = Rig()
     pod = rig.pod("db")
-    rig.create(pod, 2)
-    assert rig.engine.host_plan().unthrottled_pods == {pod.cgroup_parent}
-    rig.create(pod, 0.5, "sidecar")
+    sidecar = rig.create(pod, 0.1, "sidecar")
+    assert not rig.engine.host_plan().unthrottled_pods
+    main = rig.create(pod, 2)
+    rig.create(pod, 0, "debugger", memory=0)
+    assert rig.engine.host_plan().unthrottled_pods == {pod.cgroup_parent} and rig.quota(sidecar) == 10_000
+    rig.stop(main)
     assert not rig.engine.host_plan().unthrottled_pods
 
 
@@ -225,12 +229,49 @@ def test_a_reconnection_is_no_news():
     assert rig.news() == []
 
 
-def test_a_container_that_fell_back_stays_shared_through_a_restart():
-    rig = Rig()
+def test_under_adopt_report_a_container_that_fell_back_stays_shared():
+    rig = Rig(config="adopt: report")
     first, second = rig.start("first", 10), rig.start("second", 6)
     rig.delete(first)
     assert rig.restart_plugin() == []
-    assert Code.FELL_BACK in rig.warnings(second)
+    assert "first" not in rig.warnings(second)[Code.FELL_BACK]
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_container_that_fell_back_is_pinned_once_there_is_room(restart):
+    rig = Rig()
+    first, second = rig.start("first", 10), rig.start("second", 6)
+    if restart:
+        assert rig.restart_plugin() == []
+    rig.news()
+    rig.delete(first)
+    assert (len(rig.cpus(second)), rig.quota(second)) == (6, -1)
+    assert [each.class_ for each in rig.news()] == [Class.EXCLUSIVE]
+
+
+def test_one_that_fell_back_does_not_take_a_crashed_containers_place():
+    rig = Rig()
+    first, second = rig.start("first", 10), rig.start("second", 6)
+    rig.stop(first)
+    assert rig.decision(second).class_ is Class.SHARED
+
+
+def test_one_that_still_has_no_room_names_no_deleted_pod():
+    rig = Rig()
+    rig.start("stays", 10)
+    gone, waiting = rig.start("gone", 2), rig.start("waiting", 8)
+    assert "gone" in rig.warnings(waiting)[Code.FELL_BACK]
+    rig.delete(gone)
+    assert "gone" not in rig.warnings(waiting)[Code.FELL_BACK]
+
+
+def test_one_that_was_resized_while_the_plugin_was_down_is_pinned():
+    rig = Rig()
+    db = rig.start("db", 3)
+    rig.resize(db, 0.5)
+    rig.containers[db] = replace(rig.containers[db], resources=resources(2))
+    rig.restart_plugin()
+    assert (len(rig.cpus(db)), rig.quota(db)) == (2, -1)
 
 
 def test_adoption_goes_on_after_its_time_is_up_and_terms_still_bind():

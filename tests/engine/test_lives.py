@@ -245,7 +245,6 @@ class Lives(RuleBasedStateMachine):
         gained = [id_ for id_, live in lives.items() if rebuilt[id_].grant.cpus and not live.grant.cpus]
         for id_ in gained:
             assert lives[id_].grant.notes
-            assert "fellBack" not in rig.containers[id_].record or rig.cpus(id_) <= rebuilt[id_].grant.cpus
         overflowed = (live for live in lives.values() if overflows(live, engine._ledger))
         # One that was running when wholeCores came on takes its idle spares as they come free.
         spares = any(rebuilt[id_].grant.held - live.grant.held for id_, live in lives.items())

@@ -124,9 +124,7 @@ class Rig:
     def restart_plugin(self, slowly=False):
         """Returns the updates that it caused. `slowly`: it must reply before it has judged anyone."""
         self.engine = self.fresh_engine(slowly)
-        updates = self.settle()
-        self.engine.catch_up()
-        return updates + self.settle()
+        return self.settle(catch_up=False) + self.settle()
 
     def reconfigure(self, config=None, machine=None):
         self.config = self.config if config is None else parse_config(config)
@@ -134,7 +132,9 @@ class Rig:
         self.engine.reconfigure(self.config, self.machine)
         return self.settle()
 
-    def settle(self):
+    def settle(self, catch_up=True):
+        if catch_up:
+            self.engine.catch_up()
         self._move_fence()
         updates = self.engine.take_updates()
         for change in updates:
