@@ -15,6 +15,7 @@ from pathlib import Path
 from nri_plugin import __version__
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.ports import Abilities, Host, Listener, Probes
+from nri_plugin.host._places import Places
 from nri_plugin.kube.cluster import Cluster
 from nri_plugin.kube.devices import Devices
 from nri_plugin.report.admin import serve_admin
@@ -34,6 +35,8 @@ Job = Callable[[], Awaitable[None]]
 
 @dataclass
 class Options:
+    """What `run` was given on its command line."""
+
     config: Path | None
     socket: Path
     cri: str | None
@@ -68,14 +71,17 @@ async def serve(options: Options) -> None:
     has_cgroups = sys.platform != "win32"
 
     cluster, devices = Cluster(os.environ.get("NODE_NAME")), Devices(root)
-    engine = Engine(
+    places = Places(root, lambda: engine.permissions.host)
+    engine: Engine = Engine(
         machine,
         sources.config(),
         sources.kubelet(),
         abilities=Abilities(intercept=not options.cri, cgroups=has_cgroups),
-        probes=Probes(partial(free_hugepages, root), cluster.namespace_labels, devices.nodes),
+        probes=Probes(
+            partial(free_hugepages, root), cluster.namespace_labels, devices.nodes, last_places=places.take
+        ),
     )
-    listeners: list[Listener] = [DecisionLog(), cluster]
+    listeners: list[Listener] = [places, DecisionLog(), cluster]
     jobs: list[Job] = [partial(serve_admin, options.admin_socket, engine)]
     if options.listen:
         listeners.append(metrics := Metrics(engine, lambda: cluster.dropped_events))

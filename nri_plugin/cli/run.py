@@ -27,11 +27,15 @@ from nri_plugin.report.terminal import complain, plain
 
 
 class LogFormat(StrEnum):
+    """How log lines are written."""
+
     TEXT = "text"
     JSON = "json"
 
 
 class LogLevel(StrEnum):
+    """The least grave message that is logged."""
+
     DEBUG = "debug"
     INFO = "info"
     WARNING = "warning"
@@ -81,12 +85,14 @@ def reset(
     ] = 0,
 ) -> None:
     """Undo everything that the daemon set on the host."""
+    from nri_plugin.host._places import forget_places
     from nri_plugin.host.reset import ResetFailed
     from nri_plugin.host.reset import reset as reset_host
 
     failures = []
     try:
         done = asyncio.run(reset_host(host_root, wait)) or ["Nothing to undo."]
+        forget_places(host_root)
     except ResetFailed as error:
         done, failures = error.done, str(error).splitlines()
     for line in done:

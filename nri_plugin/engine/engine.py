@@ -29,7 +29,7 @@ from nri_plugin.engine.ports import ALL_ABILITIES, NO_PROBES, Abilities, Probes
 from nri_plugin.engine.roster import Live, Roster
 from nri_plugin.engine.sandboxes import Sandboxes, one_each
 from nri_plugin.engine.settings import ContainerSettings
-from nri_plugin.policy.claims import Claims, Former
+from nri_plugin.policy.claims import Claims, LastPlace
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.describe import better_places
 from nri_plugin.policy.ledger import Grant, Ledger
@@ -175,6 +175,9 @@ class Engine:
         with replacing_parts(self):
             self._rebuild(pods, containers)
         self._synchronized = True
+        for uid, places in self.probes.last_places(self._sandboxes.uids).items():
+            for name in places.keys() - self._roster.by_pod.get(uid, {}).keys():
+                self._claims.stopped(uid, name, places[name])
         self.catch_up(out_of_time)
 
     def catch_up(self, out_of_time: OutOfTime = _never) -> None:
@@ -401,9 +404,6 @@ class Engine:
         for id_, live in earlier.items():
             if live.doubted:
                 self.resend(id_)
-        for (uid, name), former in self.probes.former_places().items():
-            if uid in uids and not self._roster.find(uid, name):
-                self._claims.stopped(uid, name, former)
         self._notes = {id_: notes for id_, notes in self._notes.items() if id_ in self._roster.by_id}
         self._waiting.read_later(manifest.uid for manifest in self.probes.manifests())
 
@@ -465,7 +465,9 @@ class Engine:
         self._roster.remove(live)
         self._notes.pop(live.container.id, None)
         if live.grant.cpus:
-            self._claims.stopped(live.pod.uid, live.container.name, Former(live.grant.place, live.grant.held))
+            self._claims.stopped(
+                live.pod.uid, live.container.name, LastPlace(live.grant.place, live.grant.held)
+            )
         self._note_quota(live.pod.uid)
         self._note_overflow()
 

@@ -1,12 +1,12 @@
 """What the engine and the runtime edges need of the world. Each default does nothing."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 
 from nri_plugin.engine.changes import Decision, HostPlan, Notice
 from nri_plugin.policy._devices import DeviceReport
 from nri_plugin.policy._spec import PodManifest
-from nri_plugin.policy.claims import Former
+from nri_plugin.policy.claims import LastPlace
 from nri_plugin.policy.workload import Container, Pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -35,8 +35,8 @@ class Probes:
     manifest: Callable[[str], PodManifest | None] = lambda uid: None
     # of the pods that are bound to this node and have not finished
     manifests: Callable[[], Iterable[PodManifest]] = tuple
-    # where containers were when the plugin last ran, by pod UID and name; each is told only once
-    former_places: Callable[[], Mapping[tuple[str, str], Former]] = dict
+    # given the UIDs of all the pods: where their containers were when the plugin last ran, by UID and name
+    last_places: Callable[[Collection[str]], Mapping[str, Mapping[str, LastPlace]]] = lambda uids: {}
 
 
 ALL_ABILITIES = Abilities()

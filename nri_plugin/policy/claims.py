@@ -1,7 +1,7 @@
 """What pods would like to have back, or are still to ask for. All of it is free meanwhile."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nri_plugin.policy.request import Request
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -34,9 +34,8 @@ class Claims:
         self._stopped.setdefault(uid, {})[name] = former
 
     def started(self, uid: str, name: str) -> None:
-        for pods in (self._stopped, self.waiting):
-            if uid in pods and pods[uid].pop(name, None) and not pods[uid]:
-                del pods[uid]
+        _drop(self._stopped, uid, name)
+        _drop(self.waiting, uid, name)
 
     def earmark(self, uid: str, cpus: CpuSet) -> None:
         self._earmarked[uid] = cpus
@@ -66,3 +65,8 @@ class Claims:
         others = (stopped for other, stopped in self._stopped.items() if other != uid)
         held = CpuSet.union(former.held for stopped in others for former in stopped.values())
         return held | self.earmarked_by_others(uid)
+
+
+def _drop(pods: dict[str, dict[str, Any]], uid: str, name: str) -> None:
+    if uid in pods and pods[uid].pop(name, None) and not pods[uid]:
+        del pods[uid]

@@ -436,6 +436,11 @@ def test_a_forged_record_gains_nothing(record):
             "/kubepods.slice/kubepods-burstable.slice",
         ),
         (
+            "/k8s.io.slice/k8s.io-kubepods.slice/k8s.io-kubepods-podab_12.slice",
+            QoS.GUARANTEED,
+            "/k8s.io.slice/k8s.io-kubepods.slice/k8s.io-kubepods-burstable.slice",
+        ),
+        (
             "kubelet-kubepods-burstable-podab.slice",
             QoS.BURSTABLE,
             "/kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-burstable.slice",

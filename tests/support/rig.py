@@ -75,13 +75,12 @@ class Rig:
         self._move_fence()
         return pod
 
-    def create(self, pod, cpu, name="main", **size):
-        """Returns the new container's id. Raises Refused."""
+    def create(self, pod, cpu, name="main", on="", out_of_time=lambda: False, **size):
+        """Returns the new container's id. `cpu` may be its whole Resources. Raises Refused."""
         id_ = f"c{next(self._ids)}"
-        container = Container(
-            id_, pod.id, name, resources(cpu, **size), cgroup_path=f"{pod.cgroup_parent}/{id_}"
-        )
-        change = self.engine.create(pod, container)
+        size = cpu if isinstance(cpu, Resources) else resources(cpu, **size)
+        container = Container(id_, pod.id, name, size, cpus(on), cgroup_path=f"{pod.cgroup_parent}/{id_}")
+        change = self.engine.create(pod, container, out_of_time)
         path = change.cgroup_path or container.cgroup_path
         self.containers[id_] = replace(container, record=change.record, cgroup_path=path)
         self._apply(change)

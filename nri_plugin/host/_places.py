@@ -1,0 +1,94 @@
+"""Where each pinned or confined container last was, kept under `run/` so that a boot clears it.
+
+The runtime lists no exited container, so without this a restart of the plugin would forget where one that
+is in back-off belongs. It is a hint: a file that is lost or damaged costs that and nothing more.
+"""
+
+import logging
+import shutil
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote
+
+import msgspec
+
+from nri_plugin.engine.changes import Decision
+from nri_plugin.engine.ports import Listener
+from nri_plugin.policy.claims import LastPlace
+from nri_plugin.policy.workload import Pod
+from nri_plugin.topology.cpuset import CpuSet
+
+log = logging.getLogger(__name__)
+
+_FOLDER = "run/nri-topology/places"
+
+_Containers = dict[str, tuple[str, str]]  # by name, two cpulists: its place, and what it held
+
+
+class _File(msgspec.Struct):
+    """One pod's."""
+
+    uid: str
+    containers: _Containers
+    version: int = 1
+
+
+class Places(Listener):
+    """Writes a pod's file just after each of its placements, and reads them all once, at the start."""
+
+    def __init__(self, host_root: Path, may_write: Callable[[], bool]) -> None:
+        self._folder, self._may_write = host_root / _FOLDER, may_write
+        self._pods: dict[str, _Containers] = {}
+        self._found: dict[str, dict[str, LastPlace]] = {}
+        self._warned = False
+        for path in self._folder.glob("*.json"):
+            with suppress(OSError, ValueError, msgspec.DecodeError):
+                file = msgspec.json.decode(path.read_bytes(), type=_File)
+                self._found[file.uid] = {
+                    name: LastPlace(*map(CpuSet.parse, lists)) for name, lists in file.containers.items()
+                }
+                self._pods[file.uid] = file.containers
+
+    def take(self, uids: Collection[str]) -> dict[str, dict[str, LastPlace]]:
+        """What an earlier run left for these pods, which are all of the node's. Only one call tells."""
+        found, self._found = self._found, {}
+        for uid in [uid for uid in found if uid not in uids]:
+            del found[uid]
+            self._forget(uid)
+        return found
+
+    def decided(self, decision: Decision) -> None:
+        if not decision.place or not self._may_write():
+            return
+        uid, lists = decision.pod.uid, (str(decision.place), str(decision.held))
+        containers = self._pods.setdefault(uid, {})
+        if containers.get(decision.container) != lists:
+            containers[decision.container] = lists
+            self._write(_File(uid, containers))
+
+    def pod_ended(self, pod: Pod) -> None:
+        self._forget(pod.uid)
+
+    def _write(self, file: _File) -> None:
+        try:
+            if not self._folder.is_dir():
+                self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                self._folder.mkdir(exist_ok=True)
+            self._path(file.uid).write_bytes(msgspec.json.encode(file))
+        except OSError as error:
+            if not self._warned:
+                log.warning("a container in back-off may move if the plugin restarts: %s", error)
+            self._warned = True
+
+    def _forget(self, uid: str) -> None:
+        if self._pods.pop(uid, None):
+            with suppress(OSError):
+                self._path(uid).unlink()
+
+    def _path(self, uid: str) -> Path:
+        return self._folder / f"{quote(uid, safe='')[:200]}.json"
+
+
+def forget_places(host_root: Path) -> None:
+    shutil.rmtree(host_root / _FOLDER, ignore_errors=True)
