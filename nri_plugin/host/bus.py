@@ -19,6 +19,8 @@ _DENIALS = ("AccessDenied", "InteractiveAuthorizationRequired", "ServiceUnknown"
 
 
 class SystemdBus:
+    """One connection to systemd, made when it is first needed. Each call has a time limit."""
+
     def __init__(self, host_root: Path) -> None:
         self._socket = host_root / "run/dbus/system_bus_socket"
         self._bus: MessageBus | None = None

@@ -7,10 +7,12 @@ from pathlib import Path
 
 from nri_plugin.engine.changes import HostPlan, Notice
 from nri_plugin.engine.ports import Host
+from nri_plugin.host._quiet.keeper import QuietKeeper
+from nri_plugin.host._reports import Reports, Tell
 from nri_plugin.host.fence import Fence
 from nri_plugin.host.notes import Purpose
 from nri_plugin.host.platform import PlatformCgroup
-from nri_plugin.host.settings import Settings
+from nri_plugin.host.settings import CgroupSettings
 from nri_plugin.host.upkeep import Upkeep
 
 REPAIR_INTERVAL = 2.0
@@ -19,14 +21,20 @@ _RECHECK_DELAY = 0.25
 
 
 class CgroupHost(Host):
-    """Each kind of setting has a worker of its own: none holds up another, or is written out of order."""
+    """A Linux host: its fence, platform cgroup, pod quotas and quiet CPUs.
 
-    def __init__(self, host_root: Path, notice: Callable[[Notice], None]) -> None:
+    Each kind of setting has a worker of its own, so none holds up another or is written out of order.
+    `tell` runs a job on the engine, which is how containers get Warnings and CPUs are withheld.
+    """
+
+    def __init__(self, host_root: Path, notice: Callable[[Notice], None], tell: Tell | None = None) -> None:
+        reports = Reports(notice, tell)
         self._notice = notice
-        self._settings = Settings(host_root)
+        self._settings = CgroupSettings(host_root)
         self._fence = Fence(self._settings, self._fence_changed)
-        self._platform = PlatformCgroup(self._settings)
-        self._upkeep = Upkeep(self._settings)
+        self._platform = PlatformCgroup(self._settings, reports)
+        self._upkeep = Upkeep(self._settings, reports)
+        self._quiet = QuietKeeper(host_root, reports)
         self._plan: HostPlan | None = None
         self._enforcing = 0  # calls in progress, whose answers will carry any news of the fence
         self._said_to_hold = False
@@ -35,6 +43,7 @@ class CgroupHost(Host):
     async def enforce(self, plan: HostPlan, timeout: float) -> bool:
         if plan.hierarchy is None:
             self._plan, self._said_to_hold = None, False  # and drift is not repaired meanwhile
+            self._quiet.follow(plan if plan.no_pods else None)
             return False
         deadline = time.monotonic() + timeout
         first, self._plan = self._plan is None, plan
@@ -50,6 +59,7 @@ class CgroupHost(Host):
             self._enforcing -= 1
         if self._plan:
             self._upkeep.follow(self._plan)  # last, or its calls would queue ahead of the fence's
+            self._quiet.follow(self._plan)
             if first:
                 self._upkeep.check_all()
         self._said_to_hold = self._fence.holds
@@ -67,6 +77,7 @@ class CgroupHost(Host):
         `on_fence` hears when the last answer of `enforce` has stopped being true.
         """
         self._settings.bus.warm_up()
+        self._quiet.start()
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._repair_forever())
@@ -74,11 +85,13 @@ class CgroupHost(Host):
         finally:
             for part in (self._fence, self._platform, self._upkeep):
                 part.worker.cancel()
+            self._quiet.close()
             self._settings.close()
 
     async def _repair_forever(self) -> None:
         while True:
             await asyncio.sleep(REPAIR_INTERVAL)
+            self._quiet.check()
             if self._plan:
                 self._fence_news.set()
                 self._fence.worker.wake()

@@ -13,7 +13,7 @@ _UNSET = 2**64 - 1  # how systemd spells both "no quota" and "no weight"
 
 
 class Cgroupfs:
-    """Writes the files. No method ever yields to the event loop."""
+    """The driver that writes a cgroup's files. No method ever yields to the event loop."""
 
     def __init__(self, tree: CgroupTree) -> None:
         self._tree = tree
@@ -60,7 +60,7 @@ class Cgroupfs:
 
 
 class Systemd:
-    """Sets the slice's properties, since systemd overwrites whatever is written to its files."""
+    """The driver that sets a slice's properties, since systemd overwrites what is written to its files."""
 
     def __init__(self, tree: CgroupTree, bus: SystemdBus) -> None:
         self._tree = tree
@@ -75,6 +75,8 @@ class Systemd:
             await self._set_cpus(cgroup, CpuSet.parse(value))
         elif file == QUOTA:
             await self._bus.set_property(_unit(cgroup), "CPUQuotaPerSecUSec", _quota_per_second(value))
+            if value.startswith("max") and self._tree.read(cgroup, QUOTA)[:1].isdigit():
+                raise HostError(f"systemd accepted that {cgroup} has no quota, but {QUOTA} still shows one")
         else:
             await self._bus.set_property(_unit(cgroup), "CPUWeight", int(value) if value else _UNSET)
             if value:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from nri_plugin.engine.cgroups import Hierarchy
 from nri_plugin.engine.changes import Notice, Topic
 from nri_plugin.host.notes import Purpose
-from nri_plugin.host.settings import Settings
-from nri_plugin.host.tree import HOST_FAULTS, HostError
-from nri_plugin.host.worker import Complaints, Worker
+from nri_plugin.host.settings import CgroupSettings
+from nri_plugin.host.tree import HOST_FAULTS
+from nri_plugin.host.worker import Failures, Worker
 from nri_plugin.topology.cpuset import CpuSet
 
 log = logging.getLogger(__name__)
@@ -19,11 +19,13 @@ _TAKE_DOWN = "take down the fence"
 
 
 class Fence:
-    def __init__(self, settings: Settings, notice: Callable[[Notice], None]) -> None:
+    """Keeps the QoS parents on the shared CPUs, and says whether that can be relied on."""
+
+    def __init__(self, settings: CgroupSettings, notice: Callable[[Notice], None]) -> None:
         self.worker = Worker(self._converge)
         self._settings = settings
         self._notice = notice
-        self._complaints = Complaints()
+        self._failures = Failures()
         self._hierarchy: Hierarchy | None = None
         self._parents: tuple[str, ...] = ()
         self._cpus: CpuSet | None = None
@@ -57,7 +59,7 @@ class Fence:
             return
         parents = () if cpus is None else self._parents
         problem = "" if cpus is None else await self._try_to_confine(hierarchy, cpus)
-        with self._complaints.trying_to(_TAKE_DOWN):
+        with self._failures.trying_to(_TAKE_DOWN):
             for stale in self._settings.notes.of(Purpose.FENCE).keys() - parents:
                 await self._settings.put_back(Purpose.FENCE, stale)
 
@@ -67,7 +69,7 @@ class Fence:
             return  # the next step will tell
         elif cpus is not None:
             self._report(_HOLDS)
-        elif cause := self._complaints.about(_TAKE_DOWN):
+        elif cause := self._failures.about(_TAKE_DOWN):
             text = f"The fence cannot be taken down, so its last CPUs stay in force: {cause.rstrip('.')}."
             self._report(Notice(Topic.FENCE, False, text))
         elif self._state:
@@ -91,11 +93,7 @@ class Fence:
         tree = self._settings.tree
         if hierarchy.systemd:
             return  # reading the property back tells
-        # The kernel's tree without kubepods is the wrong tree, such as that of our own container.
-        if not tree.exists("/") or (
-            (tree.root / "cgroup.procs").exists() and not tree.exists(hierarchy.kubepods)
-        ):
-            raise HostError(f"kubelet's cgroups are not under {tree.root}")
+        tree.require_kubelets(hierarchy.kubepods)
         for parent in self._parents:
             tree.path(parent).mkdir(parents=True, exist_ok=True)
 

@@ -21,10 +21,14 @@ _ntdll = ctypes.WinDLL("ntdll")
 
 
 class _UnicodeString(ctypes.Structure):
+    """Windows' UNICODE_STRING."""
+
     _fields_ = (("Length", wintypes.USHORT), ("MaximumLength", wintypes.USHORT), ("Buffer", wintypes.LPCWSTR))
 
 
 class _ObjectAttributes(ctypes.Structure):
+    """Windows' OBJECT_ATTRIBUTES."""
+
     _fields_ = (
         ("Length", wintypes.ULONG),
         ("RootDirectory", wintypes.HANDLE),
@@ -36,7 +40,7 @@ class _ObjectAttributes(ctypes.Structure):
 
 
 class JobObjects:
-    """Both methods raise OSError."""
+    """Reads and sets the CPUs of Windows containers' job objects. Both methods raise OSError."""
 
     def affinity(self, container_id: str) -> CpuSet:
         buffer = ctypes.create_string_buffer(GROUP_AFFINITY.size * _kernel32.GetMaximumProcessorGroupCount())

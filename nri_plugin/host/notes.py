@@ -1,13 +1,16 @@
-"""The host's values from before we changed them, kept under `run/` so that a boot clears them."""
+"""The values of the host's cgroups from before we changed them."""
 
-import os
+import re
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
-from nri_plugin.host.tree import HostError
+from nri_plugin.host._note_file import CgroupPath, NoteFile
+
+# An older release takes the whole file for damaged if `earlier` has any other name.
+_PLAIN_NAME = re.compile(r"(/\w[\w.-]*)+")
 
 
 class Purpose(StrEnum):
@@ -21,83 +24,38 @@ class Purpose(StrEnum):
     CREATED = "created"  # the cgroup itself is ours
 
 
-_Cgroup = Annotated[str, msgspec.Meta(pattern=r"^(/\w[\w.-]*)+$")]
-_Earlier = dict[Purpose, dict[_Cgroup, str]]
+_Earlier = dict[Purpose, dict[CgroupPath, str]]
 
 
-class _File(msgspec.Struct):
+class _File(msgspec.Struct, omit_defaults=True, rename="camel"):
+    """Version 1 of `earlier-values.json`."""
+
     version: Literal[1]
     earlier: _Earlier
+    oddly_named: _Earlier = {}
 
 
-class Notes:
+class Notes(NoteFile[_File]):
+    """What each cgroup's file held before we changed it, by why we did."""
+
     def __init__(self, host_root: Path) -> None:
-        self.path = host_root / "run/nri-topology/earlier-values.json"
-        self._earlier: _Earlier | None = None
-        self._lock: int | None = None
+        super().__init__(host_root, "earlier-values.json", _File(1, {}))
 
     def of(self, purpose: Purpose) -> dict[str, str]:
         """Each cgroup's earlier value."""
-        return self._load().get(purpose, {})
+        plain, odd = self.content.earlier.get(purpose, {}), self.content.oddly_named.get(purpose)
+        return plain | odd if odd else plain
 
     def add(self, purpose: Purpose, cgroup: str, value: str) -> None:
         """Once this returns, the note would survive our death."""
-        self._replace(purpose, self.of(purpose) | {cgroup: value})
+        self._replace(purpose, cgroup, {cgroup: value})
 
     def drop(self, purpose: Purpose, cgroup: str) -> None:
-        self._replace(purpose, {key: value for key, value in self.of(purpose).items() if key != cgroup})
+        self._replace(purpose, cgroup, {})
 
-    def rewrite_if_lost(self) -> None:
-        """Without the file, our next run would take our own values for the operator's."""
-        if (earlier := self._load()) and self._read() != earlier:
-            self._write(earlier)
-
-    def try_lock(self, *, exclusive: bool = False) -> bool:
-        """Daemons share the lock, and `reset` can have it to itself once they have gone."""
-        import fcntl
-
-        if self._lock is None:
-            self._lock = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
-    def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
-
-    def _load(self) -> _Earlier:
-        if self._earlier is None:
-            self._earlier = self._read()
-            if self._earlier:
-                self.try_lock()
-        return self._earlier
-
-    def _read(self) -> _Earlier:
-        try:
-            return msgspec.json.decode(self.path.read_bytes(), type=_File).earlier
-        except FileNotFoundError:
-            return {}
-        except msgspec.DecodeError as error:
-            raise HostError(
-                f"{self.path} is damaged or from another version ({error}): "
-                "run that version's `reset`, or delete the file"
-            ) from None
-
-    def _replace(self, purpose: Purpose, values: dict[str, str]) -> None:
-        earlier = {key: noted for key, noted in (self._load() | {purpose: values}).items() if noted}
-        self._write(earlier)
-        self._earlier = earlier
-
-    def _write(self, earlier: _Earlier) -> None:
-        if not earlier:
-            self.path.unlink(missing_ok=True)
-            return
-        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.try_lock()
-        draft = self.path.with_suffix(".new")
-        draft.write_bytes(msgspec.json.encode(_File(1, earlier)))
-        draft.replace(self.path)
+    def _replace(self, purpose: Purpose, cgroup: str, note: dict[str, str]) -> None:
+        field = "earlier" if _PLAIN_NAME.fullmatch(cgroup) else "oddly_named"
+        before: _Earlier = getattr(self.content, field)
+        values = {key: value for key, value in before.get(purpose, {}).items() if key != cgroup} | note
+        after = {key: noted for key, noted in (before | {purpose: values}).items() if noted}
+        self.save(msgspec.structs.replace(self.content, **{field: after}))

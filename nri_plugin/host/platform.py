@@ -1,17 +1,21 @@
 """The cgroup beside kubepods that platform containers run in."""
 
 from nri_plugin.engine.changes import PlatformPlan
+from nri_plugin.host._reports import Reports
 from nri_plugin.host.notes import Purpose
-from nri_plugin.host.settings import Settings
+from nri_plugin.host.settings import CgroupSettings
 from nri_plugin.host.tree import WEIGHT
-from nri_plugin.host.worker import Complaints, Worker
+from nri_plugin.host.worker import Failures, Worker
 
 
 class PlatformCgroup:
-    def __init__(self, settings: Settings) -> None:
+    """Creates the platform cgroup with its CPU weight, and removes one that is no longer wanted."""
+
+    def __init__(self, settings: CgroupSettings, reports: Reports | None = None) -> None:
+        self._reports = reports or Reports()
         self.worker = Worker(self._converge)
         self._settings = settings
-        self._complaints = Complaints()
+        self._failures = Failures()
         self._plan: PlatformPlan | None = None
         self._kubepods = ""
 
@@ -25,11 +29,12 @@ class PlatformCgroup:
 
     async def _converge(self) -> None:
         plan = self._plan
-        if plan:
-            with self._complaints.trying_to("set up the platform cgroup"):
+        with self._failures.trying_to("set up the platform cgroup"):
+            if plan:
                 weight = plan.weight or self._settings.tree.read(self._kubepods, WEIGHT)
                 await self._settings.create_with_weight(plan.cgroup, str(weight))
-        with self._complaints.trying_to("put back an earlier platform cgroup"):
+        with self._failures.trying_to("put back an earlier platform cgroup"):
             for purpose in (Purpose.WEIGHT, Purpose.CREATED):
                 for stale in self._settings.notes.of(purpose).keys() - {plan and plan.cgroup}:
                     await self._settings.put_back(purpose, stale)
+        self._reports.on_node("platform", [(task, cause) for task, _, cause in self._failures])

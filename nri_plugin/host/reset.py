@@ -5,9 +5,11 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from nri_plugin.host._quiet.parts import Parts
 from nri_plugin.host.notes import Notes, Purpose
-from nri_plugin.host.settings import Settings
+from nri_plugin.host.settings import CgroupSettings
 from nri_plugin.host.tree import HOST_FAULTS, HostError
+from nri_plugin.policy._quiet import KINDS
 
 
 class ResetFailed(Exception):
@@ -22,16 +24,21 @@ async def reset(host_root: Path, wait: float = 0) -> list[str]:
     """Says what it did, after waiting up to `wait` seconds for the daemon to exit. Raises ResetFailed."""
     done: list[str] = []
     failures: list[str] = []
-    with closing(Settings(host_root)) as settings:
+    with closing(CgroupSettings(host_root)) as settings, closing(Parts(host_root)) as quiet:
         try:
-            settings.notes.path.stat()
+            if not (_exists(settings.notes.path) or _exists(quiet.notes.path)):
+                return done
             if not await _daemon_has_gone(settings.notes, wait):
                 raise HostError("the daemon is still running and would set it all again: stop it first")
-            noted = [(purpose, cgroup) for purpose in Purpose for cgroup in settings.notes.of(purpose)]
-        except FileNotFoundError:
-            return done
         except HOST_FAULTS as error:
             raise ResetFailed(done, [str(error)]) from error
+        for outcome in quiet.keep(None, KINDS).values():
+            done += outcome.undone
+            failures += [cause for cause in outcome.stuck if cause not in failures]
+        try:
+            noted = [(purpose, cgroup) for purpose in Purpose for cgroup in settings.notes.of(purpose)]
+        except HOST_FAULTS as error:
+            raise ResetFailed(done, [*failures, str(error)]) from error
         for purpose, cgroup in noted:
             try:
                 if line := await settings.put_back(purpose, cgroup):
@@ -41,6 +48,15 @@ async def reset(host_root: Path, wait: float = 0) -> list[str]:
     if failures:
         raise ResetFailed(done, failures)
     return done
+
+
+def _exists(path: Path) -> bool:
+    """Unlike Path.exists, raises if it cannot tell."""
+    try:
+        path.stat()
+    except FileNotFoundError:
+        return False
+    return True
 
 
 async def _daemon_has_gone(notes: Notes, wait: float) -> bool:

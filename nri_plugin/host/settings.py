@@ -19,8 +19,11 @@ FILES = {
 }
 
 
-class Settings:
-    """Every method looks before it writes, so calling it again repairs drift and otherwise does nothing."""
+class CgroupSettings:
+    """Sets cgroups' values through the right driver, and notes each earlier one.
+
+    Every method looks before it writes, so calling it again repairs drift and otherwise does nothing.
+    """
 
     def __init__(self, host_root: Path) -> None:
         self.tree = CgroupTree(host_root)
@@ -29,7 +32,7 @@ class Settings:
         self._cgroupfs = Cgroupfs(self.tree)
         self._systemd = Systemd(self.tree, self.bus)
         # A call that timed out may yet land, so for these the file proves nothing.
-        self._in_doubt: set[tuple[Purpose, str]] = set()
+        self._unconfirmed: set[tuple[Purpose, str]] = set()
         self._last_set: dict[tuple[Purpose, str], str] = {}
 
     def close(self) -> None:
@@ -52,7 +55,7 @@ class Settings:
 
     async def lift_quota(self, cgroup: str) -> None:
         current = self.tree.read(cgroup, QUOTA)
-        if current.startswith("max") and (Purpose.QUOTA, cgroup) not in self._in_doubt:
+        if current.startswith("max") and (Purpose.QUOTA, cgroup) not in self._unconfirmed:
             return
         async with self._noted(Purpose.QUOTA, cgroup, current):
             if self._is_new_quota(cgroup, current):  # a quota is never ours, so the latest one is kubelet's
@@ -94,7 +97,7 @@ class Settings:
 
     async def _set(self, purpose: Purpose, cgroup: str, value: str) -> None:
         key = purpose, cgroup
-        sure = key not in self._in_doubt
+        sure = key not in self._unconfirmed
         if sure and self._last_set.get(key, value) != value:
             # Going from one value of ours to the next, as for each pinned container, needs no look.
             await self._write(purpose, cgroup, value)
@@ -124,14 +127,17 @@ class Settings:
 
     def _forget(self, purpose: Purpose, cgroup: str) -> None:
         self.notes.drop(purpose, cgroup)
-        self._in_doubt.discard((purpose, cgroup))
+        self._unconfirmed.discard((purpose, cgroup))
         self._last_set.pop((purpose, cgroup), None)
 
     async def _write(self, purpose: Purpose, cgroup: str, value: str) -> None:
-        self._in_doubt.add((purpose, cgroup))
+        self._unconfirmed.add((purpose, cgroup))
         await self._driver(cgroup).set(cgroup, FILES[purpose], value)
-        self._in_doubt.discard((purpose, cgroup))
+        self._unconfirmed.discard((purpose, cgroup))
 
     def _driver(self, cgroup: str) -> Cgroupfs | Systemd:
         # system.slice is systemd's whichever driver kubelet uses.
         return self._systemd if cgroup.endswith(".slice") else self._cgroupfs
+
+
+Settings = CgroupSettings

@@ -1,19 +1,15 @@
 """The cgroup v2 file system under the host's root."""
 
-import os
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from nri_plugin.host._files import read_file, write_file
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 CPUS = "cpuset.cpus"
 QUOTA = "cpu.max"
 WEIGHT = "cpu.weight"
-
-_MAX_FILE_BYTES = 1 << 16
-# Never wait on a file, nor follow one out of the root. Windows has neither the flags nor cgroups.
-_CAREFULLY = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
 
 
 class HostError(Exception):
@@ -29,7 +25,7 @@ HOST_FAULTS = (HostError, OSError, ValueError)
 
 
 class CgroupTree:
-    """A cgroup is named by its path from the tree's root, such as `/kubepods/burstable`."""
+    """Reads and writes cgroups' files. A cgroup is named by its path, such as `/kubepods/burstable`."""
 
     def __init__(self, host_root: Path) -> None:
         self.root = host_root / "sys/fs/cgroup"
@@ -41,31 +37,21 @@ class CgroupTree:
     def exists(self, cgroup: str) -> bool:
         return self.path(cgroup).is_dir()
 
-    # Reading and writing are in the start path of containers, where pathlib would triple their cost.
     def read(self, cgroup: str, file: str) -> str:
         """Empty if there is no such file."""
         try:
-            descriptor = os.open(f"{self.root}{cgroup}/{file}", os.O_RDONLY | _CAREFULLY)
+            return read_file(f"{self.root}{cgroup}/{file}")
         except FileNotFoundError:
             return ""
-        try:
-            return os.read(descriptor, _MAX_FILE_BYTES).decode().strip()
         except OSError as error:
             raise HostError(f"cannot read {cgroup}/{file}: {error.strerror}") from error
-        finally:
-            os.close(descriptor)
 
     def write(self, cgroup: str, file: str, value: str) -> None:
         try:
-            descriptor = os.open(f"{self.root}{cgroup}/{file}", os.O_WRONLY | os.O_CREAT | _CAREFULLY, 0o644)
+            write_file(f"{self.root}{cgroup}/{file}", value, create=True)
         except OSError as error:
-            raise TurnedDown(f"cannot write {cgroup}/{file}: {error.strerror}") from error
-        try:
-            os.ftruncate(descriptor, os.write(descriptor, f"{value}\n".encode()))
-        except OSError as error:
-            raise TurnedDown(f"the kernel refused {value!r} for {cgroup}/{file}: {error.strerror}") from error
-        finally:
-            os.close(descriptor)
+            what = "cannot write" if error.filename else f"the kernel refused {value!r} for"
+            raise TurnedDown(f"{what} {cgroup}/{file}: {error.strerror}") from error
 
     def is_deserted(self, cgroup: str) -> bool:
         """Whether the kernel says that no process runs in or below it."""
@@ -88,6 +74,11 @@ class CgroupTree:
     def require_mounted(self) -> None:
         if not self.exists("/"):
             raise HostError(f"there are no cgroups at {self.root}")
+
+    def require_kubelets(self, kubepods: str) -> None:
+        """The kernel's tree without kubepods is the wrong tree, such as that of our own container."""
+        if not self.exists("/") or ((self.root / "cgroup.procs").exists() and not self.exists(kubepods)):
+            raise HostError(f"kubelet's cgroups are not under {self.root}")
 
     def require_v2(self) -> None:
         if self._is_v1:

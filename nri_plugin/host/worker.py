@@ -44,11 +44,15 @@ class Worker:
             await self._step()
 
 
-class Complaints:
-    """Logs a failure when it starts, rather than at every retry."""
+class Failures:
+    """The tasks whose last try failed, and why. Each is logged when it starts, rather than at every retry."""
 
     def __init__(self) -> None:
         self._standing: dict[tuple[str, str], str] = {}
+
+    def __iter__(self) -> Iterator[tuple[str, str, str]]:
+        """Each task, its cgroup if it has one, and the cause."""
+        return ((task, cgroup, cause) for (task, cgroup), cause in self._standing.items())
 
     def about(self, task: str) -> str:
         """Why its last try failed, if it did."""
@@ -65,3 +69,6 @@ class Complaints:
             self._standing[task, cgroup] = str(error)
         else:
             self._standing.pop((task, cgroup), None)
+
+
+Complaints = Failures

@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from nri_plugin.engine.changes import HostPlan
+from nri_plugin.engine.changes import HostPlan, Topic
 from nri_plugin.host import cgroups
+from nri_plugin.policy.workload import Container, Pod, QoS
 from nri_plugin.topology.cpuset import CpuSet
 
 if sys.platform == "linux":
@@ -18,6 +19,33 @@ if sys.platform == "linux":
 
 BUS_CONFIG = """<busconfig><listen>unix:path={socket}</listen><auth>EXTERNAL</auth><policy context="default">
 <allow own="*"/><allow send_destination="*"/><allow receive_sender="*"/></policy></busconfig>"""
+
+
+class StandInEngine:
+    """Keeps what the host tells the engine."""
+
+    def __init__(self):
+        self.notes = {}
+        self.withheld = CpuSet()
+        self.running = {}  # each container's pod cgroup
+
+    def note(self, container_id, source, reason):
+        self.notes[container_id, source] = reason
+
+    def withhold(self, cpus):
+        self.withheld = cpus
+
+    def containers(self):
+        return [
+            (
+                Pod(cgroup, "uid", "default", "pod", QoS.GUARANTEED, cgroup_parent=cgroup),
+                Container(id_, cgroup, id_),
+            )
+            for id_, cgroup in self.running.items()
+        ]
+
+    def warning(self, container_id):
+        return "; ".join(each.text for (id_, _), each in self.notes.items() if each and id_ == container_id)
 
 
 class Node:
@@ -31,7 +59,8 @@ class Node:
         self._running = self._bus_daemon = None
 
     async def start(self):
-        self.host = cgroups.CgroupHost(self.files.root, self.notices.append)
+        engine = self.engine = StandInEngine()
+        self.host = cgroups.CgroupHost(self.files.root, self.notices.append, lambda job: job(engine))
         self._running = asyncio.create_task(self.host.run(self.told.append))
         await asyncio.sleep(0)
 
@@ -71,6 +100,12 @@ class Node:
             key: CpuSet.parse(value) if isinstance(value, str) else value for key, value in parts.items()
         }
         return await self.host.enforce(HostPlan(self.files.hierarchy, **parts), timeout)
+
+    @property
+    def warning(self):
+        """The node's standing Warning about the host's settings."""
+        last = [notice for notice in self.notices if notice.topic is Topic.HOST][-1:]
+        return "".join(notice.text for notice in last if not notice.ok)
 
     async def until(self, condition):
         async with asyncio.timeout(20):

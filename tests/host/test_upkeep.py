@@ -1,9 +1,12 @@
 import asyncio
+import json
+import re
 import shutil
 
 import pytest
 
 from nri_plugin.host import cgroups
+from nri_plugin.host.reset import reset
 
 systemd_only = pytest.mark.parametrize("node", ["systemd"], indirect=True)
 
@@ -128,9 +131,76 @@ async def test_no_reply_waits_for_upkeep_and_a_failure_is_logged_once(node, capl
 
 
 @pytest.mark.parametrize("node", ["cgroupfs"], indirect=True)
-async def test_what_cgroup_v1_leaves_undone_is_logged(node, caplog):
+async def test_what_cgroup_v1_leaves_undone_is_a_warning_on_the_node(node, caplog):
     node.files.path("/cgroup.controllers").unlink()
     node.files.path("/cpuset").mkdir()
     await node.enforce(unthrottled_pods={"/kubepods/poda"}, services="0-3")
     await node.until(lambda: caplog.text.count("cgroup v1") == 3)
-    assert "quota" in caplog.text and "host services" in caplog.text
+    await node.until(lambda: "quota" in node.warning and "host services" in node.warning)
+    assert node.warning.count("cgroup v1") == 2
+    await node.enforce()
+    await node.until(lambda: not node.warning)
+
+
+@systemd_only
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("error", "Access denied"), ("kernel_refuses", "cpu.max still shows one")]
+)
+async def test_a_quota_that_stays_is_a_warning_on_its_pod(node, fault, cause):
+    pod, other = node.files.add_pod("a"), node.files.add_pod("b")
+    node.engine.running = {"first": pod, "neighbour": other}
+    setattr(node.systemd, fault, cause)
+    await node.enforce(unthrottled_pods={pod})
+    await node.until(lambda: cause in node.engine.warning("first"))
+    node.engine.running["second"] = pod
+    await node.until(lambda: "may be throttled" in node.engine.warning("second"))
+    assert not node.engine.warning("neighbour") and not node.warning
+
+    setattr(node.systemd, fault, None)
+    await node.until(lambda: not any(node.engine.notes.values()))
+    assert node.files.read(f"{pod}/cpu.max") == "max 100000"
+
+
+@systemd_only
+async def test_a_quota_that_cannot_be_put_back_is_a_warning_on_the_node(node):
+    pod = node.files.add_pod("a")
+    await node.enforce(unthrottled_pods={pod})
+    await lifted(node, pod)
+    node.systemd.error = "Access denied"
+    await node.enforce()
+    await node.until(lambda: "quota" in node.warning and "Access denied" in node.warning)
+
+
+async def test_cgroups_that_cannot_be_seen_are_a_warning_on_the_node(node):
+    pod = node.files.add_pod("a")
+    shutil.rmtree(node.files.path(""))
+    await node.enforce(unthrottled_pods={pod})
+    await node.until(lambda: "kubelet's cgroups are not under" in node.warning)
+
+
+@systemd_only
+async def test_a_new_pods_quota_goes_ahead_of_a_repair_pass(node):
+    old, new = {node.files.add_pod(uid) for uid in "abcdef"}, node.files.add_pod("new")
+    node.systemd.awake.clear()
+    await node.enforce(unthrottled_pods=old)
+    await node.until(node.files.notes.exists)
+    await node.enforce(unthrottled_pods=old | {new})
+    node.systemd.awake.set()
+    await lifted(node, new)
+    assert node.systemd.calls[1] == ("SetUnitProperties", "kubepods-podnew.slice")
+
+
+@pytest.mark.parametrize("node", ["cgroupfs"], indirect=True)
+@pytest.mark.parametrize("root", ["/k8s.io.slice", r"/a\x2db", "/tenant@1:a+b c", "/.hidden"])
+async def test_any_cgroup_name_can_be_noted_and_put_back(node, root):
+    pod, plain = f"{root}/kubepods/poda", node.files.add_pod("b")
+    node.files.write(f"{pod}/cpu.max", "200000 100000")
+    await node.enforce(unthrottled_pods={pod, plain})
+    await lifted(node, pod)
+    await lifted(node, plain)
+    await node.stop()
+    # All that older releases read, and the only names that they take.
+    earlier = json.loads(node.files.notes.read_text())["earlier"]["quota"]
+    assert plain in earlier and all(re.fullmatch(r"(/\w[\w.-]*)+", name) for name in earlier)
+    await reset(node.files.root)
+    assert node.files.read(f"{pod}/cpu.max") == "200000 100000" and not node.files.notes.exists()

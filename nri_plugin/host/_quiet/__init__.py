@@ -1,0 +1,1 @@
+"""Quiet CPUs: keeps interrupts, load balancing and deep sleep off the CPUs of containers that ask."""
