@@ -7,20 +7,24 @@ import os
 import signal
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 from nri_plugin import __version__
+from nri_plugin.engine._kernel import Kernel
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.ports import Abilities, Host, Listener, Probes
 from nri_plugin.host._places import Places
+from nri_plugin.kube._pod_watch import PodWatch
 from nri_plugin.kube.cluster import Cluster
 from nri_plugin.kube.devices import Devices
 from nri_plugin.report.admin import serve_admin
 from nri_plugin.report.log import DecisionLog
 from nri_plugin.report.metrics import Metrics
+from nri_plugin.runtime._audit import Audit
+from nri_plugin.runtime._update_socket import UpdateSocket
 from nri_plugin.runtime.placer import Placer
 from nri_plugin.topology.machine import Machine
 from nri_plugin.topology.sysfs import free_hugepages
@@ -44,6 +48,7 @@ class Options:
     admin_socket: Path
     listen: str | None
     machine: Machine | None = None  # instead of the host's
+    update_socket: Path | None = None  # instead of the runtime's usual CRI socket
 
 
 def run(options: Options) -> None:
@@ -70,7 +75,8 @@ async def serve(options: Options) -> None:
     machine = sources.machine()
     has_cgroups = sys.platform != "win32"
 
-    cluster, devices = Cluster(os.environ.get("NODE_NAME")), Devices(root)
+    cluster = Cluster(os.environ.get("NODE_NAME"))
+    pods, devices = cluster.pods, Devices(root)
     places = Places(root, lambda: engine.permissions.host)
     engine: Engine = Engine(
         machine,
@@ -78,7 +84,12 @@ async def serve(options: Options) -> None:
         sources.kubelet(),
         abilities=Abilities(intercept=not options.cri, cgroups=has_cgroups),
         probes=Probes(
-            partial(free_hugepages, root), cluster.namespace_labels, devices.nodes, last_places=places.take
+            partial(free_hugepages, root),
+            cluster.namespace_labels,
+            devices.nodes,
+            manifest=pods.manifest,
+            manifests=pods.manifests,
+            last_places=places.take,
         ),
     )
     listeners: list[Listener] = [places, DecisionLog(), cluster]
@@ -87,18 +98,26 @@ async def serve(options: Options) -> None:
         listeners.append(metrics := Metrics(engine, lambda: cluster.dropped_events))
         jobs.append(partial(metrics.serve, options.listen))
 
-    host = Host()
+    host, kernel, turn = Host(), Kernel(), AsyncExitStack()
     if has_cgroups:
+        from nri_plugin.host._kernel import CgroupKernel
         from nri_plugin.host.cgroups import CgroupHost
 
-        host = CgroupHost(root, lambda notice: placer.notice(notice))
-    placer = Placer(engine, host, devices, listeners)
+        host = CgroupHost(root, lambda notice: placer.notice(notice), lambda job: placer.tell(job))
+        kernel = CgroupKernel(root)
+    placer = Placer(engine, host, devices, listeners, kernel)
     watch = Watch(sources, placer)
+    pods.subscribe(lambda uid: placer.tell(lambda engine: engine.pod_changed(uid)), placer.notice)
     jobs += [
         partial(host.run, placer.fence_changed),
-        partial(cluster.run, engine, watch.judge_again),
+        partial(cluster.run, engine, watch.judge_again, [pods.run]),
         watch.run,
     ]
+    if has_cgroups:
+        from nri_plugin.host._lock import sole_daemon
+
+        await turn.enter_async_context(sole_daemon(root, placer.notice))
+        jobs.append(Audit(placer).run)
 
     log.info(
         "nri-topology %s on CPUs %s; reserved: %s",
@@ -109,22 +128,27 @@ async def serve(options: Options) -> None:
     watch.announce()
     tasks = [asyncio.create_task(_keep_running(job, placer)) for job in jobs]
     try:
-        await _serve_runtime(options, placer, watch)
+        await _serve_runtime(options, placer, watch, pods)
     finally:
         for task in tasks:
             task.cancel()
         await asyncio.gather(placer.close(), *tasks, return_exceptions=True)
+        await turn.aclose()
 
 
-async def _serve_runtime(options: Options, placer: Placer, watch: Watch) -> None:
+async def _serve_runtime(options: Options, placer: Placer, watch: Watch, pods: PodWatch) -> None:
     if not options.cri:
+        from nri_plugin.runtime.nri._stops import Stops
         from nri_plugin.runtime.nri.plugin import serve_nri
 
-        await serve_nri(placer, options.socket, watch.config_from_runtime)
+        sockets = UpdateSocket(options.host_root, options.update_socket)
+        stops = Stops(placer, pods.deleting, pods.wait)
+        await serve_nri(placer, options.socket, watch.config_from_runtime, sockets, stops)
         return
 
     from nri_plugin.runtime.cri.serve import serve_cri
 
+    await pods.wait()
     jobs = None
     if sys.platform == "win32":
         from nri_plugin.host.job_objects import JobObjects

@@ -31,6 +31,8 @@ _NODE_DUTY = 0.005  # reading a big machine takes long, so it is read less often
 
 @dataclass(frozen=True)
 class Sources:
+    """Where the config, the machine and kubelet's settings are read from."""
+
     config_file: Path | None
     host_root: Path
     fixed_machine: Machine | None = None
@@ -49,7 +51,10 @@ class Sources:
         return self.fixed_machine or detect_machine(self.host_root)
 
     def kubelet(self) -> Kubelet:
-        return next(self._kubelet_readings).for_placement()
+        return self.kubelet_facts().for_placement()
+
+    def kubelet_facts(self) -> KubeletFacts:
+        return next(self._kubelet_readings)
 
     @cached_property
     def _kubelet_readings(self) -> Iterator[KubeletFacts]:
@@ -63,9 +68,11 @@ class Sources:
 
 
 class Watch:
+    """Polls the sources, and hands what has changed to the placer."""
+
     def __init__(self, sources: Sources, placer: Placer) -> None:
         self._sources, self._placer, self._engine = sources, placer, placer.engine
-        self._rejected = self._unreadable = False
+        self._rejected = self._unreadable = self._kubelet_in_doubt = False
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -91,6 +98,8 @@ class Watch:
             ok, text = bool(engine.pools.allocatable), "; ".join(engine.pools.warnings)
         else:
             ok, text = True, f"CPUs {engine.pools.allocatable} can be made exclusive"
+        if engine.kubelet.cpus:
+            text += f"; the cgroup kubepods has only CPUs {engine.pools.for_pods}"
         prefix = "dry run, so nothing is changed: " if engine.config.dry_run else ""
         self._placer.notice(Notice(Topic.PLACEMENT, ok, prefix + text))
 
@@ -136,6 +145,7 @@ class Watch:
             self.announce()
 
     async def _follow_node(self) -> None:
+        self._report_on_kubelet(await asyncio.to_thread(self._sources.kubelet_facts))
         online, due = self._sources.online_cpus(), time.monotonic() + _NODE_SECONDS
         while True:
             await asyncio.sleep(POLL_SECONDS)
@@ -149,8 +159,8 @@ class Watch:
     async def _read_node(self) -> None:
         engine = self._engine
         try:
-            machine, kubelet = await asyncio.to_thread(
-                lambda: (self._sources.machine(), self._sources.kubelet())
+            machine, facts = await asyncio.to_thread(
+                lambda: (self._sources.machine(), self._sources.kubelet_facts())
             )
         except BadTopology as error:
             self._unreadable = True
@@ -158,13 +168,25 @@ class Watch:
                 Notice(Topic.TOPOLOGY, False, f"the last reading of the machine stays: {error}")
             )
             return
-        before = engine.machine
+        before, kubelet = engine.machine, facts.for_placement()
+        self._report_on_kubelet(facts)
         if (machine, kubelet) != (before, engine.kubelet):
             self._placer.reconfigure(machine=machine, kubelet=kubelet)
             self.announce()
         if machine != before or self._unreadable:
             self._unreadable = False
             self._placer.notice(Notice(Topic.TOPOLOGY, True, _summary(machine)))
+
+    def _report_on_kubelet(self, facts: KubeletFacts) -> None:
+        config, doubts = self._engine.config, list(facts.problems)
+        follows_kubelet = config.reserved_cpus is None and config.reserved_cores is None
+        if facts.evident and follows_kubelet and not (facts.config_seen or facts.reserved_cpus or doubts):
+            doubts.append("kubelet's config cannot be seen; mount it, or set reservedCPUs")
+        if doubts or self._kubelet_in_doubt:
+            text = f"CPUs that the node has set aside may be handed out: {'; '.join(doubts)}"
+            text = text if doubts else "kubelet's settings can be read again"
+            self._placer.notice(Notice(Topic.KUBELET, not doubts, text))
+        self._kubelet_in_doubt = bool(doubts)
 
 
 def _summary(machine: Machine) -> str:

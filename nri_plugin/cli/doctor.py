@@ -13,6 +13,7 @@ from nri_plugin.cli.options import (
     NriSocket,
     Output,
     OutputFormat,
+    _UpdateSocket,
     default_nri_socket,
 )
 from nri_plugin.report.terminal import console, print_json, wrap
@@ -26,11 +27,13 @@ def doctor(
     cri: CriEndpoint = None,
     host_root: HostRoot = ROOT,
     output: OutputFormat = Output.TEXT,
+    update_socket: _UpdateSocket = None,
 ) -> None:
     """Check the node and the config. Each finding names its fix; a fault makes the exit status 1."""
     from nri_plugin.cli.checks.node import examine
 
-    findings = asyncio.run(examine(config, socket or default_nri_socket(host_root), cri, host_root))
+    socket = socket or default_nri_socket(host_root)
+    findings = asyncio.run(examine(config, socket, cri, host_root, update_socket))
     if output is Output.JSON:
         print_json({"findings": findings})
     else:

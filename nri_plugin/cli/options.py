@@ -19,6 +19,8 @@ NRI_SOCKET = Path("/var/run/nri/nri.sock")
 
 
 class Output(StrEnum):
+    """How a command prints its answer."""
+
     TEXT = "text"
     JSON = "json"
 
@@ -62,6 +64,17 @@ CriEndpoint = Annotated[
     str | None,
     typer.Option(
         "--cri", metavar="ENDPOINT", envvar="NRI_TOPOLOGY_CRI", help="Use this CRI endpoint instead of NRI."
+    ),
+]
+_UpdateSocket = Annotated[
+    Path | None,
+    typer.Option(
+        "--update-socket",
+        metavar="PATH",
+        envvar="NRI_TOPOLOGY_UPDATE_SOCKET",
+        readable=False,
+        show_default="containerd's, k3s's or CRI-O's, under the host root",
+        help="The CRI socket that delivers changes which have no NRI reply to ride on.",
     ),
 ]
 AdminSocket = Annotated[

@@ -56,7 +56,7 @@ def plan(
     kubelet = Kubelet()
     if machine is None:
         installed = read_kubelet(host_root)
-        kubelet = Kubelet(installed.reserved_cpus, installed.static_cpu_policy)
+        kubelet = installed.for_placement()
 
     node = rehearse(manifests, found, settings, kubelet, devices)
     node = replace(node, warnings=(*node.warnings, *_caveats(manifests, devices)))

@@ -16,6 +16,7 @@ from nri_plugin.cli.options import (
     CriEndpoint,
     HostRoot,
     NriSocket,
+    _UpdateSocket,
     default_nri_socket,
     load_config,
 )
@@ -53,6 +54,7 @@ def run(
     ] = DEFAULT_LISTEN,
     log_format: Annotated[LogFormat, typer.Option(case_sensitive=False)] = LogFormat.TEXT,
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
+    update_socket: _UpdateSocket = None,
 ) -> None:
     """Place this node's containers, until stopped."""
     from nri_plugin.daemon import Options
@@ -74,6 +76,7 @@ def run(
             admin_socket=admin_socket or default_admin_socket(host_root),
             listen=address,
             machine=None,
+            update_socket=update_socket,
         )
     )
 

@@ -1,20 +1,21 @@
 """kubelet's settings, as far as its files and command line can be seen under the host's root."""
 
-import os
-import posixpath
 import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from nri_plugin.policy.documents import load_document
+from nri_plugin.kube._kubelet_files import MAX_FILE_BYTES as MAX_FILE_BYTES
+from nri_plugin.kube._kubelet_files import NodeFiles
+from nri_plugin.kube._kubelet_files import under as under
+from nri_plugin.kube._kubepods import crio_cpus, kubepods_cpus
+from nri_plugin.kube._rancher import is_rancher, kubelet_args
 from nri_plugin.policy.pools import Kubelet
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 DEFAULT_ROOT_DIR = "/var/lib/kubelet"
-MAX_FILE_BYTES = 1 << 20
 
 # Where distributions keep these. They are tried only if kubelet's flags do not say.
 CONFIG_FILES = (
@@ -63,9 +64,13 @@ class KubeletFacts:
     problems: tuple[str, ...] = ()  # what is there but could not be used
     topology_policy: str = ""  # empty if it is not to be seen
     cpus: CpuSet | None = None  # all that `kubepods` has; None if it has every CPU, or is not to be seen
+    runtime_cpus: CpuSet = EMPTY  # where CRI-O puts containers of its own accord
+    evident: bool = False  # there is some sign of a kubelet
 
     def for_placement(self) -> Kubelet:
-        return Kubelet(self.reserved_cpus, self.static_cpu_policy, self.cpus, self.topology_policy)
+        return Kubelet(
+            self.reserved_cpus, self.static_cpu_policy, self.cpus, self.topology_policy, self.runtime_cpus
+        )
 
 
 def read_kubelet(host_root: Path) -> KubeletFacts:
@@ -76,11 +81,15 @@ def read_kubelet(host_root: Path) -> KubeletFacts:
 def follow_kubelet(host_root: Path) -> Iterator[KubeletFacts]:
     """A fresh reading each time. While kubelet restarts, its last command line still holds."""
     pid = command_line = ""
+    reserved = EMPTY
     while True:
         if not (pid and _is_kubelet(host_root, pid)):  # a search reads a file for each process on the node
             pid = _find_kubelet(host_root)
         command_line = (pid and _process_file(host_root, pid, "cmdline").replace("\0", " ")) or command_line
-        yield _read_facts(host_root, command_line)
+        facts = _read_facts(host_root, command_line)
+        # kubelet reads its config only as it starts, so a file that breaks later changes nothing.
+        reserved = facts.reserved_cpus or (reserved if facts.problems else EMPTY)
+        yield replace(facts, reserved_cpus=reserved)
 
 
 def _find_kubelet(host_root: Path) -> str:
@@ -104,10 +113,14 @@ def _process_file(host_root: Path, pid: str, name: str) -> str:
 
 def _read_facts(host_root: Path, command_line: str) -> KubeletFacts:
     """As in kubelet, drop-ins beat the config file, and flags beat both."""
-    reader = _Reader(host_root)
-    flags = reader.flags(command_line)
-    settings = reader.config(flags)
-    config_seen = bool(settings)
+    reader = NodeFiles(host_root)
+    flags = _flags(reader, command_line)
+    args = None if command_line else kubelet_args(reader)
+    flags |= _parse_flags(" ".join(f"--{arg}" for arg in args or ()))
+    settings = _config(reader, flags)
+    # k3s writes a config for kubelet, but its flags come from elsewhere.
+    hidden_flags = not command_line and args is None and is_rancher(reader)
+    config_seen = (bool(settings) or args is not None) and not hidden_flags
     settings |= _settings_of_flags(flags)
     root_dir = flags.get("root-dir") or DEFAULT_ROOT_DIR
 
@@ -117,6 +130,13 @@ def _read_facts(host_root: Path, command_line: str) -> KubeletFacts:
         except (ValueError, ArithmeticError):
             reader.problems.append(f"kubelet's {key} cannot be understood")
             return parse("")
+
+    def cpus(what: str, read: Callable[[Path], T]) -> T | None:
+        try:
+            return read(host_root)
+        except (OSError, ValueError, AttributeError) as error:
+            reader.problems.append(f"{what} cannot be read: {error}")
+            return None
 
     def is_static(manager: str) -> bool:
         # kubelet will not start while the two disagree, so either one is enough.
@@ -130,17 +150,15 @@ def _read_facts(host_root: Path, command_line: str) -> KubeletFacts:
         static_memory_policy=is_static("memory"),
         topology_policy=value("topologyManagerPolicy", str.lower) or ("none" if config_seen else ""),
         cgroup_driver=value("cgroupDriver", str.lower),
+        cpus=cpus("the cpuset of kubepods", kubepods_cpus),
+        runtime_cpus=cpus("CRI-O's config", crio_cpus) or EMPTY,
+        evident=bool(command_line or reader.sources) or hidden_flags,
         root_dir=root_dir,
         config_seen=config_seen,
         state_seen=f"{root_dir}/cpu_manager_state" in reader.sources,
         sources=tuple(reader.sources),
         problems=tuple(reader.problems),
     )
-
-
-def under(host_root: Path, path: str) -> Path:
-    """Where a path of the node is seen."""
-    return host_root / posixpath.normpath(f"/{path}").lstrip("/")
 
 
 def _millicpu(quantity: str) -> int:
@@ -158,58 +176,19 @@ def _settings_of_flags(flags: dict[str, str]) -> dict[str, str]:
     return settings
 
 
-def _flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """With keys such as `kubeReserved.cpu`, a drop-in merges in by a plain update."""
-    for key, value in mapping.items():
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
-        elif not isinstance(value, list):
-            yield prefix + key, value or ""
+def _flags(files: NodeFiles, command_line: str) -> dict[str, str]:
+    """Those of the running kubelet, or else those that its unit is likely to give it."""
+    if command_line:
+        files.sources.append("kubelet's command line")
+        return _parse_flags(command_line)
+    text = b"\n".join(map(files.read, _FLAG_FILES)).decode(errors="replace")
+    return _parse_flags(re.sub(r"#.*", "", text))
 
 
-class _Reader:
-    def __init__(self, host_root: Path) -> None:
-        self._root = Path(os.path.realpath(host_root))
-        self.sources: list[str] = []
-        self.problems: list[str] = []
-
-    def flags(self, command_line: str) -> dict[str, str]:
-        """Those of the running kubelet, or else those that its unit is likely to give it."""
-        if command_line:
-            self.sources.append("kubelet's command line")
-            return _parse_flags(command_line)
-        text = b"\n".join(map(self._read, _FLAG_FILES)).decode(errors="replace")
-        return _parse_flags(re.sub(r"#.*", "", text))
-
-    def config(self, flags: dict[str, str]) -> dict[str, str]:
-        files = [flags["config"]] if flags.get("config") else CONFIG_FILES
-        settings = next(filter(None, map(self.settings, files)), {})
-        for directory in [flags["config-dir"]] if flags.get("config-dir") else _DROP_IN_DIRS:
-            with suppress(OSError):
-                for drop_in in sorted(under(self._root, directory).rglob("*.conf")):
-                    settings |= self.settings(f"/{drop_in.relative_to(self._root).as_posix()}")
-        return settings
-
-    def settings(self, path: str) -> dict[str, str]:
-        try:
-            document = load_document(self._read(path), MAX_FILE_BYTES, lenient=True)
-        except ValueError as error:
-            self.problems.append(f"{path} cannot be used: {error}")
-            return {}
-        if not isinstance(document, dict | None):
-            self.problems.append(f"{path} cannot be used: it is not a mapping of keys to values")
-            return {}
-        return dict(_flatten(document or {}))
-
-    def _read(self, path: str) -> bytes:
-        file = Path(os.path.realpath(under(self._root, path)))
-        try:
-            if not file.is_relative_to(self._root):
-                self.problems.append(f"{path} is a link that leads out of the host's root")
-            elif file.is_file():
-                with file.open("rb") as stream:
-                    self.sources.append(path)
-                    return stream.read(MAX_FILE_BYTES + 1)
-        except OSError as error:
-            self.problems.append(f"{path} cannot be read: {error.strerror}")
-        return b""
+def _config(files: NodeFiles, flags: dict[str, str]) -> dict[str, str]:
+    paths = [flags["config"]] if flags.get("config") else CONFIG_FILES
+    settings = next(filter(None, map(files.settings, paths)), {})
+    for directory in [flags["config-dir"]] if flags.get("config-dir") else _DROP_IN_DIRS:
+        for drop_in in files.matching(directory, "**/*.conf"):
+            settings |= files.settings(drop_in)
+    return settings

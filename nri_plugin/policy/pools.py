@@ -16,21 +16,29 @@ class Kubelet:
     static_cpu_policy: bool = False
     cpus: CpuSet | None = None  # all that `kubepods` has; None if it has every CPU, or is not to be seen
     topology_policy: str = ""  # its topology manager's, in lower case; empty if it is not to be seen
+    runtime_cpus: CpuSet = EMPTY  # where CRI-O puts containers of its own accord
 
 
 PLAIN_KUBELET = Kubelet()
 
 
 class Pools:
+    """The machine's CPUs, split by what they may be used for."""
+
     def __init__(self, machine: Machine, config: Config, kubelet: Kubelet = PLAIN_KUBELET) -> None:
-        usable = (machine.online - machine.isolated) or machine.online
-        asked = _asked_to_reserve(machine, usable, config, kubelet)
+        self.for_pods = (machine.online & (kubelet.cpus or machine.online)) or machine.online
+        """All that `kubepods` has. The kernel ignores a cpuset outside it."""
+        scheduled = (machine.online - machine.isolated) or machine.online
+        usable = (self.for_pods & scheduled) or self.for_pods
+        asked = _asked_to_reserve(machine, scheduled, config, kubelet) | kubelet.runtime_cpus
 
         self.reserved = asked & usable
         """For the system and platform pods; never exclusive."""
+        self.outside = (asked & scheduled) - usable
+        """Reserved too, but out of every pod's reach."""
         self.allocatable = usable - self.reserved
         """Can become exclusive."""
-        self.isolated = machine.online - usable - asked
+        self.isolated = self.for_pods - usable - asked
         """Only for containers that ask for them."""
         self.shareable = (self.allocatable if config.strict_reservation else usable) or usable
         """The shared pool of an empty node."""
@@ -38,7 +46,7 @@ class Pools:
         warnings = []
         if missing := asked - machine.online:
             warnings.append(f"reserved CPUs {missing} are not online on this machine")
-        if isolated := asked & machine.online - usable:
+        if isolated := asked & machine.online - scheduled:
             warnings.append(f"reserved CPUs {isolated} are isolated by the kernel, so no pod runs on them")
         if not self.allocatable:
             warnings.append("every CPU is reserved, so all containers run shared; reserve fewer")

@@ -9,6 +9,8 @@ _LINGER_SECONDS = 2.0  # for the runtime to apply the cpusets that replace the f
 
 
 class Fencing:
+    """Moves the fence before a reply, and takes it down only once cpusets have replaced it."""
+
     def __init__(self, engine: Engine, host: Host) -> None:
         self._engine, self._host = engine, host
         self._needed_until = 0.0  # set while a fence that is no longer wanted still stands

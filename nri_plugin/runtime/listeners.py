@@ -11,9 +11,14 @@ log = logging.getLogger(__name__)
 
 
 class Listeners(Listener):
+    """Several listeners as one."""
+
     def __init__(self, listeners: Iterable[Listener]) -> None:
         self._listeners = list(listeners)
         self._notices: dict[Topic, Notice] = {}
+
+    def is_ok(self, topic: Topic) -> bool:
+        return topic in self._notices and self._notices[topic].ok
 
     def decided(self, decision: Decision) -> None:
         self._each(lambda listener: listener.decided(decision))
@@ -31,6 +36,9 @@ class Listeners(Listener):
 
     def updated(self, containers: int) -> None:
         self._each(lambda listener: listener.updated(containers))
+
+    def drifted(self, mended: bool) -> None:
+        self._each(lambda listener: listener.drifted(mended))
 
     def failed(self, where: str) -> None:
         self._each(lambda listener: listener.failed(where))

@@ -7,15 +7,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from nri_plugin.engine._kernel import Kernel
 from nri_plugin.engine.adoption import OutOfTime
 from nri_plugin.engine.cgroups import parse_pod_cgroup
-from nri_plugin.engine.changes import Change, Notice
+from nri_plugin.engine.changes import Change, Notice, Topic
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.ports import DeviceLookup, Host, Listener
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.pools import Kubelet
-from nri_plugin.policy.reasons import Refused
+from nri_plugin.policy.reasons import Code, Reason, Refused
 from nri_plugin.policy.workload import Container, Pod, QoS
+from nri_plugin.runtime._deliveries import Deliveries, only_widens
 from nri_plugin.runtime.fencing import Fencing
 from nri_plugin.runtime.listeners import Listeners
 from nri_plugin.topology.machine import Machine
@@ -32,19 +34,26 @@ _WIDENING_PATIENCE = 30  # times the usual: CPUs that are only to be given back 
 
 
 class Reply(NamedTuple):
+    """The changes that answer one request: for its own container, and for others."""
+
     own: Change | None
     others: list[Change]
 
 
 class Placer:
+    """Runs the engine for a runtime edge: within its deadlines, and with all else put off until after."""
+
     def __init__(
         self,
         engine: Engine,
         host: Host | None = None,
         devices: DeviceLookup | None = None,
         listeners: Iterable[Listener] = (),
+        kernel: Kernel | None = None,
     ) -> None:
         self.engine = engine
+        self.kernel = kernel or Kernel()
+        self.deliveries = Deliveries(self._note_trouble)
         self.listener = Listeners(listeners)
         self.timeout = 2.0
         """The runtime's limit for a reply, in seconds."""
@@ -57,7 +66,8 @@ class Placer:
         self._host = host or Host()
         self._devices = devices or DeviceLookup()
         self._chores: asyncio.Task[None] | None = None
-        self._stirred = False
+        self._chores_due = False
+        self._updates_degraded = False
         self._fencing = Fencing(engine, self._host)
         self._waiting = asyncio.Event()  # set while updates wait for a reply
         self._waiting_since = 0.0
@@ -97,7 +107,7 @@ class Placer:
     async def resize(self, container: Container) -> Reply:
         """Raises Refused."""
         with self._guard("resize"):
-            self.engine.resize(container)
+            self.engine.resize(container, _after(self._budget))
             await self._move_fence()
             return self._reply(Change(container.id))
         return Reply(None, [])
@@ -107,8 +117,18 @@ class Placer:
             self._host.recheck(cgroup.path)
 
     def doubt(self, container_id: str) -> None:
+        """Have its settings sent again."""
         with self._guard("doubt"):
-            self.engine.doubt(container_id)
+            self.engine.resend(container_id)
+
+    def found(self, pod: Pod, container: Container) -> None:
+        """It runs with these settings, and we had no say in them."""
+        with self._guard("found"):
+            self.engine.found(pod, container)
+
+    def note(self, container_id: str, source: str, reason: Reason | None) -> None:
+        with self._guard("note"):
+            self.engine.note(container_id, source, reason)
 
     async def stop(self, container_id: str) -> list[Change]:
         await self.remove(container_id)
@@ -116,6 +136,7 @@ class Placer:
 
     async def remove(self, container_id: str) -> None:
         with self._guard("stop"):
+            self.deliveries.forget(container_id)
             self.engine.stop(container_id)
             await self._move_fence()
 
@@ -126,14 +147,13 @@ class Placer:
                 await self._devices.refresh(self.timeout * _DEVICES_SHARE)
             out_of_time = _after(self._budget - self.reading_took)
             # Were these decided again, a node too large to be adopted within one reply never would be.
-            due = self._still_due(containers)
+            due, unsent = self._still_due(containers)
             containers = [due[each.id].applied_to(each) if each.id in due else each for each in containers]
             if self.reading_took > self._budget and self.can_reconnect:
-                unsent = {change.container_id for change in self.engine.take_updates()} - due.keys()
                 # The runtime makes no other call until it has the reply, so this comes before any.
                 asyncio.get_running_loop().call_soon(self._rebuild_later, pods, containers, unsent)
             else:
-                self._rebuild(pods, containers, out_of_time)
+                self._rebuild(pods, containers, unsent, out_of_time)
                 await self._move_fence()
         shared = self.engine.shared_pool  # those that give up CPUs go first
         return sorted(self._reply(Change(""), due).others, key=lambda change: not change.cpus & shared)
@@ -146,9 +166,10 @@ class Placer:
 
     def fence_changed(self, holds: bool) -> None:
         self.engine.fenced = holds and self.engine.host_plan().fence is not None
-        self._stir()
+        self._start_chores()
 
     def notice(self, notice: Notice) -> None:
+        self._updates_degraded |= notice.topic is Topic.UPDATES and not notice.ok
         self.listener.noticed(notice)
 
     def take_updates(self) -> list[Change]:
@@ -162,7 +183,7 @@ class Placer:
             if not pending:
                 self._waiting.clear()
                 continue
-            can_wait = all(_only_widens(old, new) for old, new in pending)
+            can_wait = all(only_widens(old, new) for old, new in pending)
             patience = self.patience * (_WIDENING_PATIENCE if can_wait else 1)
             if time.monotonic() >= self._waiting_since + patience:
                 return
@@ -173,21 +194,39 @@ class Placer:
             self._chores.cancel()
             await asyncio.wait([self._chores])
 
-    def _rebuild(self, pods: Sequence[Pod], containers: Sequence[Container], out_of_time: OutOfTime) -> None:
+    def _rebuild(
+        self, pods: Sequence[Pod], containers: Sequence[Container], unsent: set[str], out_of_time: OutOfTime
+    ) -> None:
         if containers and not self.engine.container_ids():
             self._fencing.take_over()
         self.engine.synchronize(pods, containers, out_of_time)
+        for container_id in unsent:
+            self.engine.resend(container_id)
 
     def _rebuild_later(self, pods: Sequence[Pod], containers: Sequence[Container], unsent: set[str]) -> None:
         with self._guard("synchronize"):
-            self._rebuild(pods, containers, _after(_SLICE_SECONDS))
-            for container_id in unsent:
-                self.engine.doubt(container_id)
+            self._rebuild(pods, containers, unsent, _after(_SLICE_SECONDS))
 
-    def _still_due(self, containers: Sequence[Container]) -> dict[str, Change]:
-        """The updates that were waiting for a reply, for containers that have not changed since."""
-        waiting = {_state(old): change for old, change in self.engine.pending_updates()}
-        return {each.id: waiting[_state(each)] for each in containers if waiting and _state(each) in waiting}
+    def _still_due(self, containers: Sequence[Container]) -> tuple[dict[str, Change], set[str]]:
+        """The waiting changes of containers that are otherwise as we knew them, and the ids of the rest."""
+        for change in self.engine.take_updates():
+            self.deliveries.want(change)
+        waiting = {change.container_id: change for change in self.deliveries.wanted()}
+        due = {}
+        for listed in containers if waiting else ():
+            wanted, known = waiting.get(listed.id), self.engine.container(listed.id)
+            if wanted and known and _state(wanted.applied_to(listed)) == _state(known[1]):
+                due[listed.id] = wanted
+        for container_id in waiting:
+            self.deliveries.withdraw(container_id)
+        return due, waiting.keys() - due.keys()
+
+    def _note_trouble(self, container_id: str, trouble: str) -> None:
+        reason = Reason(Code.NOT_IN_FORCE, f"its CPUs could not be set: {trouble}") if trouble else None
+        self.note(container_id, "delivery", reason)
+        if self._updates_degraded and not trouble:
+            self._updates_degraded = False
+            self.notice(Notice(Topic.UPDATES, True, "the changes that waited have been delivered"))
 
     def _reply(self, own: Change, earlier: Mapping[str, Change] = {}) -> Reply:
         changes = {**earlier, own.container_id: own}
@@ -224,17 +263,17 @@ class Placer:
                 with suppress(Exception):
                     undo()
         finally:
-            self._stir()
+            self._start_chores()
 
-    def _stir(self) -> None:
-        self._stirred = True
+    def _start_chores(self) -> None:
+        self._chores_due = True
         if not self._chores or self._chores.done():
             self._chores = asyncio.get_running_loop().create_task(self._do_chores())
 
     async def _do_chores(self) -> None:
         """All that can wait until the reply has gone."""
-        while self._stirred or self.engine.journal or self.engine.catching_up:
-            self._stirred = False
+        while self._chores_due or self.engine.journal or self.engine.catching_up:
+            self._chores_due = False
             try:
                 await self._do_one_round()
             except Exception:
@@ -262,17 +301,14 @@ class Placer:
             self._waiting_since = time.monotonic()
             self._waiting.set()
 
-        if (linger := await self._fencing.retire(bool(pending), self.timeout * _FENCE_SHARE)) is not None:
-            asyncio.get_running_loop().call_later(max(linger, self.patience), self._stir)
+        unsettled = bool(pending) or self.deliveries.outstanding
+        if (linger := await self._fencing.retire(unsettled, self.timeout * _FENCE_SHARE)) is not None:
+            asyncio.get_running_loop().call_later(max(linger, self.patience), self._start_chores)
 
 
 def _after(seconds: float) -> Callable[[], bool]:
     end = time.monotonic() + seconds
     return lambda: time.monotonic() > end
-
-
-def _only_widens(old: Container, new: Change) -> bool:
-    return not new.quota and bool(old.cpus) and old.cpus <= new.cpus and old.cpus != new.cpus
 
 
 def _state(container: Container) -> tuple[object, ...]:

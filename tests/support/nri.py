@@ -8,7 +8,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
+from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.ports import Listener
+from nri_plugin.policy.config import Config
+from nri_plugin.runtime._deliveries import Deliveries
 from nri_plugin.runtime.nri import ttrpc_pb2 as ttrpc
 from nri_plugin.runtime.nri.connection import PLUGIN
 from nri_plugin.runtime.nri.frames import REQUEST, Decoder, Message, encode
@@ -56,6 +59,8 @@ class NotingPlacer(Listener):
         self.own, self.others, self.error = lambda container: None, [], None
         self.stranded = asyncio.Event()
         self.listener, self.timeout = self, None
+        self.deliveries, self.patience, self.can_reconnect = Deliveries(), 1.0, True
+        self.engine = Engine(grid(1, 4), Config())
 
     def called(self, name):
         return [call[1:] for call in self.calls if call[0] == name]
@@ -78,6 +83,15 @@ class NotingPlacer(Listener):
 
     def resized(self, pod):
         self._note("resized", pod)
+
+    def found(self, pod, container):
+        self._note("found", pod, container)
+
+    def doubt(self, container_id):
+        self._note("doubt", container_id)
+
+    def take_updates(self):
+        return self._take()
 
     async def stop_pod(self, pod_id):
         self._note("stop_pod", pod_id)

@@ -22,10 +22,22 @@ async def check_api(config: Config) -> list[Finding]:
         if needs_namespaces(config) or config.node_resource_topology:
             text += " namespaceLabels and nodeResourceTopology cannot work"
             return [Finding("api", Status.FAULT, text, _GIVE_ACCESS)]
-        return [Finding("api", Status.WARNING, f"{text} no Events are posted", _GIVE_ACCESS)]
+        if config.publish_state:
+            return [Finding("api", Status.FAULT, f"{text} publishState cannot work", _GIVE_ACCESS)]
+        return [
+            Finding(
+                "api",
+                Status.WARNING,
+                f"{text} no Events are posted, and pods' sizes are inferred",
+                _GIVE_ACCESS,
+            )
+        ]
     try:
         async with aclosing(open_api()) as api:
             findings = [await _check_permissions(api, config)]
+            if findings[0].status is Status.OK and not await api.allows("watch", "", "pods"):
+                text = "we may not watch pods, so their sizes are inferred and their stops are not foreseen"
+                findings.append(Finding("api", Status.WARNING, text, "Set the chart's readPods to true."))
             if config.node_resource_topology and findings[0].status is Status.OK:
                 findings.append(await _check_crd(api))
     except ApiFailure as failure:
@@ -43,6 +55,8 @@ async def _check_permissions(api: "Api", config: Config) -> Finding:
         needed["", "namespaces"] = ["list", "watch"]
     if config.node_resource_topology:
         needed["topology.node.k8s.io", "noderesourcetopologies"] = ["create", "patch", "delete"]
+    if config.publish_state:
+        needed["topology.nri.io", "nodeplacements"] = ["create", "patch", "delete"]
     try:
         denied = [
             f"{verb} {resource}"

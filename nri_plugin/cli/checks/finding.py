@@ -5,6 +5,8 @@ from enum import StrEnum
 
 
 class Status(StrEnum):
+    """How a check came out."""
+
     OK = "ok"
     UNCHECKED = "unchecked"  # it cannot be seen from here
     WARNING = "warning"  # placement works, but less well than it could
@@ -13,6 +15,8 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
+    """One line of `doctor`'s report, with its fix."""
+
     check: str
     status: Status
     text: str

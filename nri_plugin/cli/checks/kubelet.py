@@ -7,7 +7,7 @@ from nri_plugin.cli.checks.finding import Finding, Status
 from nri_plugin.kube.kubelet import KubeletFacts, under
 from nri_plugin.kube.podresources import SOCKET, list_device_nodes
 from nri_plugin.policy.config import Config
-from nri_plugin.policy.pools import Kubelet, Pools
+from nri_plugin.policy.pools import Pools
 from nri_plugin.topology.machine import Machine
 
 ANSWER_SECONDS = 5.0
@@ -36,39 +36,51 @@ def check_kubelet(kubelet: KubeletFacts) -> Iterator[Finding]:
 
 def _switch_off(manager: str, none: str, kubelet: KubeletFacts) -> str:
     return (
-        f"Drain the node, set `{manager}ManagerPolicy: {none}` in kubelet's config, "
+        f"Set `{manager}ManagerPolicy: {none}` in kubelet's config, "
         f"delete {kubelet.root_dir}/{manager}_manager_state and restart kubelet. "
         "If the plugin runs as a pod, delete that too: its mount still shows the old file."
     )
 
 
 def check_reserved(machine: Machine, config: Config, kubelet: KubeletFacts) -> Iterator[Finding]:
-    pools = Pools(machine, config, Kubelet(kubelet.reserved_cpus, kubelet.static_cpu_policy))
+    pools = Pools(machine, config, kubelet.for_placement())
+    if kubelet.cpus:
+        text = f"the cgroup kubepods has only CPUs {pools.for_pods}, so no others are handed out"
+        yield Finding("kubepods", Status.OK, text)
     for warning in pools.warnings:
         fix = f"Set reservedCPUs to a few of {pools.reserved | pools.allocatable}."
         yield Finding("reserved", Status.WARNING if pools.allocatable else Status.FAULT, warning, fix)
 
-    ours, theirs = pools.reserved, kubelet.reserved_cpus
+    ours, theirs = pools.reserved | pools.outside, kubelet.reserved_cpus
     we_reserve = f"we reserve CPUs {ours}" if ours else "we reserve no CPUs"
-    if theirs and theirs & (ours | pools.allocatable) != ours:
+    if theirs and (theirs | kubelet.runtime_cpus) & (ours | pools.allocatable) != ours:
         text = f"{we_reserve}, but kubelet's reservedSystemCPUs is {theirs}"
         fix = "Make the two equal, or leave reservedCPUs and reservedCores unset to follow kubelet."
         yield Finding("reserved", Status.FAULT, text, fix)
         return
-    if not (kubelet.config_seen or theirs or kubelet.reserved_millicpu):
+    if not (theirs or kubelet.reserved_millicpu) and (kubelet.problems or not kubelet.config_seen):
         text = f"{we_reserve}; kubelet's reservation is not to be seen"
         yield Finding("reserved", Status.UNCHECKED, text, _SHOW_CONFIG)
         return
 
     # The scheduler knows only kubelet's figure. To kubelet, isolated CPUs are like any others.
     held_back = len(theirs) or kubelet.reserved_millicpu / 1000
-    if held_back < len(ours):
+    if held_back < len(ours) and not kubelet.cpus:
         text = (
             f"{we_reserve}, but kubelet holds back only {held_back:g} CPUs, "
             "so the scheduler may send more than can be pinned"
         )
         yield Finding("reserved", Status.WARNING, text, f'Set `reservedSystemCPUs: "{ours}"` for kubelet.')
-    elif not theirs and held_back > len(ours):
+    elif held_back < (withheld := len(machine.online - pools.allocatable - pools.isolated)) and kubelet.cpus:
+        text = (
+            f"{withheld} CPUs are reserved or outside kubepods, but kubelet holds back only {held_back:g}, "
+            "so the scheduler may send more than can be pinned"
+        )
+        fix = (
+            f'Set `reservedSystemCPUs: "{machine.online - pools.allocatable - pools.isolated}"` for kubelet.'
+        )
+        yield Finding("reserved", Status.WARNING, text, fix)
+    elif not theirs and not kubelet.cpus and held_back > len(ours):
         text = f"{we_reserve}, but kubelet sets {held_back:g} CPUs aside for the system"
         yield Finding("reserved", Status.WARNING, text, "Raise reservedCores or reservedCPUs to cover them.")
     else:

@@ -1,7 +1,8 @@
 """Runs every check, whatever the others found."""
 
 import sys
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
+from contextlib import suppress
 from pathlib import Path
 
 from nri_plugin.cli.checks.cgroups import check_cgroups
@@ -13,6 +14,7 @@ from nri_plugin.cli.options import load_config
 from nri_plugin.kube.kubelet import read_kubelet
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.documents import BadInput
+from nri_plugin.runtime._update_socket import UpdateSocket
 from nri_plugin.topology.detect import detect_machine
 from nri_plugin.topology.machine import Machine
 from nri_plugin.topology.sysfs import BadTopology
@@ -20,14 +22,23 @@ from nri_plugin.topology.sysfs import BadTopology
 WINDOWS_CRI = "npipe:////./pipe/containerd-containerd"
 
 
-async def examine(config_file: Path | None, socket: Path, cri: str | None, host_root: Path) -> list[Finding]:
+async def examine(
+    config_file: Path | None,
+    socket: Path,
+    cri: str | None,
+    host_root: Path,
+    update_socket: Path | None = None,
+) -> list[Finding]:
     on_linux = sys.platform != "win32"
     config, of_config = _check_config(config_file)
     machine, of_machine = _check_machine(host_root)
     kubelet = read_kubelet(host_root)
 
     findings = [of_config, of_machine]
-    findings += await (check_nri(socket) if on_linux and not cri else check_cri(cri or WINDOWS_CRI))
+    if on_linux and not cri:
+        findings += await check_nri(socket, UpdateSocket(host_root, update_socket))
+    else:
+        findings += await check_cri(cri or WINDOWS_CRI)
     if on_linux:
         findings += await check_cgroups(host_root, config or Config(), kubelet)
     findings += check_kubelet(kubelet)
@@ -38,7 +49,18 @@ async def examine(config_file: Path | None, socket: Path, cri: str | None, host_
         findings.append(Finding("reserved", Status.UNCHECKED, text, "Mend those first."))
     if on_linux:
         findings.append(check_devices(host_root, kubelet))
+        findings += _check_irqbalance(host_root)
     return findings + await check_api(config or Config())
+
+
+def _check_irqbalance(host_root: Path) -> Iterator[Finding]:
+    from nri_plugin.host._quiet.irqbalance import out_of_reach
+
+    with suppress(OSError):
+        if out_of_reach(host_root):
+            text = "irqbalance runs and its socket is not to be seen, so it will undo `quiet: interrupts`"
+            fix = "If pods ask for that, set the chart's quiet.enabled, or stop irqbalance."
+            yield Finding("quiet", Status.WARNING, text, fix)
 
 
 def _check_config(path: Path | None) -> tuple[Config | None, Finding]:

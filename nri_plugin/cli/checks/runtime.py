@@ -1,20 +1,20 @@
 """Can we reach the container runtime, and is it new enough?"""
 
 import asyncio
-import re
+import os
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from nri_plugin.cli.checks.finding import Finding, Status
+from nri_plugin.runtime._update_socket import UpdateSocket
+from nri_plugin.runtime._versions import CONTAINERD, CRI_O, Version
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri import connection as nri
 from nri_plugin.runtime.nri.frames import ProtocolError
 
 ANSWER_SECONDS = 5.0
 
-# The first releases whose NRI speaks the protocol that we do.
-_OLDEST = {"containerd": (1, 7), "cri-o": (1, 26)}
 _ENABLE_NRI = (
     'For containerd, set `disable = false` under [plugins."io.containerd.nri.v1.nri"] in its config.toml; '
     "for CRI-O, `enable_nri = true` under [crio.nri]. Restart the runtime. If the socket is elsewhere, "
@@ -22,7 +22,7 @@ _ENABLE_NRI = (
 )
 
 
-async def check_nri(socket: Path) -> list[Finding]:
+async def check_nri(socket: Path, updates: UpdateSocket | None = None) -> list[Finding]:
     connection = nri.Connection(serves=nri.PLUGIN, calls=nri.RUNTIME)
     try:
         await asyncio.get_running_loop().create_unix_connection(lambda: connection, str(socket))
@@ -33,7 +33,7 @@ async def check_nri(socket: Path) -> list[Finding]:
         return [Finding("nri", Status.FAULT, text, _ENABLE_NRI)]
     try:
         async with asyncio.timeout(ANSWER_SECONDS):
-            runtime = await _introduce(connection)
+            request = await _introduce(connection)
     except TimeoutError:
         text = f"{socket} is open, but the runtime did not introduce itself within {ANSWER_SECONDS:g} s"
         fix = "It takes one plugin at a time: try again, and look in its log for one that is stuck."
@@ -47,10 +47,9 @@ async def check_nri(socket: Path) -> list[Finding]:
         ]
     finally:
         connection.close()
-    return [
-        Finding("nri", Status.OK, f"NRI answers at {socket}"),
-        _check_version(runtime.runtime_name, runtime.runtime_version),
-    ]
+    runtime = Version(request.runtime_name, request.runtime_version)
+    findings = [Finding("nri", Status.OK, f"NRI answers at {socket}"), _check_version(runtime)]
+    return [*findings, await _check_updates(updates, runtime)] if updates else findings
 
 
 async def _introduce(connection: nri.Connection) -> api.ConfigureRequest:
@@ -65,16 +64,42 @@ async def _introduce(connection: nri.Connection) -> api.ConfigureRequest:
     return api.ConfigureRequest.FromString(call.payload)
 
 
-def _check_version(name: str, version: str) -> Finding:
-    release = re.match(r"v?([0-9]{1,9})\.([0-9]{1,9})", version)
-    oldest = _OLDEST.get(name.lower())
-    if not (release and oldest):
-        text = f"the runtime calls itself {name!r}, version {version!r}"
-        return Finding("runtime", Status.UNCHECKED, text, "Use containerd from 1.7, or CRI-O from 1.26.")
-    if (int(release[1]), int(release[2])) < oldest:
-        fix = f"Upgrade to {oldest[0]}.{oldest[1]} or later, or use `run --cri`."
-        return Finding("runtime", Status.FAULT, f"{name} {version} is too old", fix)
-    return Finding("runtime", Status.OK, f"{name} {version}")
+def _check_version(runtime: Version) -> Finding:
+    if not (runtime.number and (runtime.is_a(CONTAINERD) or runtime.is_a(CRI_O))):
+        text = f"the runtime calls itself {runtime.name!r}, version {runtime.version!r}"
+        return Finding("runtime", Status.UNCHECKED, text, "Use containerd from 1.7.26, or CRI-O from 1.26.")
+    if not runtime.speaks_nri:
+        fix = f"Upgrade to {'1.26' if runtime.is_a(CRI_O) else '1.7.26'} or later, or use `run --cri`."
+        return Finding("runtime", Status.FAULT, f"{runtime} is too old", fix)
+    fix = "Upgrade containerd to 1.7.26, 2.0.3 or later."
+    if runtime.can_deadlock:
+        return Finding("runtime", Status.FAULT, f"{runtime} can deadlock when a plugin registers", fix)
+    if runtime.is_a(CONTAINERD) and not runtime.lists_creations:
+        text = (
+            f"{runtime} does not tell a plugin that is registering of containers that are being created, "
+            "so those are placed only just after they start"
+        )
+        return Finding("runtime", Status.WARNING, text, fix)
+    return Finding("runtime", Status.OK, str(runtime))
+
+
+async def _check_updates(sockets: UpdateSocket, runtime: Version) -> Finding:
+    trouble = f"there is no CRI socket at {sockets.candidates(runtime)[0]}"
+    for path in sockets.found(runtime):
+        if not os.access(path, os.W_OK):
+            return Finding(
+                "updates", Status.UNCHECKED, f"only root may connect to {path}", "Run doctor as root."
+            )
+        [finding] = await check_cri(f"unix://{path.absolute()}")
+        if finding.status is Status.OK:
+            return Finding("updates", Status.OK, f"changes to running containers go through {path}")
+        trouble = finding.text
+    text = (
+        f"{trouble}, so changes to running containers need a reconnection, and one that meets a container's "
+        "stop holds up every start on the node until that stop ends"
+    )
+    fix = "Mount the runtime's CRI socket under --host-root, or give --update-socket."
+    return Finding("updates", Status.WARNING, text, fix)
 
 
 async def check_cri(endpoint: str) -> list[Finding]:

@@ -1,9 +1,9 @@
 """The CRI calls that we make, each with a deadline, and how runtimes differ over them."""
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from nri_plugin.runtime._versions import CONTAINERD, CRI_O, Version
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.runtime.cri.channel import Channel
 
@@ -13,26 +13,18 @@ UPDATE_TIMEOUT = 20.0
 
 
 @dataclass(frozen=True)
-class Runtime:
-    name: str
-    version: str
-
-    def __str__(self) -> str:
-        return f"{self.name} {self.version}"
-
-    def _since(self, *release: int) -> bool:
-        match = re.match(r"v?(\d+)\.(\d+)(?:\.(\d+))?", self.version)
-        return match is not None and tuple(map(int, match.groups("0"))) >= release
+class Runtime(Version):
+    """A runtime's version, and what it means for CRI."""
 
     @property
     def shares_events(self) -> bool:
         """Earlier releases give each event to one subscriber only, so we would take kubelet's."""
-        return (self.name == "containerd" and self._since(2)) or (self.name == "cri-o" and self._since(1, 28))
+        return self.is_a(CONTAINERD, (2,)) or self.is_a(CRI_O, (1, 28))
 
     @property
     def ignores_affinity(self) -> bool:
         """containerd 2.3.0 stores `affinity_cpus`, but the shim that acts on it came with 2.3.3."""
-        return self.name == "containerd" and not self._since(2, 3, 3)
+        return self.is_a(CONTAINERD) and self.number < (2, 3, 3)
 
     def drop_harmful_echoes(self, resources: cri.LinuxContainerResources) -> None:
         """Clear what this runtime keeps when it is left out, and spoils when it is sent back."""
@@ -40,12 +32,12 @@ class Runtime:
         if len({limit.page_size for limit in limits}) < len(limits):
             # containerd appends them to those that it has, so the list would double with every update.
             resources.ClearField("hugepage_limits")
-        if self.name == "cri-o":
+        if self.is_a(CRI_O):
             resources.ClearField("memory_limit_in_bytes")  # would take the container's swap away
 
 
 class Client:
-    """Every call raises CriError."""
+    """The CRI calls to one runtime. Every call raises CriError."""
 
     def __init__(self, channel: Channel, runtime: Runtime) -> None:
         self._channel = channel
@@ -75,11 +67,13 @@ class Client:
         )
 
     async def container(self, id_: str) -> cri.ContainerStatus:
-        request = cri.StatusRequest(id=id_)
-        answer = await self._channel.call(
+        return (await self.container_status(id_, verbose=False)).status
+
+    async def container_status(self, id_: str, *, verbose: bool) -> cri.ContainerStatusResponse:
+        request = cri.StatusRequest(id=id_, verbose=verbose)
+        return await self._channel.call(
             "ContainerStatus", request, cri.ContainerStatusResponse, STATUS_TIMEOUT
         )
-        return answer.status
 
     async def update(self, request: cri.UpdateContainerResourcesRequest) -> None:
         await self._channel.call("UpdateContainerResources", request, cri.Empty, UPDATE_TIMEOUT)

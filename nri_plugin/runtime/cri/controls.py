@@ -33,15 +33,19 @@ class Sighting:
 
 
 class Controls:
-    """Both methods raise CriError, and ValueError for an answer that makes no sense."""
+    """Reads and sets containers' CPUs. Raises CriError, or ValueError for an answer that makes no sense."""
 
     def __init__(self, client: Client, jobs: JobObjects | None, machine_cpus: int) -> None:
         self._client = client
         self._jobs = jobs
         self._machine_cpus = machine_cpus
 
-    async def look(self, container: Container) -> Sighting:
-        status = await self._client.container(container.id)
+    async def look(self, container: Container, *, whole: bool = False) -> Sighting:
+        """`whole` also asks for what never changes: its cgroup, and our record on it."""
+        answer = await self._client.container_status(container.id, verbose=whole and self._jobs is None)
+        status = answer.status
+        if answer.info:
+            container = translate.with_spec(container, answer)
         running, sized = status.state == cri.CONTAINER_RUNNING, status.HasField("resources")
         if self._is_windows(status):
             windows = status.resources.windows

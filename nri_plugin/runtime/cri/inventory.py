@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from nri_plugin.engine.changes import Change
 from nri_plugin.policy.workload import Container, Pod
+from nri_plugin.runtime._courier import backoff
 from nri_plugin.runtime.cri import translate
 from nri_plugin.runtime.cri.channel import CriError
 from nri_plugin.runtime.cri.client import Client
 from nri_plugin.runtime.cri.controls import Controls, Sighting
-from nri_plugin.runtime.cri.updates import backoff
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,8 @@ _AT_ONCE = 16
 
 
 class Inventory:
+    """What CRI has told us of each live container and its pod."""
+
     def __init__(self, client: Client, controls: Controls) -> None:
         self.pods: dict[str, Pod] = {}
         self.containers: dict[str, Sighting] = {}
@@ -40,7 +42,7 @@ class Inventory:
                 if container.pod_id not in self.pods:
                     pod = translate.read_pod(await self._client.pod(container.pod_id))
                     self.pods[container.pod_id] = replace(pod, id=container.pod_id)
-                seen = await self._controls.look(container)
+                seen = await self._controls.look(container, whole=container.id not in self.containers)
         except Exception as error:
             failures = self._failing.get(container.id, (0, 0.0))[0] + 1
             self._failing[container.id] = failures, time.monotonic() + backoff(failures)

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
-from nri_plugin.engine.changes import Change, Trigger
+from nri_plugin.engine.changes import Change
 from nri_plugin.policy.reasons import Code, Reason
 from nri_plugin.policy.workload import Container, QoS
 from nri_plugin.runtime.cri import cri_pb2 as cri
@@ -19,15 +19,17 @@ _UNSIZED = "the runtime does not report its resources, so it counts as asking fo
 
 
 class Reconciler:
-    """Lives for one connection. Call its methods one at a time. A failed listing raises CriError."""
+    """Follows one connection to the runtime. Call its methods one at a time: any may raise CriError."""
 
     def __init__(self, placer: Placer, client: Client, controls: Controls) -> None:
         self._placer = placer
         self._client = client
         self._inventory = Inventory(client, controls)
-        self._updates = Updates(controls, self._report)
+        self._updates = Updates(controls, lambda id_, trouble: None, placer.deliveries)
         self._unread: set[str] = set()  # there before we connected, and not yet adopted
         self._to_audit: deque[str] = deque()
+        # An engine that is meant for NRI would refuse containers, and these have started.
+        self._standing_in = placer.engine.abilities.intercept
 
     async def adopt(self, listing: Iterable[cri.Container]) -> None:
         """Take over whatever is running now."""
@@ -74,7 +76,10 @@ class Reconciler:
             container = seen.container
             if seen.running and container != known[container.id].container:
                 self._remember(seen)
-                self._answer(await self._placer.resize(container))
+                if self._standing_in:
+                    self._placer.found(self._inventory.pods[container.pod_id], container)
+                else:
+                    self._answer(await self._placer.resize(container))
                 self._placer.resized(self._inventory.pods[container.pod_id])
 
     def send_waiting_changes(self) -> None:
@@ -86,7 +91,7 @@ class Reconciler:
 
     def _remember(self, seen: Sighting) -> None:
         self._inventory.containers[seen.container.id] = seen
-        self._annotate(seen.container.id)
+        self._note_if_unsized(seen)
 
     async def _place(self, sightings: list[Sighting]) -> None:
         inventory = self._inventory
@@ -101,7 +106,11 @@ class Reconciler:
         for pod_id in pod_ids - already_placed:
             self._placer.run_pod(inventory.pods[pod_id])
         for seen in sightings:
-            self._answer(await self._placer.create(inventory.pods[seen.container.pod_id], seen.container))
+            pod = inventory.pods[seen.container.pod_id]
+            if self._standing_in:
+                self._placer.found(pod, seen.container)
+            else:
+                self._answer(await self._placer.create(pod, seen.container))
 
     async def _synchronize(self) -> None:
         containers = [seen.container for seen in self._inventory.containers.values()]
@@ -120,22 +129,13 @@ class Reconciler:
             whole = replace(change, cpus=seen.container.cpus, mems=seen.container.mems)
             self._updates.send(whole, running=seen.running, urgent=urgent)
 
-    def _report(self, container_id: str, trouble: str) -> None:
-        self._annotate(container_id, trouble)
-        if decision := self._placer.engine.decision(container_id):
-            self._placer.listener.decided(replace(decision, trigger=Trigger.CHANGED))
-
-    def _annotate(self, container_id: str, trouble: str = "") -> None:
-        """Add to the container's reasons what the engine cannot know."""
-        seen, notes = self._inventory.containers[container_id], self._placer.engine.undelivered
-        if trouble:
-            text = f"its CPUs could not be set, which is being retried: {trouble}"
-            notes[container_id] = Reason(Code.UNMET, text)
-        elif seen.sized:
-            notes.pop(container_id, None)
+    def _note_if_unsized(self, seen: Sighting) -> None:
+        notes, id_ = self._placer.engine.undelivered, seen.container.id
+        if seen.sized:
+            notes.pop(id_, None)
         else:
             guaranteed = self._inventory.pods[seen.container.pod_id].qos is QoS.GUARANTEED
-            notes[container_id] = Reason(Code.FELL_BACK if guaranteed else Code.DETAIL, _UNSIZED)
+            notes[id_] = Reason(Code.FELL_BACK if guaranteed else Code.DETAIL, _UNSIZED)
 
 
 def _oldest_first(listed: Iterable[cri.Container]) -> list[Container]:

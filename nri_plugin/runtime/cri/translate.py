@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from google.protobuf.json_format import ParseDict, ParseError
 
 from nri_plugin.engine.cgroups import parse_pod_cgroup, qos_of
+from nri_plugin.engine.record import RECORD_KEY
 from nri_plugin.policy.annotations import concerning_us
-from nri_plugin.policy.workload import DEFAULT_PERIOD, Pod, QoS, Resources
+from nri_plugin.policy.workload import DEFAULT_PERIOD, Container, Pod, QoS, Resources
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.runtime.resources import from_cgroup
 
@@ -37,7 +39,14 @@ def read_pod(answer: cri.PodSandboxStatusResponse) -> Pod:
     )
 
 
-def _verbose_info(answer: cri.PodSandboxStatusResponse) -> Any:
+def with_spec(container: Container, answer: cri.ContainerStatusResponse) -> Container:
+    """Adds what only the container's OCI spec shows."""
+    spec = _dig(_verbose_info(answer), "runtimeSpec")
+    path, record = _dig(spec, "linux", "cgroupsPath"), _dig(spec, "annotations", RECORD_KEY)
+    return replace(container, cgroup_path=str(path or ""), record=str(record or ""))
+
+
+def _verbose_info(answer: cri.PodSandboxStatusResponse | cri.ContainerStatusResponse) -> Any:
     """CRI leaves its content to each runtime, so what cannot be understood counts as not shown."""
     try:
         return json.loads(answer.info.get("info", ""))

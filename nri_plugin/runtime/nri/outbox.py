@@ -1,8 +1,9 @@
-"""Updates of running containers, held back when they would make a reply too large."""
+"""Fills a reply with the updates that running containers are waiting for."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from nri_plugin.engine.changes import Change
+from nri_plugin.runtime._deliveries import Deliveries
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri.frames import MAX_MESSAGE
 from nri_plugin.runtime.nri.translate import write_update
@@ -13,28 +14,33 @@ _FIELD_HEADER = 5
 
 
 class Outbox:
-    def __init__(self) -> None:
-        self._waiting: dict[str, Change] = {}
+    """The wanted changes, as riders on replies. Those that would make a reply too large wait for the next."""
+
+    def __init__(
+        self, deliveries: Deliveries | None = None, must_wait: Callable[[str], bool] = lambda id_: False
+    ) -> None:
+        self._deliveries, self._must_wait = deliveries or Deliveries(), must_wait
 
     def __bool__(self) -> bool:
-        return bool(self._waiting)
+        return bool(self._deliveries.wanted())
 
     def take(self, changes: Iterable[Change]) -> list[api.ContainerUpdate]:
         """Add `changes`, and take as many as one reply can hold."""
         for change in changes:
-            older = self._waiting.get(change.container_id)
-            self._waiting[change.container_id] = older.then(change) if older else change
+            self._deliveries.want(change)
         updates = []
         room = _ROOM
-        for change in list(self._waiting.values()):
+        for change in self._deliveries.wanted():
+            if self._must_wait(change.container_id):
+                continue
             # Another container's trouble must not fail the request that this one rides on.
             if update := write_update(change, ignore_failure=True):
                 room -= update.ByteSize() + _FIELD_HEADER
                 if room < 0:
                     break
                 updates.append(update)
-            del self._waiting[change.container_id]
+            self._deliveries.ride(change)
         return updates
 
     def withdraw(self, container_id: str) -> None:
-        self._waiting.pop(container_id, None)
+        self._deliveries.withdraw(container_id)

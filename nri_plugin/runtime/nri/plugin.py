@@ -11,11 +11,13 @@ from pathlib import Path
 from tenacity import AsyncRetrying, retry_if_result, wait_exponential
 
 from nri_plugin.engine.changes import Notice, Topic
+from nri_plugin.runtime._update_socket import UpdateSocket
 from nri_plugin.runtime.nri import api_pb2 as api
+from nri_plugin.runtime.nri._dispatch import Dispatcher
+from nri_plugin.runtime.nri._stops import Stops
 from nri_plugin.runtime.nri.connection import PLUGIN, RUNTIME, CallFailed, Connection
 from nri_plugin.runtime.nri.frames import ProtocolError
 from nri_plugin.runtime.nri.session import Session
-from nri_plugin.runtime.nri.starts import Starts
 from nri_plugin.runtime.placer import Placer
 
 log = logging.getLogger(__name__)
@@ -25,15 +27,27 @@ INDEX = "10"  # plugins are called in the order of their indexes
 
 # All in seconds.
 REGISTER_TIMEOUT = 5.0
-SYNCHRONIZE_TIMEOUT = 30.0  # containerd first lets every container operation under way finish
+SYNCHRONIZE_TIMEOUT = 30.0  # after which we say that the runtime is busy, and go on waiting
 QUIET = 0.5  # without a call, before we reconnect of our own accord
 STEADY = 10.0  # a connection that is lost sooner counts as a failed attempt
 BACKOFF = wait_exponential(multiplier=0.05, max=1)  # short: containers start unplaced meanwhile
 
 
-async def serve_nri(placer: Placer, socket: Path, on_config: Callable[[str], None]) -> None:
+_BUSY = (
+    "the runtime has yet to synchronize us: it waits for a container operation, such as a stop, and holds up "
+    "all later ones meanwhile; hanging up would not end that"
+)
+
+
+async def serve_nri(
+    placer: Placer,
+    socket: Path,
+    on_config: Callable[[str], None],
+    update_socket: UpdateSocket | None = None,
+    stops: Stops | None = None,
+) -> None:
     """Serve until cancelled or, if the runtime started us, until it is gone."""
-    link = _Link(placer, socket, on_config)
+    link = _Link(placer, socket, on_config, update_socket, stops or Stops(placer))
     if link.inherited:
         placer.can_reconnect = False
         await link.attend()
@@ -44,14 +58,25 @@ async def serve_nri(placer: Placer, socket: Path, on_config: Callable[[str], Non
 
 
 class _Link:
-    def __init__(self, placer: Placer, socket: Path, on_config: Callable[[str], None]) -> None:
+    """The way to the runtime's NRI socket, over one connection after another."""
+
+    def __init__(
+        self,
+        placer: Placer,
+        socket: Path,
+        on_config: Callable[[str], None],
+        sockets: UpdateSocket | None,
+        stops: Stops,
+    ) -> None:
         self.inherited = os.environ.get("NRI_PLUGIN_SOCKET")  # a file descriptor, which cannot be reopened
         self._placer, self._socket, self._on_config = placer, socket, on_config
         self._last_trouble = ""
-        self._starts = Starts()  # they outlast a connection
+        self._sockets, self._stops = sockets, stops
 
     async def attend(self) -> bool:
         """Serve one connection to its end, and say whether it was good enough to try again at once."""
+        if not self.inherited and os.access(self._socket, os.F_OK):
+            await self._stops.wait_out(self._sockets)
         clock = asyncio.get_running_loop().time
         started = clock()
         try:
@@ -59,7 +84,7 @@ class _Link:
         except (OSError, ValueError) as error:
             self._report(f"cannot reach NRI at {self._address}: {_describe(error)}. Is NRI enabled?")
             return False
-        session = Session(connection, self._placer, self._on_config, self._starts)
+        session = Session(connection, self._placer, self._on_config, stops=self._stops)
         # Configure may come before RegisterPlugin's reply, so we answer calls from the start.
         jobs = session.serve(), self._watch(connection, session), session.strays.run()
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -96,32 +121,22 @@ class _Link:
         name, index = os.environ.get("NRI_PLUGIN_NAME", NAME), os.environ.get("NRI_PLUGIN_IDX", INDEX)
         request = api.RegisterPluginRequest(plugin_name=name, plugin_idx=index).SerializeToString()
         registering = connection.call("RegisterPlugin", request)
-        if self.inherited:
-            # Giving up would be for good, so we wait for as long as the runtime lives.
-            await registering
-            await asyncio.Future()
         try:
-            async with asyncio.timeout(REGISTER_TIMEOUT):
+            # Until it answers we hold nothing up. For an inherited socket, giving up would be for good.
+            async with asyncio.timeout(None if self.inherited else REGISTER_TIMEOUT):
                 await registering
+        except TimeoutError:
+            raise TimeoutError("the runtime fell silent before it had registered us") from None
+        with suppress(TimeoutError):
             async with asyncio.timeout(SYNCHRONIZE_TIMEOUT):
                 await session.synchronized.wait()
-        except TimeoutError:
-            raise TimeoutError("the runtime fell silent before it had synchronized us") from None
+        if not session.synchronized.is_set():
+            self._report(_BUSY)
+            await session.synchronized.wait()
         self._last_trouble = ""
-        await self._until_stranded(session)
-        # Calling UpdateContainers instead can deadlock containerd.
-        log.info("reconnecting, so that waiting changes can ride on Synchronize")
-
-    async def _until_stranded(self, session: Session) -> None:
-        """Return when changes have no reply to ride on, at a moment when we are unlikely to be missed."""
-        while True:
-            await asyncio.sleep(QUIET)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(STEADY):  # to look at the outbox again
-                    if not session.outbox:
-                        await self._placer.changes_stranded()
-                if session.idle >= QUIET:
-                    return
+        self._stops.registered()
+        await Dispatcher(self._placer, session, self._stops, self._sockets).run(QUIET)
+        log.info("there is no CRI for updates: reconnecting, so that waiting changes can ride on Synchronize")
 
     def _report(self, trouble: str) -> None:
         """Each trouble is told once, however often we retry."""

@@ -9,8 +9,11 @@ from google.protobuf.message import DecodeError
 
 from nri_plugin.engine.changes import Change, Notice, Topic
 from nri_plugin.policy.reasons import Refused
-from nri_plugin.policy.workload import Container, Pod
+from nri_plugin.policy.workload import Pod
+from nri_plugin.runtime._versions import CRI_O, Version
 from nri_plugin.runtime.nri import api_pb2 as api
+from nri_plugin.runtime.nri._listing import fill_gaps, read_listing
+from nri_plugin.runtime.nri._stops import Stops
 from nri_plugin.runtime.nri.connection import Call, Connection, Status
 from nri_plugin.runtime.nri.events import METHODS, subscription
 from nri_plugin.runtime.nri.frames import ProtocolError
@@ -19,6 +22,7 @@ from nri_plugin.runtime.nri.starts import Starts
 from nri_plugin.runtime.nri.strays import Strays
 from nri_plugin.runtime.nri.translate import (
     forgets_cpus,
+    names_a_size,
     overlay,
     read_container,
     read_pod,
@@ -36,19 +40,23 @@ Event = api.EventRequest | api.StateChangeEvent
 
 
 class Session:
+    """One connection's calls, each turned into a step of the placer and a reply."""
+
     def __init__(
         self,
         connection: Connection,
         placer: Placer,
         on_config: Callable[[str], None],
         starts: Starts | None = None,
+        stops: Stops | None = None,
     ) -> None:
+        """`starts` is not needed: the placer's deliveries know who is starting."""
         self.synchronized = asyncio.Event()
-        self.outbox = Outbox()
+        self.runtime = Version()
+        self.outbox = Outbox(placer.deliveries, self.must_wait)
         self.strays = Strays(placer)
         self._connection, self._placer, self._on_config = connection, placer, on_config
-        self._starts = starts or Starts()
-        self._runtime = "the runtime"
+        self._deliveries, self._stops = placer.deliveries, stops or Stops(placer)
         self._idle_since: float | None = time.perf_counter()
         self._pods: dict[str, Pod] = {}  # read when their sandboxes start, so that no container waits for it
         self._parts: list[api.SynchronizeRequest] = []  # of a split Synchronize
@@ -66,11 +74,16 @@ class Session:
         """Seconds since the last reply; 0 while a call is being answered."""
         return 0 if self._idle_since is None else time.perf_counter() - self._idle_since
 
+    def must_wait(self, container_id: str) -> bool:
+        """CRI-O holds an update of a stopping container until it has stopped, and every NRI call with it."""
+        return self.runtime.is_a(CRI_O) and self._stops.is_stopping(container_id)
+
     async def serve(self) -> None:
         """Ends only by raising what ended the connection."""
         while True:
             call = await self._connection.next_call()
             self._idle_since = None
+            self._deliveries.rides_applied()
             method = await self._answer(call)
             self._idle_since = time.perf_counter()
             if method:
@@ -108,7 +121,7 @@ class Session:
 
     async def _configure(self, payload: bytes) -> bytes:
         request = api.ConfigureRequest.FromString(payload)
-        self._runtime = f"{request.runtime_name} {request.runtime_version}".strip() or self._runtime
+        self.runtime = Version(request.runtime_name, request.runtime_version)
         self._placer.introduce(request.runtime_name)
         self._placer.timeout = max(request.request_timeout, 0) / 1000 or DEFAULT_TIMEOUT
         if request.config.strip():
@@ -123,66 +136,45 @@ class Session:
         if part.more:
             return api.SynchronizeResponse(more=True).SerializeToString()
         parts, self._parts = self._parts, []
-        self.outbox = Outbox()
         self.synchronized.set()
-        pods, containers = self._read_node(parts)
-        self.strays.found = {pod.id for pod in pods}
-        unstarted = {c.id for part in parts for c in part.containers if c.state == api.CONTAINER_CREATED}
-        for container_id in self._starts.are_now(unstarted):
+        listing = read_listing(parts, lambda: self._report_bug("Synchronize"))
+        fill_gaps(listing, self.runtime, self._placer)
+        self._pods = listing.pods
+        self.strays.found, self.strays.left_out = set(listing.pods), listing.left_out
+        for container_id in self._deliveries.starting_now(listing.unstarted):
             self._placer.doubt(container_id)
         self._placer.reading_took = time.perf_counter() - self._first_part_at
-        changes = await self._placer.synchronize(pods, containers)
-        self._placer.notice(Notice(Topic.RUNTIME, True, f"connected to {self._runtime} through NRI"))
-        return api.SynchronizeResponse(update=self._send(changes)).SerializeToString()
-
-    def _read_node(self, parts: list[api.SynchronizeRequest]) -> tuple[list[Pod], list[Container]]:
-        """The pods and the live containers, oldest first. One that cannot be read costs only itself."""
-        sandboxes = {sandbox.id: sandbox for part in parts for sandbox in part.pods}
-        pods = self._pods = {}
-        for sandbox in sandboxes.values():
-            try:
-                pods[sandbox.id] = read_pod(sandbox)
-            except ValueError:
-                self._report_bug("Synchronize")
-        containers = []
-        for each in sorted((each for part in parts for each in part.containers), key=lambda c: c.created_at):
-            if each.state != api.CONTAINER_STOPPED and each.pod_sandbox_id in pods:
-                try:
-                    containers.append(read_container(each, sandboxes[each.pod_sandbox_id]))
-                except ValueError:
-                    self._report_bug("Synchronize")
-        return list(pods.values()), containers
+        changes = await self._placer.synchronize(list(listing.pods.values()), listing.containers)
+        self._placer.notice(Notice(Topic.RUNTIME, True, f"connected to {self.runtime} through NRI"))
+        return api.SynchronizeResponse(update=self.outbox.take(changes)).SerializeToString()
 
     async def _create(self, payload: bytes) -> bytes:
         request = api.EventRequest.FromString(payload)
         pod = request.pod
         self.strays.idle.discard(pod.id)
         reply = await self._placer.create(self._pod(pod), read_container(request.container, pod))
-        self._starts.begin(request.container.id)
-        response = api.CreateContainerResponse(update=self._send(reply.others))
+        self._deliveries.start(request.container.id)
+        response = api.CreateContainerResponse(update=self.outbox.take(reply.others))
         if reply.own:
             write_adjustment(reply.own, response.adjust, request.container.env)
         return response.SerializeToString()
 
     async def _resize(self, payload: bytes) -> bytes:
         request = api.EventRequest.FromString(payload)
-        pod, container = request.pod, request.container
-        if forgets_cpus(request.linux_resources, self._pod(pod)):
-            return api.UpdatesResponse().SerializeToString()
-        overlay(container.linux.resources, request.linux_resources)
+        pod, container, update = request.pod, request.container, request.linux_resources
+        if not names_a_size(update) and (ours := self._deliveries.echo(container.id)):
+            return _updates([], ours)
+        if forgets_cpus(update, self._pod(pod)):
+            return _updates([], None)
+        overlay(container.linux.resources, update)
+        # The runtime has yet to hear of a wanted change, so the engine decides again from what it does have.
         reply = await self._placer.resize(read_container(container, pod))
-        self.outbox.withdraw(container.id)
-        updates = self._send(reply.others)
-        if reply.own and (own := write_update(reply.own, ignore_failure=False)):
-            updates.append(own)
-        return api.UpdatesResponse(update=updates).SerializeToString()
+        self._deliveries.resizing(reply.own or Change(container.id))
+        return _updates(self.outbox.take(reply.others), reply.own)
 
     async def _stop(self, payload: bytes) -> bytes:
         container_id = api.EventRequest.FromString(payload).container.id
-        changes = await self._placer.stop(container_id)
-        self.outbox.withdraw(container_id)
-        self._starts.end(container_id)
-        return api.UpdatesResponse(update=self._send(changes)).SerializeToString()
+        return _updates(self.outbox.take(await self._placer.stop(container_id)), None)
 
     async def _hear(self, method: str, event: Event) -> None:
         match method:
@@ -193,18 +185,20 @@ class Session:
                 self._pods.pop(event.pod.id, None)
                 await self._placer.stop_pod(event.pod.id)
             case "PostStartContainer":
-                if self._starts.end(event.container.id):
-                    self._placer.doubt(event.container.id)
+                self._started(event)
             case "RemoveContainer":
-                self._starts.end(event.container.id)
                 await self._placer.remove(event.container.id)
             case "PostUpdateContainer" | "PostUpdatePodSandbox":
+                self._deliveries.resized(event.container.id)
                 self._placer.resized(self._pod(event.pod))
 
-    def _send(self, changes: list[Change]) -> list[api.ContainerUpdate]:
-        updates = self.outbox.take(changes)
-        self._starts.updated(update.container_id for update in updates)
-        return updates
+    def _started(self, event: Event) -> None:
+        id_ = event.container.id
+        if not self._deliveries.is_starting(id_):
+            # It was being created when we connected, and Synchronize left it out.
+            self._placer.found(self._pod(event.pod), read_container(event.container, event.pod))
+        elif self._deliveries.started(id_):
+            self._placer.doubt(id_)
 
     def _pod(self, sandbox: api.PodSandbox) -> Pod:
         return self._pods.get(sandbox.id) or read_pod(sandbox)
@@ -212,3 +206,9 @@ class Session:
     def _report_bug(self, method: str) -> None:
         log.exception("could not handle %s, so what it concerns stays as it is", method)
         self._placer.listener.failed(method)
+
+
+def _updates(others: list[api.ContainerUpdate], own: Change | None) -> bytes:
+    """The runtime takes the last update for the container's own."""
+    last = own and write_update(own, ignore_failure=False)
+    return api.UpdatesResponse(update=[*others, last] if last else others).SerializeToString()

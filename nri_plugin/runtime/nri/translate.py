@@ -62,6 +62,11 @@ def overlay(resources: api.LinuxResources, update: api.LinuxResources) -> None:
         resources.hugepage_limits.add(page_size=page_size, limit=limit)
 
 
+def names_a_size(update: api.LinuxResources) -> bool:
+    """kubelet's updates do, and ours never."""
+    return bool(update.cpu.shares.value or update.memory.limit.value)
+
+
 def forgets_cpus(update: api.LinuxResources, pod: Pod) -> bool:
     """A kubelet that has lost its note of a container's size sends the memory with no CPUs, then both.
 

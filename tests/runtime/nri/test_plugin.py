@@ -66,7 +66,6 @@ async def test_bad_bytes_give_a_clear_error_and_a_reconnect(path, placer, data, 
     ("module", "limit", "data", "error"),
     [
         (plugin, "REGISTER_TIMEOUT", b"", "fell silent"),
-        (plugin, "SYNCHRONIZE_TIMEOUT", REGISTERED, "fell silent"),
         (connection, "STALL_TIMEOUT", REGISTERED[:-1], "broke off"),
     ],
 )
@@ -76,6 +75,19 @@ async def test_a_silent_runtime_is_given_up_on(path, placer, monkeypatch, module
         (await peers.get()).writer.write(data)
         await peers.get()
         await eventually(lambda: any(error in notice.text for notice in placer.notices))
+
+
+async def test_a_busy_runtime_is_waited_for_and_never_hung_up_on(path, placer, monkeypatch):
+    monkeypatch.setattr(plugin, "SYNCHRONIZE_TIMEOUT", 0.01)
+    async with raw_runtime(path) as peers, running(plugin.serve_nri(placer, path, print)):
+        peer = await peers.get()
+        await peer.receive()
+        peer.writer.write(REGISTERED)
+        await eventually(lambda: placer.notices)
+        await peer.call("Synchronize")
+        assert peers.empty()
+    assert [notice.ok for notice in placer.notices] == [False, True]
+    assert "waits for a container operation" in placer.notices[0].text
 
 
 async def test_a_runtime_that_hangs_up_as_it_registers_us_is_retried(path, placer, monkeypatch):

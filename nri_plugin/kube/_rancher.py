@@ -1,0 +1,30 @@
+"""kubelet's flags on k3s and RKE2, which take them as `kubelet-arg`."""
+
+import re
+
+from nri_plugin.kube._kubelet_files import NodeFiles
+
+_DISTRIBUTIONS = ("k3s", "rke2")
+_UNIT_ARG = re.compile(r"--kubelet-arg(?:=|[\s\\\"']+)[\"']?([^\s\"']+)")
+
+
+def is_rancher(files: NodeFiles) -> bool:
+    return any(files.exists(f"/var/lib/rancher/{name}/agent") for name in _DISTRIBUTIONS)
+
+
+def kubelet_args(files: NodeFiles) -> list[str] | None:
+    """Each as `name=value`, the last winning. None if neither a config nor a unit is to be seen."""
+    seen_before = len(files.sources)
+    args: list[str] = []
+    for name in _DISTRIBUTIONS:
+        config = f"/etc/rancher/{name}/config.yaml"
+        drop_ins = [each for each in files.matching(f"{config}.d", "*") if each.endswith((".yaml", ".yml"))]
+        for path in config, *drop_ins:
+            for key, value in files.mapping(path).items():
+                if key in ("kubelet-arg", "kubelet-arg+"):
+                    listed = value if isinstance(value, list) else [value]
+                    args = [*(args if key.endswith("+") else ()), *map(str, filter(None, listed))]
+        # Those on its command line replace the file's.
+        for unit in files.matching("/etc/systemd/system", f"{name}*.service"):
+            args = _UNIT_ARG.findall(re.sub(r"#.*", "", files.read(unit).decode(errors="replace"))) or args
+    return [arg.strip().lstrip("-") for arg in args] if len(files.sources) > seen_before else None
