@@ -23,7 +23,7 @@ E2E := $(BIN)/pytest tests/e2e --timeout=0 -v
 e2e: $(ENV)
 	lab/lab build
 	$(E2E) -rP --containerd 2.1 --driver systemd
-	$(E2E) --containerd 1.7 --driver cgroupfs -m "not long"
+	$(E2E) --containerd 1.7 --driver cgroupfs -m "both_drivers or not long"
 	$(E2E) --containerd 1.7 --driver systemd -m short
 	$(E2E) --containerd 2.1 --driver cgroupfs -m short
 

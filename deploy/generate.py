@@ -1,4 +1,4 @@
-"""Writes the files that follow from others: the chart's values schema and the plain manifests. Needs helm."""
+"""Writes the files that follow from others: some of the chart's, and the plain manifests. Needs helm."""
 
 import json
 import re
@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
-from msgspec import Meta, Struct
+import yaml
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from nri_plugin.policy.config import Config
 
@@ -15,49 +16,69 @@ DEPLOY = Path(__file__).parent
 CHART = DEPLOY / "helm/nri-topology"
 HEADER = "# Made from the Helm chart by `make manifests`.\n"
 
+# `helm upgrade --reuse-values` leaves out the values that the first chart did not have, so the schema
+# requires none of these, and the chart fills them in.
+LATER_VALUES = ("runtime", "hostConfigs", "readPods", "poolLabel", "pools", "scheduler")
+KUBERNETES = "1.34.0"  # for the scheduler's image in the plain manifests
+
 AbsolutePath = Annotated[str, Meta(pattern="^/.+")]
 OptionalPath = Annotated[str, Meta(pattern="^(/.+)?$")]
+LabelValue = Annotated[str, Meta(pattern="^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$")]
 Labels = dict[str, str]
 PassedOn = dict[str, Any]  # Kubernetes checks these itself
 
 
 class _Section(Struct, rename="camel", forbid_unknown_fields=True):
-    pass
+    """A mapping of values, in which a misspelt key is an error."""
 
 
 class Image(_Section):
-    repository: Annotated[str, Meta(min_length=1)]
-    tag: str | int
-    pull_policy: Literal["Always", "IfNotPresent", "Never"]
+    """A container image."""
+
+    repository: Annotated[str, Meta(min_length=1)] = "localhost/nri-topology"
+    tag: str | int = ""
+    pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
 
 
 class Kubelet(_Section):
-    root_dir: AbsolutePath
-    config_file: OptionalPath
-    cgroup_driver: Literal["auto", "systemd", "cgroupfs"]
+    """Where kubelet's files are, and how it makes cgroups."""
+
+    root_dir: AbsolutePath = "/var/lib/kubelet"
+    config_file: OptionalPath = ""
+    cgroup_driver: Literal["auto", "systemd", "cgroupfs"] = "auto"
 
 
 class Runtime(_Section):
-    nri_socket: AbsolutePath
-    cri_socket: OptionalPath
+    """The container runtime's sockets."""
+
+    nri_socket: AbsolutePath = "/var/run/nri/nri.sock"
+    cri_socket: OptionalPath = ""
     update_socket: Annotated[str, Meta(pattern="^(auto|/.+)?$")] = "auto"
 
 
 class Log(_Section):
+    """The plugin's log."""
+
     format: Literal["text", "json"]
     level: Literal["debug", "info", "warning", "error"]
 
 
 class Option(_Section):
+    """An object for the monitoring stack, with the labels by which that finds it."""
+
     enabled: bool
     labels: Labels = {}
 
 
 class ServiceMonitor(Option):
+    """The Prometheus Operator's scrape of every plugin."""
+
     interval: Annotated[str, Meta(pattern="^([0-9]+(ms|s|m|h))+$")] = "30s"
 
 
 class Metrics(_Section):
+    """Where metrics are served, and what consumes them."""
+
     port: Annotated[int, Meta(ge=1, le=65_535)]
     expose: bool
     service_monitor: ServiceMonitor
@@ -66,25 +87,56 @@ class Metrics(_Section):
 
 
 class Reset(_Section):
+    """What undoes the host settings after an uninstall."""
+
     enabled: bool
     timeout_seconds: Annotated[int, Meta(ge=1)]
 
 
 class Windows(_Section):
+    """The plugin on Windows nodes."""
+
     enabled: bool
     image: Image
     cri_endpoint: str
     node_selector: Labels
 
 
-class Values(_Section):
+class Scheduler(_Section):
+    """The stock kube-scheduler, with the extender beside it."""
+
+    enabled: bool = False
+    replicas: Annotated[int, Meta(ge=1)] = 2
+    image: Image | UnsetType = UNSET
+    evict_after: Annotated[str, Meta(pattern="^([1-9][0-9]*[smh])?$")] = ""
+    resources: PassedOn = {}
+    extender_resources: PassedOn = {}
+    node_selector: Labels = {}
+    tolerations: list[PassedOn] = []
+    priority_class_name: str = ""
+
+
+class Pool(_Section, kw_only=True):
+    """The values that may differ from one kind of node to the next."""
+
+    config: Config | UnsetType = UNSET
+    kubelet: Kubelet | UnsetType = UNSET
+    runtime: Runtime | UnsetType = UNSET
+    host_configs: list[AbsolutePath] = []
+    resources: PassedOn = {}
+    env: dict[str, str | int] = {}
+    app_armor_profile: PassedOn = {}
+    se_linux_options: PassedOn = {}
+
+
+class Values(Pool, kw_only=True):
     """The values of the nri-topology chart."""
 
     config: Config
-    image: Image
-    image_pull_secrets: list[PassedOn]
     kubelet: Kubelet
     runtime: Runtime
+    image: Image
+    image_pull_secrets: list[PassedOn]
     log: Log
     metrics: Metrics
     node_selector: Labels
@@ -95,19 +147,29 @@ class Values(_Section):
     windows: Windows
     host_pid: bool = msgspec.field(name="hostPID")
     # Helm drops a key that is set to null, so these may be absent.
-    resources: PassedOn = {}
     affinity: PassedOn = {}
     pod_annotations: Labels = {}
-    env: dict[str, str | int] = {}
-    app_armor_profile: PassedOn = {}
-    se_linux_options: PassedOn = {}
-    # `helm upgrade --reuse-values` leaves out the values that an earlier chart did not have.
     read_pods: bool = True
+    pool_label: str = ""
+    pools: dict[LabelValue, Pool] = {}
+    scheduler: Scheduler | UnsetType = UNSET
     global_: PassedOn = msgspec.field(name="global", default={})  # given to every subchart
 
 
 def values_schema() -> str:
     return json.dumps(msgspec.json.schema(Values), indent=2) + "\n"
+
+
+def chart_files() -> dict[Path, str]:
+    """A template can read only what is inside the chart, and not its values.yaml."""
+    values = yaml.safe_load((CHART / "values.yaml").read_text())
+    later = yaml.safe_dump({key: values[key] for key in LATER_VALUES})
+    return {
+        CHART / "values.schema.json": values_schema(),
+        CHART / "files/later-values.yaml": f"# Made from values.yaml by `make manifests`.\n{later}",
+        CHART / "files/nodeplacements.yaml": (DEPLOY / "crds/nodeplacements.yaml").read_text(),
+        CHART / "files/scheduler-config.yaml": (DEPLOY / "scheduler/config.yaml").read_text(),
+    }
 
 
 def _render(*options: str) -> str:
@@ -118,13 +180,16 @@ def _render(*options: str) -> str:
 
 
 def manifests() -> dict[Path, str]:
+    scheduler = "--set=scheduler.enabled=true", f"--kube-version={KUBERNETES}"
     return {
         DEPLOY / "manifests/nri-topology.yaml": _render("--no-hooks"),
         DEPLOY / "reset.yaml": _render("--show-only=templates/reset.yaml"),
+        DEPLOY / "publish.yaml": _render(*scheduler, "--show-only=templates/publish.yaml"),
+        DEPLOY / "scheduler.yaml": _render(*scheduler, "--show-only=templates/scheduler*.yaml"),
     }
 
 
 if __name__ == "__main__":
-    (CHART / "values.schema.json").write_text(values_schema())
-    for path, text in manifests().items():
-        path.write_text(text)
+    for make in chart_files, manifests:
+        for path, text in make().items():
+            path.write_text(text)

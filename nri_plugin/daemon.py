@@ -76,7 +76,12 @@ async def serve(options: Options) -> None:
     has_cgroups = sys.platform != "win32"
 
     cluster = Cluster(os.environ.get("NODE_NAME"))
-    pods, devices = cluster.pods, Devices(root)
+    pods = cluster.pods
+
+    def pod_changed(uid: str) -> None:
+        placer.tell(lambda engine: engine.pod_changed(uid))
+
+    devices = Devices(root, pods.manifest, pod_changed)
     places = Places(root, lambda: engine.permissions.host)
     engine: Engine = Engine(
         machine,
@@ -87,6 +92,7 @@ async def serve(options: Options) -> None:
             partial(free_hugepages, root),
             cluster.namespace_labels,
             devices.nodes,
+            devices.report,
             manifest=pods.manifest,
             manifests=pods.manifests,
             last_places=places.take,
@@ -107,10 +113,15 @@ async def serve(options: Options) -> None:
         kernel = CgroupKernel(root)
     placer = Placer(engine, host, devices, listeners, kernel)
     watch = Watch(sources, placer)
-    pods.subscribe(lambda uid: placer.tell(lambda engine: engine.pod_changed(uid)), placer.notice)
+    pods.subscribe(pod_changed, placer.notice)
     jobs += [
         partial(host.run, placer.fence_changed),
-        partial(cluster.run, engine, watch.judge_again, [pods.run]),
+        partial(
+            cluster.run,
+            engine,
+            watch.judge_again,
+            [pods.run, partial(devices.run, node_name=cluster.node_name)],
+        ),
         watch.run,
     ]
     if has_cgroups:

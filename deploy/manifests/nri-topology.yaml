@@ -40,6 +40,9 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
     verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
   # Only for `namespaceLabels` in `platform.pods`.
   - apiGroups: [""]
     resources: [namespaces]
@@ -159,6 +162,7 @@ spec:
             - {name: state, mountPath: /host/run/nri-topology}
             - {name: dbus, mountPath: /host/run/dbus, readOnly: true}
             - {name: pod-resources, mountPath: /host/var/lib/kubelet/pod-resources, readOnly: true}
+            - {name: device-plugins, mountPath: /host/var/lib/kubelet/device-plugins, readOnly: true}
             - {name: cpu-manager, mountPath: /host/var/lib/kubelet/cpu_manager_state, readOnly: true}
       volumes:
         - name: config
@@ -182,5 +186,7 @@ spec:
         # Never kubelet's whole directory, which holds every pod's secrets.
         - name: pod-resources
           hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
+        - name: device-plugins  # here whatever kubelet's root is
+          hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}
         - name: cpu-manager
           hostPath: {path: "/var/lib/kubelet/cpu_manager_state", type: File}

@@ -17,10 +17,13 @@ from nri_plugin.report.terminal import console, wrap
 from nri_plugin.sim.kubelet import Size
 from nri_plugin.sim.node import REAL_WORLD, SimNode, sim_node
 from nri_plugin.sim.runtime import Rejected
+from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
 
 
 class Arrival(NamedTuple):
+    """A pod that the demo starts, and what it says of it."""
+
     name: str
     cpus: float
     story: str
@@ -28,13 +31,14 @@ class Arrival(NamedTuple):
 
 
 def arrivals(machine: Machine) -> Iterator[Arrival]:
-    numa = max(len(node.cpus) for node in machine.nodes)
-    cache = min([numa // 2, 16, *map(len, machine.l3)])
+    nodes = Domains(machine).numa
+    numa = max(len(node.cpus) for node in nodes)
+    cache = max(min([numa // 2, 16, *map(len, machine.l3)]), 1)
     small = max(cache // 2, 1)
     yield Arrival("web", 0.5, "is Burstable, so it shares", {"qos": QoS.BURSTABLE})
     yield Arrival("db", cache, "is Guaranteed, with no annotations", {})
     yield Arrival("cache", small, "is too", {"labels": {"app": "cache"}})
-    if len(machine.nodes) > 1:
+    if len(nodes) > 1:
         avoid = {"anti-affinity": "[{level: numa, matchLabels: {app: cache}}]"}
         yield Arrival("batch", cache + small, "must keep off the NUMA node of cache", {"wants": avoid})
     yield Arrival("giant", numa + 2, "must fit in one NUMA node", {"wants": {"align": "numa"}})

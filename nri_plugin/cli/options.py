@@ -1,6 +1,8 @@
 """Options that several commands share, and the reading of what they name."""
 
+import os
 import sys
+from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +11,7 @@ import typer
 
 from nri_plugin.policy.config import MAX_CONFIG_BYTES, Config, parse_config
 from nri_plugin.policy.documents import BadInput, quote, suggest
+from nri_plugin.topology._pci import read_devices
 from nri_plugin.topology.detect import detect_machine
 from nri_plugin.topology.machine import Machine
 from nri_plugin.topology.shapes import MACHINES
@@ -40,9 +43,9 @@ MachineName = Annotated[
     str | None,
     typer.Option(
         "--machine",
-        metavar="NAME",
+        metavar="NAME|FILE",
         autocompletion=lambda: list(MACHINES),
-        help=f"A bundled machine: {', '.join(MACHINES)}.",
+        help=f"A file that `topology -o json` printed, or a bundled machine: {', '.join(MACHINES)}.",
     ),
 ]
 ConfigFile = Annotated[
@@ -118,9 +121,18 @@ def load_config(path: Path | None) -> Config:
 
 
 def load_machine(host_root: Path, name: str | None) -> Machine:
+    """The host's machine, or else the bundled one or the file of that name."""
     if name is None:
-        return detect_machine(host_root)
+        return replace(detect_machine(host_root), pci=read_devices(host_root))
     if shape := MACHINES.get(name.strip().lower()):
         return shape.build()
-    hint = suggest(name, MACHINES)
-    raise BadInput(f"no bundled machine is called {quote(name)}: {hint}")
+    path = Path(name)
+    if not (path == STDIN or path.suffix or path.name != name or os.path.lexists(name)):
+        raise BadInput(f"no bundled machine is called {quote(name)}, nor any file: {suggest(name, MACHINES)}")
+
+    from nri_plugin.cli._machine_file import MAX_MACHINE_BYTES, parse_machine
+
+    try:
+        return parse_machine(read_file(path, MAX_MACHINE_BYTES))
+    except BadInput as error:
+        raise BadInput(f"machine {path}: {error}") from None

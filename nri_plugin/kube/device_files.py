@@ -1,61 +1,14 @@
-"""The NUMA nodes behind a container's device files, by way of sysfs."""
+"""The NUMA nodes behind a container's device files."""
 
-import re
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
 from pathlib import Path
 
+from nri_plugin.kube._device_files import MAX_DEVICES, count_by_node
 from nri_plugin.policy.workload import DeviceNode
-from nri_plugin.topology.cpuset import EMPTY, MAX_ID, CpuSet
+from nri_plugin.topology.cpuset import CpuSet
 
-# The runtime does not say that a container is privileged, but it gives one every device of the host:
-# among them /dev/mem, /dev/kmsg or /dev/tty0, and often more than any workload asks for.
-_HOST_ONLY = {("c", 1, 1), ("c", 1, 11), ("c", 4, 0)}
-MAX_DEVICES = 128
-
-_VFIO_GROUP = re.compile(r".*/vfio/(?:noiommu-)?([0-9]+)")
-_MAX_STACKING = 8
+__all__ = ["MAX_DEVICES", "nodes_of_files"]
 
 
 def nodes_of_files(host_root: Path, files: Sequence[DeviceNode]) -> CpuSet:
-    if not files or _looks_privileged(files):
-        return EMPTY
-    sysfs = (host_root / "sys").resolve()
-    nodes = EMPTY
-    for file in files:
-        with suppress(OSError, ValueError, RuntimeError):  # unplugged meanwhile, or a loop of links
-            nodes |= CpuSet.union(_node_of(sysfs, device) for device in _hardware_of(sysfs, file))
-    return nodes
-
-
-def _looks_privileged(files: Sequence[DeviceNode]) -> bool:
-    return len(files) > MAX_DEVICES or any(
-        (file.type, file.major, file.minor) in _HOST_ONLY for file in files
-    )
-
-
-def _hardware_of(sysfs: Path, file: DeviceNode) -> Iterator[Path]:
-    entry = sysfs / "dev" / ("block" if file.type == "b" else "char") / f"{file.major}:{file.minor}"
-    if group := _VFIO_GROUP.fullmatch(entry.resolve().as_posix()) or _VFIO_GROUP.fullmatch(file.path):
-        return sysfs.glob(f"kernel/iommu_groups/{group[1]}/devices/*")
-    return _beneath(entry, _MAX_STACKING)
-
-
-def _beneath(device: Path, depth: int) -> Iterator[Path]:
-    """A device, and the disks that it is built on if it is LVM, RAID or multipath."""
-    yield device / "device" if (device / "device/numa_node").exists() else device
-    if depth:
-        for lower in (*device.glob("slaves/*"), *device.glob("multipath/*")):
-            yield from _beneath(lower, depth - 1)
-
-
-def _node_of(sysfs: Path, device: Path) -> CpuSet:
-    """Only a bus device has a node, so look upwards. -1 means that the firmware did not say."""
-    device = device.resolve()
-    for directory in (device, *device.parents):
-        if not directory.is_relative_to(sysfs):
-            break
-        with suppress(FileNotFoundError):
-            if 0 <= (node := int((directory / "numa_node").read_text())) <= MAX_ID:
-                return CpuSet.of([node])
-    return EMPTY
+    return CpuSet.of(count_by_node(host_root, files))

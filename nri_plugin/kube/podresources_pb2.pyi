@@ -23,18 +23,24 @@ class Pod(_message.Message):
     def __init__(self, name: _Optional[str] = ..., namespace: _Optional[str] = ..., containers: _Optional[_Iterable[_Union[Container, _Mapping]]] = ...) -> None: ...
 
 class Container(_message.Message):
-    __slots__ = ("name", "devices")
+    __slots__ = ("name", "devices", "claims")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
+    CLAIMS_FIELD_NUMBER: _ClassVar[int]
     name: str
     devices: _containers.RepeatedCompositeFieldContainer[Device]
-    def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ...) -> None: ...
+    claims: _containers.RepeatedCompositeFieldContainer[Claim]
+    def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., claims: _Optional[_Iterable[_Union[Claim, _Mapping]]] = ...) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("topology",)
+    __slots__ = ("resource", "ids", "topology")
+    RESOURCE_FIELD_NUMBER: _ClassVar[int]
+    IDS_FIELD_NUMBER: _ClassVar[int]
     TOPOLOGY_FIELD_NUMBER: _ClassVar[int]
+    resource: str
+    ids: _containers.RepeatedScalarFieldContainer[str]
     topology: Topology
-    def __init__(self, topology: _Optional[_Union[Topology, _Mapping]] = ...) -> None: ...
+    def __init__(self, resource: _Optional[str] = ..., ids: _Optional[_Iterable[str]] = ..., topology: _Optional[_Union[Topology, _Mapping]] = ...) -> None: ...
 
 class Topology(_message.Message):
     __slots__ = ("nodes",)
@@ -47,3 +53,20 @@ class Node(_message.Message):
     ID_FIELD_NUMBER: _ClassVar[int]
     id: int
     def __init__(self, id: _Optional[int] = ...) -> None: ...
+
+class Claim(_message.Message):
+    __slots__ = ("name", "devices")
+    class Device(_message.Message):
+        __slots__ = ("driver", "pool", "name")
+        DRIVER_FIELD_NUMBER: _ClassVar[int]
+        POOL_FIELD_NUMBER: _ClassVar[int]
+        NAME_FIELD_NUMBER: _ClassVar[int]
+        driver: str
+        pool: str
+        name: str
+        def __init__(self, driver: _Optional[str] = ..., pool: _Optional[str] = ..., name: _Optional[str] = ...) -> None: ...
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    devices: _containers.RepeatedCompositeFieldContainer[Claim.Device]
+    def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Claim.Device, _Mapping]]] = ...) -> None: ...

@@ -20,12 +20,17 @@ _LEAST_CPULIST_WIDTH = 16
 
 
 class Mark(NamedTuple):
+    """The character that stands for one CPU."""
+
     symbol: str
     style: str = ""
 
 
 class _Place(NamedTuple):
-    """Positions in the machine's lists. Firmware can put a core in no node, or in several."""
+    """The domains that a core is in, by position in the machine's lists.
+
+    Firmware can put a core in no node, or in several.
+    """
 
     socket: tuple[int, ...]
     nodes: tuple[int, ...]

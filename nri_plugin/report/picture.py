@@ -8,6 +8,7 @@ from string import ascii_letters
 from rich.text import Text
 
 from nri_plugin.engine.changes import Class
+from nri_plugin.report._pci_list import draw_pci
 from nri_plugin.report.machine_map import Mark, draw_distances, draw_map, summary
 from nri_plugin.report.terminal import plain, wrap
 from nri_plugin.report.views import ContainerView, Explanation, Snapshot
@@ -39,7 +40,7 @@ def draw_machine(machine: Machine, width: int) -> Text:
     for name, cpus in (("isolated (~)", machine.isolated), ("offline", machine.offline)):
         if cpus:
             lines.append(Text(wrap(str(cpus), width, f"{name}: ")))
-    return Text("\n").join([*lines, *draw_distances(machine, width)])
+    return Text("\n").join([*lines, *draw_distances(machine, width), *draw_pci(machine, width)])
 
 
 def draw(node: Snapshot, width: int, reasons: bool = False) -> Text:

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class ContainerView(Struct, frozen=True):
+    """Where one container runs, and why."""
+
     namespace: str
     pod: str
     container: str
@@ -54,6 +56,8 @@ class ContainerView(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
+    """A node and its containers at one moment."""
+
     machine: Machine
     containers: tuple[ContainerView, ...] = ()
     reserved: CpuSet = EMPTY
@@ -63,6 +67,8 @@ class Snapshot(Struct, frozen=True):
 
 
 class Explanation(Struct, frozen=True):
+    """A container's placement, and why it is not elsewhere."""
+
     placement: ContainerView
     passed_over: tuple[str, ...]  # why each better place lost
 
@@ -99,6 +105,7 @@ def machine_document(machine: Machine) -> dict[str, Any]:
         "kinds": machine.kinds,
         "isolated": machine.isolated,
         "offline": machine.offline,
+        "pci": machine.pci,
     }
 
 

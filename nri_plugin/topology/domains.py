@@ -14,6 +14,8 @@ _REMOTE_DISTANCE = 21
 
 
 class Level(StrEnum):
+    """A kind of domain."""
+
     L3 = "l3"
     NUMA = "numa"
     SOCKET = "socket"
@@ -28,6 +30,8 @@ ALL_LEVELS = frozenset(Level)
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Domain:
+    """One L3 cache, NUMA node or socket, or the CPUs that several of them have in common."""
+
     index: int  # its place in its partition
     id: int  # what people call it: a node's own id, else the index
     cpus: CpuSet
@@ -77,7 +81,10 @@ class Partition:
 
 
 class Domains:
-    """Where no L3 is visible its socket stands in; NUMA nodes that claim the same CPUs count as one."""
+    """A machine's sockets, NUMA nodes, L3 caches and cores, each level as a partition of its CPUs.
+
+    Where no L3 is visible its socket stands in; NUMA nodes that claim the same CPUs count as one.
+    """
 
     def __init__(self, machine: Machine) -> None:
         self.machine = machine

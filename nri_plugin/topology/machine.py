@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from nri_plugin.topology._pci import PciDevice
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
@@ -19,8 +20,9 @@ class Node:
 
 @dataclass(frozen=True)
 class Machine:
-    """Online CPUs only. Cores, L3s and sockets are ordered by their first CPU, nodes by id.
+    """One computer's CPUs, caches and memory.
 
+    It has online CPUs only. Cores, L3s and sockets are ordered by their first CPU, nodes by id.
     `l3` and `nodes` may be empty, nodes may overlap or miss CPUs, and no level need nest in another.
     """
 
@@ -32,3 +34,5 @@ class Machine:
     kinds: tuple[CpuSet, ...] = ()  # on hybrid processors, the CPUs of each kind of core, fastest first
     isolated: CpuSet = EMPTY
     offline: CpuSet = EMPTY
+    # Only the commands read these. To the daemon, a new virtual function is no change of machine.
+    pci: tuple[PciDevice, ...] = ()

@@ -15,6 +15,7 @@ from nri_plugin.host.bus import SystemdBus
 from nri_plugin.sim.hostroot import write_host_root
 from nri_plugin.sim.link import CONTAINERD_2_1
 from nri_plugin.sim.runtime import Runtime
+from tests.support.cri import FakeRuntime
 from tests.support.kube import TWO_NODES, StandInApi, stand_in_kubelet, write_kubeconfig
 from tests.support.machines import write_files
 
@@ -60,8 +61,10 @@ async def test_a_sound_node_passes_and_is_left_as_it_was(root, api):
 
     with stand_in_kubelet(root, lambda context: b""):
         before = contents()
+        await (cri := FakeRuntime(root)).start()
         async with Runtime(root / "nri.sock") as containerd:
-            result = await asyncio.to_thread(invoke, root, "-o", "json")
+            result = await asyncio.to_thread(invoke, root, "-o", "json", "--update-socket", cri.endpoint)
+            await cri.stop()
             assert (containerd.synchronizations, containerd.plugin) == (0, None)
         assert contents() == before
     findings = {each["check"]: each for each in json.loads(result.stdout)["findings"]}
@@ -129,7 +132,13 @@ async def test_d_bus_matters_under_the_systemd_driver_and_for_host_services(root
 
 
 @pytest.mark.parametrize(
-    ("version", "status"), [("v1.6.30", "fault"), ("1.7.24~ds1", "ok"), ("main", "unchecked")]
+    ("version", "status"),
+    [
+        *[(each, "fault") for each in ("v1.6.30", "1.7.15")],
+        *[(each, "warning") for each in ("1.7.16", "1.7.24~ds1", "v2.0.2")],
+        *[(each, "ok") for each in ("1.7.26", "v2.0.3", "v2.1.4-k3s1")],
+        ("main", "unchecked"),
+    ],
 )
 async def test_the_runtimes_version(root, version, status):
     async with Runtime(root / "nri.sock", replace(CONTAINERD_2_1, version=version)):
@@ -177,3 +186,19 @@ async def test_a_server_that_reviews_no_access_is_not_taken_for_a_dead_one(root,
 async def test_a_dead_api_server_is_a_fault(root, api):
     api.stop()
     assert (await look(root, "api"))[0].status == "fault"
+
+
+async def test_no_cri_socket_is_a_warning(root):
+    async with Runtime(root / "nri.sock"):
+        [finding] = await look(root, "updates")
+    assert finding.status == "warning"
+    assert "run/containerd/containerd.sock" in finding.text
+
+
+async def test_k3s_reserves_through_its_own_config(root):
+    (root / KUBELET).unlink()
+    generated = {"var/lib/rancher/k3s/agent/etc/kubelet.conf.d/00-k3s-defaults.conf": "maxPods: 110"}
+    assert (await look(root, "reserved", generated))[0].status == "unchecked"
+    config = {"etc/rancher/k3s/config.yaml": 'kubelet-arg: ["reserved-cpus=4-5"]'}
+    [finding] = await look(root, "reserved", config)
+    assert (finding.status, "4-5" in finding.text) == ("ok", True)

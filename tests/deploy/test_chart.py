@@ -1,6 +1,5 @@
 import json
 import shutil
-import subprocess
 
 import pytest
 import typer
@@ -10,8 +9,7 @@ from deploy import generate
 from nri_plugin import __version__
 from nri_plugin.cli.main import app
 from nri_plugin.policy.config import Config, parse_config
-
-needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
+from tests.support.chart import helm_template, host_paths, needs_helm, pod_of, render
 
 PLATFORM = {"platform": {"pods": [{"namespaces": ["kube-system"]}]}}
 EVERYTHING = {
@@ -28,39 +26,9 @@ EVERYTHING = {
 }
 
 
-def helm_template(values):
-    command = ["helm", "template", "any", generate.CHART, "--values=-"]
-    return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
-
-
-def render(**values):
-    done = helm_template(values)
-    assert done.returncode == 0, done.stderr
-    return {
-        (each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(done.stdout) if each
-    }
-
-
-def pod_of(objects, name="nri-topology"):
-    return objects["DaemonSet", name]["spec"]["template"]["spec"]
-
-
-def host_paths(pod):
-    """The host's path -> whether the pod's first container may write there."""
-    mounts = {
-        mount["name"]: mount for mount in pod.get("initContainers", pod["containers"])[0]["volumeMounts"]
-    }
-    assert mounts.keys() == {volume["name"] for volume in pod["volumes"]}
-    return {
-        volume["hostPath"]["path"]: not mounts[volume["name"]].get("readOnly")
-        for volume in pod["volumes"]
-        if "hostPath" in volume
-    }
-
-
-def test_the_values_schema_is_up_to_date():
-    written = (generate.CHART / "values.schema.json").read_text()
-    assert written == generate.values_schema(), "run `make manifests`"
+def test_the_charts_generated_files_are_up_to_date():
+    for path, text in generate.chart_files().items():
+        assert path.read_text() == text, "run `make manifests`"
 
 
 def test_the_chart_has_the_packages_version():
@@ -96,6 +64,7 @@ def test_the_plugin_runs_everywhere_with_little_privilege():
         "/sys": False,
         "/sys/fs/cgroup": True,
         "/var/lib/kubelet/pod-resources": False,
+        "/var/lib/kubelet/device-plugins": False,
         "/var/lib/kubelet/cpu_manager_state": False,
     }
     assert parse_config(objects["ConfigMap", "nri-topology"]["data"]["config.yaml"]) == Config()
@@ -174,8 +143,59 @@ def test_reset_runs_only_after_an_uninstall_and_has_a_deadline():
         ({"config": {"alignment": "strict"}}, "alignment"),
         ({"kubelet": {"rootDir": "kubelet"}}, "rootDir"),
         ({"dryRun": True}, "dryRun"),
+        ({"runtime": {"updateSocket": "crio.sock"}}, "updateSocket"),
+        ({"pools": {"edge": {}}}, "poolLabel"),
+        ({"poolLabel": "kind", "pools": {"edge": {"config": {"reservedCpu": "0"}}}}, "reservedCpu"),
+        ({"poolLabel": "kind", "pools": {"edge": {"nodeSelector": {}}}}, "nodeSelector"),
+        ({"poolLabel": "kind", "pools": {"no label": {}}}, "no label"),
+        ({"scheduler": {"evictAfter": "soon"}}, "evictAfter"),
     ],
 )
 def test_a_slip_in_the_values_is_refused_by_name(values, named):
     done = helm_template(values)
     assert done.returncode != 0 and named in done.stderr
+
+
+@needs_helm
+@pytest.mark.parametrize(
+    ("socket", "mounted", "seen_at"),
+    [("", set(), None), ("/run/k0s/containerd.sock", {"/run/k0s"}, "/run/cri/containerd.sock")],
+)
+def test_the_cri_socket_can_be_named_or_left_out(socket, mounted, seen_at):
+    pod = pod_of(render(runtime={"updateSocket": socket}))
+    assert {path for path in host_paths(pod) if path.startswith("/run/")} == mounted | {
+        "/run/dbus",
+        "/run/nri-topology",
+    }
+    env = {each["name"]: each.get("value") for each in pod["containers"][0]["env"]}
+    assert env.get("NRI_TOPOLOGY_UPDATE_SOCKET") == seen_at
+
+
+@needs_helm
+@pytest.mark.parametrize(("allowed", "verbs"), [(True, [["list", "watch"]]), (False, [])])
+def test_access_to_pods_can_be_left_out(allowed, verbs):
+    rules = render(readPods=allowed)["ClusterRole", "nri-topology"]["rules"]
+    assert [rule["verbs"] for rule in rules if "pods" in rule["resources"]] == verbs
+
+
+@needs_helm
+def test_other_tools_configs_are_seen_at_their_own_paths():
+    pod = pod_of(render(hostConfigs=["/etc/rancher/k3s/config.yaml", "/etc/crio/"]))
+    assert [each["hostPath"] for each in pod["volumes"][-2:]] == [
+        {"path": "/etc/rancher/k3s/config.yaml", "type": "File"},
+        {"path": "/etc/crio", "type": "DirectoryOrCreate"},
+    ]
+    mounts = [(each["mountPath"], each["readOnly"]) for each in pod["containers"][0]["volumeMounts"][-2:]]
+    assert mounts == [("/host/etc/rancher/k3s/config.yaml", True), ("/host/etc/crio", True)]
+
+
+@needs_helm
+@pytest.mark.parametrize("values", [{}, {"scheduler": {"enabled": True}}])
+def test_an_upgrade_that_reuses_the_first_charts_values_gets_the_later_defaults(tmp_path, values):
+    chart = shutil.copytree(generate.CHART, tmp_path / "chart")
+    first = yaml.safe_load((chart / "values.yaml").read_text())
+    del first["runtime"]["updateSocket"]
+    for key in set(generate.LATER_VALUES) - {"runtime"}:
+        del first[key]
+    (chart / "values.yaml").write_text(yaml.safe_dump(first))
+    assert render(chart=chart, **values) == render(**values)

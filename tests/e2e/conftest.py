@@ -14,6 +14,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "short: part of the one short pass that CI runs")
     config.addinivalue_line("markers", "long: takes many minutes, so it runs on one set-up only")
+    config.addinivalue_line("markers", "both_drivers: runs under each cgroup driver, long though it is")
 
 
 @pytest.fixture(scope="session")

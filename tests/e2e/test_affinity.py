@@ -58,7 +58,9 @@ def device_plugin(node, cluster, tmp_path):
     assert protoc.main(["protoc", f"-I{source}", f"--python_out={tmp_path}", "device_plugin.proto"]) == 0
     for file in (tmp_path / "device_plugin_pb2.py", source / "serve.py"):
         node.write(f"/opt/device-plugin/{file.name}", file.read_text())
-    node.run("systemd-run --collect --unit device-plugin python3 /opt/device-plugin/serve.py")
+    node.run(
+        "systemd-run --collect --unit device-plugin python3 /opt/device-plugin/serve.py lab.test/card=0,1"
+    )
     eventually(lambda: cluster.get("node", "localhost")["status"]["allocatable"].get("lab.test/card") == "2")
     yield
     node.run("systemctl stop device-plugin")

@@ -9,7 +9,7 @@ import pytest
 from tests.e2e.harness import ALL_CPUS, best_effort, burstable, eventually, guaranteed
 
 ROUNDS = 6  # of five faults each
-LIVE_PODS = 3
+LIVE_PODS = 3  # with one that is stopping, they still fit
 
 
 @contextmanager
@@ -42,7 +42,8 @@ def test_churn_under_faults(node, cluster, plugin):
             leaving = choose.choice(list(wanted))
             cluster.kubectl("delete", "pod", leaving, "--wait=false")
             del wanted[leaving]
-        cluster.apply(guaranteed(name, cpu))
+        # These ignore SIGTERM, so each stop lasts for the whole grace period.
+        cluster.apply(guaranteed(name, cpu, terminationGracePeriodSeconds=choose.choice([5, 30, 30])))
         wanted[name] = 0 if cpu == "500m" else cpu
 
         time.sleep(choose.uniform(0, 4))  # to strike at different points of the pod's start

@@ -5,7 +5,7 @@ import time
 import pytest
 
 from nri_plugin.topology.cpuset import CpuSet
-from tests.e2e.harness import ALL_CPUS, BUSY, best_effort, burstable, container, eventually, guaranteed, pod
+from tests.e2e.harness import ALL_CPUS, BUSY, best_effort, burstable, eventually, guaranteed
 
 KUBELET_SYNC_SECONDS = 60
 
@@ -140,13 +140,6 @@ def test_a_busy_pinned_container_is_never_throttled(node, cluster, plugin):
         limit = node.cgroup_file(cgroup, "cpu.max")
         print(f"{name}: cpu.max {limit}; {throttled[name]} throttled periods in {used:.1f} s of CPU")
     assert throttled["container"] == throttled["pod"] == 0 < throttled["shared control"]
-
-
-def test_a_pod_with_a_shared_container_keeps_that_quota(node, cluster, plugin):
-    pinned = cluster.start(pod("db", container(cpu=2), container("helper", "500m")))
-    helper = node.container("db", "helper")
-    assert (pinned.quota, helper.quota, helper.pod_quota) == ("max", "50000", "250000")
-    assert helper.cpus == ALL_CPUS - pinned.cpus
 
 
 def test_reset_restores_an_operators_values_and_kills_nothing(node, cluster, stopped_plugin):

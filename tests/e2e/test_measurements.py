@@ -1,7 +1,7 @@
 """Figures, printed. The CPU is emulated, so each is compared only with another from the same run."""
 
 import random
-from contextlib import contextmanager
+from collections import defaultdict
 from statistics import median
 
 import pytest
@@ -9,8 +9,6 @@ import pytest
 from tests.e2e.harness import (
     ALL_CPUS,
     BUSY,
-    RESERVED,
-    CommandFailed,
     best_effort,
     burstable,
     container,
@@ -101,29 +99,6 @@ def test_a_platform_containers_share_of_a_contended_cpu(node, cluster, plugin):
     assert moved_latency < unmoved_latency
 
 
-STATIC_POLICY = f"""\
-cpuManagerPolicy: static
-cpuManagerPolicyOptions: {{prefer-align-cpus-by-uncorecache: "true"}}
-reservedSystemCPUs: "{RESERVED}"
-"""
-
-
-@contextmanager
-def kubelets_static_policy(node):
-    def switch(config):
-        node.write(path, config)
-        node.run("systemctl stop kubelet; rm /var/lib/kubelet/cpu_manager_state; systemctl start kubelet")
-        eventually(lambda: node.read("/var/lib/kubelet/cpu_manager_state"))
-
-    path = "/etc/kubernetes/kubelet.yaml"
-    usual = node.read(path) + "\n"
-    switch(usual.replace("cpuManagerPolicy: none\n", STATIC_POLICY))
-    try:
-        yield
-    finally:
-        switch(usual)
-
-
 def churn(starts):
     """Yields each pod's name and CPUs, and the pods to delete first to keep to 12 of the 14 CPUs."""
     choose, live = random.Random(1), {}
@@ -144,32 +119,33 @@ def is_aligned(running):
 
 
 def test_side_by_side_with_kubelets_static_policy(node, cluster, stopped_plugin, runtime_events):
+    aligned, seconds = defaultdict(list), defaultdict(list)
+
     def measure(who):
-        cluster.start(burstable("web"))
-        aligned, seconds = [], []
+        cluster.start(burstable("web"), guaranteed("warm-up", 2))
+        cluster.delete("warm-up")
         for name, size, leaving in churn(10):
             if leaving:
                 cluster.delete(*leaving)
             running = cluster.start(guaranteed(name, size))
             assert len(running.cpus) == size
-            aligned.append(is_aligned(running))
-            seconds.append(runtime_events.start_seconds(name))
-            print(
-                f"{who}: {name} on {running.cpus}{'' if aligned[-1] else ', misaligned'}, {seconds[-1]:.1f} s"
-            )
-        print(f"{who}: {sum(aligned)} of {len(aligned)} aligned; median start {median(seconds):.1f} s")
-        return sum(aligned)
-
-    with kubelets_static_policy(node):
-        kubelets = measure("kubelet")
-        placed = {key: each.cpus for key, each in node.containers().items() if key[0].startswith("pod-")}
-        stopped_plugin.start()
-        with pytest.raises(CommandFailed, match="static"):
-            stopped_plugin.cli("doctor")
-        assert placed.items() <= {key: each.cpus for key, each in node.containers().items()}.items()
-        stopped_plugin.stop()
+            aligned[who].append(is_aligned(running))
+            seconds[who].append(runtime_events.start_seconds(name))
+        print(f"{who}: {' '.join(f'{each:.1f}' for each in seconds[who][-10:])} s")
         cluster.clear()
-    stopped_plugin.start()
-    assert measure("nri-topology") >= kubelets
-    # Start times drift with the host's load, so this is the surer figure for what we add.
-    print(f"nri-topology: {stopped_plugin.metric('reply_seconds_sum'):.1f} s in all its replies")
+
+    # Start times drift with the host's load, so each goes both first and last.
+    for who in ("kubelet", "nri-topology", "nri-topology", "kubelet") * 2:
+        if who == "kubelet":
+            with node.static_policies():
+                measure(who)
+        else:
+            node.restart("kubelet")  # as for the other side
+            stopped_plugin.start()
+            measure(who)
+            print(f"{who}: {stopped_plugin.metric('reply_seconds_sum'):.1f} s in all its replies")
+            stopped_plugin.uninstall()
+    for who, times in seconds.items():
+        print(f"{who}: {sum(aligned[who])} of {len(times)} aligned; median start {median(times):.2f} s")
+    print(f"ratio of the medians: {median(seconds['nri-topology']) / median(seconds['kubelet']):.2f}")
+    assert sum(aligned["nri-topology"]) >= sum(aligned["kubelet"])

@@ -109,6 +109,7 @@ class NotingPlacer(Listener):
 
     async def stop(self, container_id):
         self._note("stop", container_id)
+        self.deliveries.forget(container_id)
         return self._take()
 
     async def synchronize(self, pods, containers):

@@ -24,9 +24,38 @@ runtime:
   # on the node. auto mounts containerd's, k3s's and CRI-O's directories; a path mounts its own; "" mounts none.
   updateSocket: auto
 
+# More of the node's config files for the plugin to read. A directory ends in a slash. The pod does not start
+# on a node that lacks a file. k3s: /etc/rancher/k3s/config.yaml. CRI-O: /etc/crio/.
+hostConfigs: []
+
 # Lets the plugin read pods, so that it knows their true size. RBAC cannot narrow that to one node's pods.
 # false: a pod's size is inferred from its cgroup values.
 readPods: true
+
+# Each kind of node can have values of its own. Nodes in no pool have those of the top level.
+poolLabel: ""  # a node label, such as node.kubernetes.io/instance-type
+# By that label's value, as in {edge: {config: {reservedCores: 1}}}. A pool may set config, kubelet, runtime,
+# hostConfigs, resources, env, appArmorProfile and seLinuxOptions. Maps are merged, and lists replaced.
+pools: {}
+
+# The stock kube-scheduler with our extender beside it, for pods with `schedulerName: nri-topology`.
+scheduler:
+  enabled: false  # implies config.publishState
+  replicas: 2  # one leads
+  image:
+    repository: registry.k8s.io/kube-scheduler
+    tag: ""  # empty: the cluster's version, as of the last `helm upgrade`
+    pullPolicy: IfNotPresent
+  # Such as 5m: evict a pod that has stood refused that long, if it will be replaced and another node fits it.
+  evictAfter: ""
+  resources:
+    requests: {cpu: 100m, memory: 128Mi}
+  extenderResources:
+    requests: {cpu: 100m, memory: 128Mi}
+    limits: {memory: 1Gi}
+  nodeSelector: {}
+  tolerations: []
+  priorityClassName: system-cluster-critical
 
 log:
   format: text  # or json

@@ -41,12 +41,14 @@ class Cluster:
         self.kubectl("delete", "jobs,pods,events", "--all", "--all-namespaces", "--wait=false")
         eventually(lambda: not self.node.containers(pause=True), timeout=2 * PATIENCE)
 
-    def resize(self, name, cpu):
+    def resize(self, name, cpu, namespace="default"):
         amounts = {"cpu": str(cpu)}
         patch = {
             "spec": {"containers": [{"name": "main", "resources": {"requests": amounts, "limits": amounts}}]}
         }
-        self.kubectl("patch", "pod", name, "--subresource=resize", "--patch", json.dumps(patch))
+        self.kubectl(
+            "patch", "pod", "-n", namespace, name, "--subresource=resize", "--patch", json.dumps(patch)
+        )
 
     def namespace(self, name, labels=None):
         self.apply(

@@ -5,9 +5,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
+import yaml
+
 from nri_plugin.topology.cpuset import CpuSet
 from tests.e2e.harness.process import eventually, lab
 
+KUBELET_CONFIG = "/etc/kubernetes/kubelet.yaml"
 ALL_CPUS = CpuSet.parse("0-15")
 RESERVED = CpuSet.parse("0-1")  # the first core, by default
 NUMA_NODES = [CpuSet.parse(cpus) for cpus in ("0-7", "8-15")]
@@ -122,6 +125,30 @@ class Node:
 
     def restart(self, unit):
         self.run(f"systemctl reset-failed {unit}; systemctl restart {unit}")
+
+    def configure_kubelet(self, config):
+        """Restarts it without its managers' checkpoints, as a change of their policies needs."""
+        self.write(KUBELET_CONFIG, yaml.safe_dump(config))
+        self.run("systemctl stop kubelet; rm -f /var/lib/kubelet/{cpu,memory}_manager_state")
+        self.restart("kubelet")
+        eventually(lambda: self.read("/var/lib/kubelet/cpu_manager_state"))
+
+    @contextmanager
+    def kubelet_with(self, **settings):
+        usual = yaml.safe_load(self.read(KUBELET_CONFIG))
+        self.configure_kubelet(usual | settings)
+        try:
+            yield
+        finally:
+            self.configure_kubelet(usual)
+
+    def static_policies(self, **more):
+        return self.kubelet_with(
+            cpuManagerPolicy="static",
+            cpuManagerPolicyOptions={"prefer-align-cpus-by-uncorecache": "true"},
+            reservedSystemCPUs=str(RESERVED),
+            **more,
+        )
 
     def switch_nri(self, on):
         disable = "false" if on else "true"

@@ -69,6 +69,7 @@ async def test_a_runtime_that_comes_late_or_restarts_is_caught_up_with(runtime, 
     await runtime.start()
     old = runtime.run("old", linux(2))
     await plugin.placed(old)
+    await runtime.listed()  # an update that is cut off before it is read back is sent again
 
     await runtime.stop()
     await until(lambda: connected(plugin) == [False])

@@ -150,7 +150,7 @@ async def test_a_bug_fails_nothing(kubelet, placer):
         assert container.cpus == kubelet.machine.online
         await container.pod.delete()
         assert runtime.synchronizations == 1
-    assert placer.failures == [method for method in placer.methods[1:] if method != "PostStartContainer"]
+    assert placer.failures == placer.methods[1:]
     assert "CreateContainer" in placer.failures
 
 

@@ -1,4 +1,7 @@
-"""Waits until `reset` has run on every node. argv[1] seconds after it began, fails and names those left."""
+"""Waits until `reset` has run on every node: SECONDS DAEMONSET...
+
+That many seconds after it began, fails and names the nodes that are left.
+"""
 
 import json
 import os
@@ -8,10 +11,11 @@ import time
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from pathlib import Path
+from urllib.parse import quote
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
-PODS = "pods?labelSelector=app.kubernetes.io/name%3Dnri-topology,app.kubernetes.io/component%3Dreset"
+PODS = "app.kubernetes.io/name=nri-topology,app.kubernetes.io/component in (reset,reset-pool)"
 
 
 def get(api, resource):
@@ -32,13 +36,13 @@ def node_of(pod):
     return required["nodeSelectorTerms"][0]["matchFields"][0]["values"][0]
 
 
-def what_is_left(status):
-    left = status["desiredNumberScheduled"] - status["numberReady"]
-    if not status.get("observedGeneration"):
+def what_is_left(statuses):
+    left = sum(max(0, status["desiredNumberScheduled"] - status["numberReady"]) for status in statuses)
+    if not all(status.get("observedGeneration") for status in statuses):
         return "the DaemonSet controller has not started the reset"
-    if left <= 0:
+    if not left:
         return ""
-    pods, _ = get("api/v1", PODS)
+    pods, _ = get("api/v1", f"pods?labelSelector={quote(PODS)}")
     nodes = sorted(node_of(pod) for pod in pods["items"] if pod["status"]["phase"] != "Running")
     return f"{left} still to reset ({', '.join(nodes)})"
 
@@ -46,11 +50,12 @@ def what_is_left(status):
 began = time.monotonic()
 while True:
     try:
-        reset, now = get("apis/apps/v1", "daemonsets/nri-topology-reset")
+        answers = [get("apis/apps/v1", f"daemonsets/{name}") for name in sys.argv[2:]]
+        reset, now = answers[0]
         # This pod may have been slow to start, and the Job's own deadline would delete it with its log.
         age = now - datetime.fromisoformat(reset["metadata"]["creationTimestamp"])
         began = time.monotonic() - age.total_seconds()
-        problem = what_is_left(reset["status"])
+        problem = what_is_left([each["status"] for each, _ in answers])
     except OSError as error:
         problem = f"cannot ask the API server: {error}"
     if not problem:

@@ -17,6 +17,28 @@ labels:
   {{- include "nri-topology.labels" . | nindent 2 }}
 {{- end }}
 
+{{- define "nri-topology.clusterMetadata" -}}
+labels:
+  {{- include "nri-topology.labels" . | nindent 2 }}
+{{- end }}
+
+{{/* Takes the root context, and the names of the binding, the ClusterRole and our service account. */}}
+{{- define "nri-topology.clusterRoleBinding" -}}
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: {{ index . 1 }}
+  {{- include "nri-topology.clusterMetadata" (first .) | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: {{ index . 2 }}
+subjects:
+  - kind: ServiceAccount
+    name: {{ index . 3 }}
+    namespace: {{ (first .).Release.Namespace | quote }}
+{{- end }}
+
 {{/* Takes the root context and an image's values. */}}
 {{- define "nri-topology.image" -}}
 {{- $root := index . 0 }}
@@ -52,9 +74,9 @@ imagePullSecrets:
 {{ include "nri-topology.onEveryNode" . }}
 nodeSelector:
   {{- toYaml (merge (dict "kubernetes.io/os" "linux") .Values.nodeSelector) | nindent 2 }}
-{{- with .Values.affinity }}
+{{- with include "nri-topology.poolAffinity" . }}
 affinity:
-  {{- toYaml . | nindent 2 }}
+  {{- . | nindent 2 }}
 {{- end }}
 {{- end }}
 
@@ -74,7 +96,12 @@ updateStrategy:
 {{- end }}
 
 {{- define "nri-topology.probes" -}}
-{{- $address := printf "host: 127.0.0.1, port: %d" (int .Values.metrics.port) -}}
+{{- include "nri-topology.probesAt" (list (printf "host: 127.0.0.1, port: %d" (int .Values.metrics.port)) "/readyz") }}
+{{- end }}
+
+{{/* Takes the address's fields, and the path that tells readiness. */}}
+{{- define "nri-topology.probesAt" -}}
+{{- $address := first . -}}
 startupProbe:
   httpGet: { {{- $address }}, path: /healthz}
   periodSeconds: 2
@@ -84,7 +111,7 @@ livenessProbe:
   timeoutSeconds: 5
   failureThreshold: 6
 readinessProbe:
-  httpGet: { {{- $address }}, path: /readyz}
+  httpGet: { {{- $address }}, path: {{ last . }}}
   periodSeconds: 5
   timeoutSeconds: 5
 {{- end }}

@@ -1,3 +1,4 @@
+{{- include "nri-topology.completeValues" . -}}
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -8,14 +9,13 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata:
   name: nri-topology
-  labels:
-    {{- include "nri-topology.labels" . | nindent 4 }}
+  {{- include "nri-topology.clusterMetadata" . | nindent 2 }}
 rules:
   # `list` finds our last Event after a restart, so that it is not posted again.
   - apiGroups: [events.k8s.io]
     resources: [events]
     verbs: [create, list]
-  {{- if dig "readPods" true .Values.AsMap }}
+  {{- if .Values.readPods }}
   # Each plugin watches its own node's pods, for their true size.
   - apiGroups: [""]
     resources: [pods]
@@ -25,6 +25,9 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
     verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
   # Only for `namespaceLabels` in `platform.pods`.
   - apiGroups: [""]
     resources: [namespaces]
@@ -34,17 +37,4 @@ rules:
     resources: [noderesourcetopologies]
     verbs: [create, patch, delete]
 ---
-apiVersion: rbac.authorization.k8s.io/v1
-kind: ClusterRoleBinding
-metadata:
-  name: nri-topology
-  labels:
-    {{- include "nri-topology.labels" . | nindent 4 }}
-roleRef:
-  apiGroup: rbac.authorization.k8s.io
-  kind: ClusterRole
-  name: nri-topology
-subjects:
-  - kind: ServiceAccount
-    name: nri-topology
-    namespace: {{ .Release.Namespace | quote }}
+{{ include "nri-topology.clusterRoleBinding" (list . "nri-topology" "nri-topology" "nri-topology") }}

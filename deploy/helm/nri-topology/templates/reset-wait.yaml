@@ -1,5 +1,7 @@
-{{- if .Values.reset.enabled -}}
-# Helm waits for a Job but not for a DaemonSet, so this Job waits for the one that resets the nodes.
+{{- define "nri-topology.resetName" }} nri-topology-reset{{ .Suffix }}{{ end }}
+{{- if .Values.reset.enabled }}
+{{- $daemonSets := include "nri-topology.forEachPool" (list . "nri-topology.resetName") | trim | splitList " " -}}
+# Helm waits for a Job but not for a DaemonSet, so this Job waits for those that reset the nodes.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -16,7 +18,7 @@ metadata:
 rules:
   - apiGroups: [apps]
     resources: [daemonsets]
-    resourceNames: [nri-topology-reset]
+    resourceNames: [{{ join ", " $daemonSets }}]
     verbs: [get]
   - apiGroups: [""]
     resources: [pods]
@@ -72,6 +74,7 @@ spec:
             - |
               {{- .Files.Get "files/wait_for_reset.py" | nindent 14 }}
             - {{ .Values.reset.timeoutSeconds | int | quote }}
+            {{- toYaml $daemonSets | nindent 12 }}
           env:
             {{- include "nri-topology.env" . | nindent 12 }}
           {{- include "nri-topology.unprivileged" . | nindent 10 }}

@@ -1,19 +1,24 @@
-{{- if .Values.reset.enabled -}}
+{{- if .Values.reset.enabled }}
+{{- include "nri-topology.forEachPool" (list . "nri-topology.reset") }}
+{{- end }}
+
+{{- define "nri-topology.reset" }}
+---
 # Runs `reset` once on each node. A pod is ready when its node is done.
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  name: nri-topology-reset
+  name: nri-topology-reset{{ .Suffix }}
   {{- include "nri-topology.metadata" . | nindent 2 }}
   {{- include "nri-topology.afterUninstall" 0 | nindent 2 }}
 spec:
   selector:
     matchLabels:
-      {{- include "nri-topology.selector" "reset" | nindent 6 }}
+      {{- include "nri-topology.poolSelector" (list . "reset") | nindent 6 }}
   template:
     metadata:
       labels:
-        {{- include "nri-topology.selector" "reset" | nindent 8 }}
+        {{- include "nri-topology.poolSelector" (list . "reset") | nindent 8 }}
     spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 1

@@ -1,0 +1,21 @@
+# For the stock kube-scheduler, with `nri-topology extender` beside it.
+apiVersion: kubescheduler.config.k8s.io/v1
+kind: KubeSchedulerConfiguration
+leaderElection:
+  leaderElect: true
+  resourceName: nri-topology-scheduler
+  resourceNamespace: kube-system
+profiles:
+  - schedulerName: nri-topology
+extenders:
+  - urlPrefix: http://127.0.0.1:9848
+    filterVerb: filter
+    prioritizeVerb: prioritize
+    preemptVerb: preempt
+    bindVerb: bind
+    # An aligned place then leads a misaligned one by more than spreading or packing can make up.
+    weight: 5
+    nodeCacheCapable: true
+    httpTimeout: 5s
+    # While the extender is away, pods wait rather than go to nodes that may refuse them.
+    ignorable: false
