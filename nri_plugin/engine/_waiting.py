@@ -36,7 +36,11 @@ class Waiting:
             if not (spec.finishes or spec.name in done or roster.find(uid, spec.name)):
                 self._unread[uid] = done | {spec.name}
                 pod = as_pod(manifest, uid)
-                note_waiting(self._claims, intake.request(pod, Container("", uid, spec.name, spec.resources)))
+                container = Container("", uid, spec.name, spec.resources)
+                request = intake.request(pod, container)
+                if request.located and (spec.devices or spec.claims):
+                    intake.find_devices(request, container)
+                note_waiting(self._claims, request)
                 return
 
 

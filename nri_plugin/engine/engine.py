@@ -1,10 +1,11 @@
 """The lives of pods and containers. Events come in, and changes go out as data."""
 
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from nri_plugin.engine import room
+from nri_plugin.engine._lookahead import Lookahead
 from nri_plugin.engine._permissions import Permissions
 from nri_plugin.engine._presets import honour_preset
 from nri_plugin.engine._sizing import Size, has_room_to_burst
@@ -29,7 +30,8 @@ from nri_plugin.engine.ports import ALL_ABILITIES, NO_PROBES, Abilities, Probes
 from nri_plugin.engine.roster import Live, Roster
 from nri_plugin.engine.sandboxes import Sandboxes, one_each
 from nri_plugin.engine.settings import ContainerSettings
-from nri_plugin.policy.claims import Claims, LastPlace
+from nri_plugin.policy._rules.joiners import claim_room_for_replicas
+from nri_plugin.policy.claims import MAX_HOPEFULS, Claims, LastPlace
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.describe import better_places
 from nri_plugin.policy.ledger import Grant, Ledger
@@ -99,6 +101,9 @@ class Engine:
         size = self._size(pod, container, self._totals.of(pod))
         request = self._intake.request(pod, container, size=size)
         self._read_neighbours(request, out_of_time)
+        if request.located and self._claims.waiting and not self._adoption.busy:
+            self._intake.find_devices(request, container)
+            request.expected = self._lookahead.place_for(request, out_of_time)
         try:
             grant = self._intake.place(request, container, self._ledger)
         except Refused as refusal:
@@ -106,7 +111,11 @@ class Engine:
             self.journal.refused(
                 Decision(pod, container.name, container.id, Class.REFUSED, Trigger.CREATED, reasons)
             )
+            news = request.expected or container.name not in self._claims.waiting.get(pod.uid, ())
+            request.expected = EMPTY
             note_waiting(self._claims, request)
+            if news and len(self._claims.waiting) <= MAX_HOPEFULS:
+                self._lookahead.start_over()
             raise
 
         live, path = Live(container, grant, size=size), ""
@@ -184,6 +193,9 @@ class Engine:
         self._adoption.proceed(out_of_time)
         while self._waiting.busy and not out_of_time():
             self._waiting.read_one(self._intake, self._roster)
+            self._lookahead.start_over()
+        if not (self._adoption.busy or self._waiting.busy or out_of_time()):
+            self._lookahead.proceed(out_of_time)
 
     # What the node tells us
 
@@ -300,7 +312,7 @@ class Engine:
 
     @property
     def catching_up(self) -> bool:
-        return self._adoption.busy or self._waiting.busy
+        return self._adoption.busy or self._waiting.busy or self._lookahead.busy
 
     def pods(self) -> list[Pod]:
         return one_each(self._sandboxes.by_id.values())
@@ -365,6 +377,7 @@ class Engine:
     def trial(self) -> Iterator[None]:
         """Pods may come and go in the block. Afterwards the engine is as it was."""
         with (
+            ExitStack() as afterwards,
             scratch(self),
             scratch(self._claims),
             scratch(self._waiting),
@@ -372,7 +385,8 @@ class Engine:
             scratch(self._sandboxes),
             transaction(self._roster, commit=False),
         ):
-            self.journal = Journal(self._decide)
+            afterwards.callback(self._ledger.balance_spares)
+            self.journal, self._lookahead = Journal(self._decide), Lookahead(self._ledger)
             self._adoption = Adoption(self._roster, self._intake, self._adopted, self._totals)
             yield
 
@@ -381,7 +395,7 @@ class Engine:
         pools = Pools(self.machine, self.config, self.kubelet)
         self._ledger = Ledger(self._domains, pools, self.config.headroom, self._claims)
         self._ledger.withheld = withheld
-        self._roster = Roster(self._ledger)
+        self._roster, self._lookahead = Roster(self._ledger), Lookahead(self._ledger)
         self._settings = ContainerSettings(self._roster, self._intake, fenced)
         self._adoption = Adoption(self._roster, self._intake, self._adopted, self._totals)
         self.journal.dry_run = self.permissions.dry_run
@@ -444,16 +458,21 @@ class Engine:
 
     def _adopted(self, live: Live, trigger: Trigger) -> None:
         self._started(live, trigger)
-        if trigger is not Trigger.RESTORED:
-            self._note_overflow()
+        self._lookahead.start_over()
+        if trigger is not Trigger.RESTORED or not self._adoption.busy:
+            self._note_room()
 
     def _admit(self, live: Live, trigger: Trigger) -> None:
         """For one that has just entered the roster. What could fail comes first."""
-        if live.grant.request.pod_scope:
-            self._claims.earmark(live.pod.uid, rest_of_pod(live.grant, self._ledger))
+        grant, uid = live.grant, live.pod.uid
+        if grant.request.pod_scope:
+            self._claims.earmark(uid, rest_of_pod(grant, self._ledger))
+        if grant.cpus and grant.request.terms:
+            claim_room_for_replicas(grant, self._ledger)
         self._adoption.check_later(live)
         self._started(live, trigger)
-        self._note_overflow()
+        self._lookahead.started(grant) if trigger is Trigger.CREATED else self._lookahead.start_over()
+        self._note_room(live)
 
     def _started(self, live: Live, trigger: Trigger) -> None:
         uid, name = live.pod.uid, live.container.name
@@ -465,23 +484,29 @@ class Engine:
         self._roster.remove(live)
         self._notes.pop(live.container.id, None)
         if live.grant.cpus:
-            self._claims.stopped(
-                live.pod.uid, live.container.name, LastPlace(live.grant.place, live.grant.held)
-            )
+            last = LastPlace(live.grant.place, live.grant.held, live.grant.request.resources.millicpu)
+            self._claims.stopped(live.pod.uid, live.container.name, last)
+            self._lookahead.start_over()
         self._note_quota(live.pod.uid)
-        self._note_overflow()
+        self._note_room()
 
     def _end(self, pod: Pod) -> None:
+        was_waiting = pod.uid in self._claims.waiting
         self._claims.end(pod.uid)
+        if was_waiting:
+            self._lookahead.start_over()
         self._totals.end(pod.uid)
         self.journal.ended(pod)
 
     def _note_quota(self, uid: str) -> None:
         self._sandboxes.note_containers(self._roster.of_pod(uid))
 
-    def _note_overflow(self) -> None:
-        """Exclusive CPUs that come or go can fill or free the domain of confined containers."""
-        if self._roster.confined:
+    def _note_room(self, newcomer: Live | None = None) -> None:
+        """What comes or goes can take or free others' idle spares, and fill or free confined ones' domains."""
+        for grant in self._ledger.balance_spares() if self._ledger.lenders else ():
+            if live := self._roster.find(grant.request.pod.uid, grant.request.name):
+                self.journal.placed(live, Trigger.CHANGED)
+        if self._roster.confined and not (newcomer and newcomer.grant.mode is Mode.SHARED):
             self.journal.review(self._roster.confined, self.shared_pool)
 
     def _notes_on(self, container_id: str) -> list[Reason]:

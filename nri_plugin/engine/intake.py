@@ -8,7 +8,7 @@ from nri_plugin.engine._permissions import Permissions
 from nri_plugin.engine._sizing import Size, by_spec, inferred, looks_ephemeral
 from nri_plugin.engine.cgroups import parse_pod_cgroup, top_level_of
 from nri_plugin.engine.ports import Abilities, Probes
-from nri_plugin.policy._quiet import not_exclusive, read_quiet
+from nri_plugin.policy._quiet import crio_takes_it_as_pinned, not_exclusive, read_quiet
 from nri_plugin.policy._spec import PodSpec
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.documents import quote
@@ -128,6 +128,7 @@ class Intake:
             request.problems += quiet.problems
             if request.mode is Mode.EXCLUSIVE:
                 request.quiet = quiet.kinds
+                request.insists |= crio_takes_it_as_pinned(pod, self.runtime)
             elif quiet.kinds:
                 request.warnings += (not_exclusive(quiet.kinds),)
         return request

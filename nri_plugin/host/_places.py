@@ -46,7 +46,8 @@ class Places(Listener):
             with suppress(OSError, ValueError, msgspec.DecodeError):
                 file = msgspec.json.decode(path.read_bytes(), type=_File)
                 self._found[file.uid] = {
-                    name: LastPlace(*map(CpuSet.parse, lists)) for name, lists in file.containers.items()
+                    name: LastPlace(CpuSet.parse(place), CpuSet.parse(held))
+                    for name, (place, held) in file.containers.items()
                 }
                 self._pods[file.uid] = file.containers
 

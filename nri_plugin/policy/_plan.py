@@ -7,6 +7,7 @@ import msgspec
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 PLAN_KEY = "topology.nri.io/plan"
+RETRY_KEY = "topology.nri.io/retry"  # the extender changes it to have a Pending pod tried again
 
 _MAX_BYTES = 16 << 10
 _decoder = msgspec.json.Decoder(dict[str, str])

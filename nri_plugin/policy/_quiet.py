@@ -17,6 +17,7 @@ _CRIO_KEYS = {
     "cpu-load-balancing.crio.io": BALANCING,
     "cpu-c-states.crio.io": C_STATES,
 }
+_CRIO_ONLY = ("cpu-freq-governor.crio.io", "cpu-shared.crio.io")
 
 
 class Quiet(NamedTuple):
@@ -43,7 +44,15 @@ def read_quiet(pod: Pod, container_name: str, config: Config, runtime: str) -> Q
         kinds = frozenset(
             kind for key, kind in _CRIO_KEYS.items() if _crio_asks(pod, container_name, key, annotations)
         )
+    for key in pod.annotations if runtime != _CRIO else ():
+        if key.partition("/")[0] in _CRIO_ONLY:
+            annotations.ignore(f"{quote(key)} is for CRI-O, and nri-topology does not honour it")
     return Quiet(kinds or frozenset(), tuple(annotations.warnings), tuple(annotations.problems))
+
+
+def crio_takes_it_as_pinned(pod: Pod, runtime: str) -> bool:
+    """CRI-O's hooks would then quieten whatever cpuset it has, even the whole shared pool."""
+    return runtime == _CRIO and any(key.partition("/")[0] in _CRIO_KEYS for key in pod.annotations)
 
 
 def not_exclusive(kinds: frozenset[str]) -> Reason:

@@ -11,8 +11,12 @@ from nri_plugin.policy.workload import Pod, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Level
 
+_NO_LEVELS = frozenset[Level]()
+
 
 class Mode(Enum):
+    """The kind of CPUs that a container asks for, or gets."""
+
     EXCLUSIVE = auto()
     SHARED = auto()
     RESERVED = auto()  # shares the reserved CPUs
@@ -21,6 +25,8 @@ class Mode(Enum):
 
 
 class Smt(StrEnum):
+    """How a container uses the threads of its cores."""
+
     AUTO = "auto"
     WHOLE_CORES = "whole-cores"
     SINGLE_THREAD = "single-thread"
@@ -28,6 +34,8 @@ class Smt(StrEnum):
 
 @dataclass(slots=True)
 class Request:
+    """One container's size, the kind of CPUs that it wants, and its rules' settings."""
+
     pod: Pod
     name: str
     resources: Resources
@@ -52,6 +60,9 @@ class Request:
     unlocated_devices: tuple[str, ...] = ()  # each device whose node cannot be found, and why
     planned: CpuSet = EMPTY  # where the scheduler expects it; only a hint
     quiet: frozenset[str] = frozenset()  # what is to be kept off its CPUs; the engine fills it in
+    lends_spares: bool = False  # its idle spares go to other pods that would otherwise have no room
+    expected: CpuSet = EMPTY  # where it fits in with the pods that are waiting; the engine fills it in
+    options: dict[str, str] = field(default_factory=dict)  # by key, the annotations that only one rule reads
 
     @property
     def count(self) -> int:
@@ -68,6 +79,8 @@ class Request:
     @property
     def aligned_levels(self) -> frozenset[Level]:
         """The levels at which `align` or the node's `alignment` wants it in a single domain."""
+        if self.alignment is Alignment.BEST_EFFORT and not self.align:
+            return _NO_LEVELS
         single_node = self.alignment is Alignment.SINGLE_NUMA_NODE
         return frozenset(filter(None, (self.align, Level.NUMA if single_node else None)))
 

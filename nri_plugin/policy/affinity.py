@@ -1,33 +1,39 @@
 """Turns a newcomer's terms, and those of running pods, into sets of CPUs."""
 
 from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from nri_plugin.policy.ledger import Grant, Ledger
-from nri_plugin.policy.request import Request
+from nri_plugin.policy._request import Request
+from nri_plugin.policy.ledger import Ledger
 from nri_plugin.policy.terms import Term
 from nri_plugin.policy.workload import Pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
-from nri_plugin.topology.domains import Domains, Level
+from nri_plugin.topology.domains import Domains
 
 _MAX_COURTESIES = 8
 
 
 @dataclass
-class Rule:
+class RequiredTerm:
     """A required term, and the CPUs that it leaves the newcomer."""
 
     allowed: CpuSet
-    pods: list[Pod]  # those that the term selects, or those that own it
+    pods: Sequence[Pod]  # those that the term selects, or those that own it
     term: Term | None  # None: running pods' anti-affinity
+
+
+Rule = RequiredTerm
 
 
 @dataclass
 class Bounds:
+    """What all the terms that bear on one container allow and prefer."""
+
     domains: Domains
-    rules: list[Rule] = field(default_factory=list)
-    wishes: Counter[CpuSet] = field(default_factory=Counter)  # a weight for lying wholly inside each
-    courtesies: list[tuple[CpuSet, int]] = field(default_factory=list)  # the same, wished by running pods
+    rules: list[RequiredTerm] = field(default_factory=list)
+    wishes: Counter[CpuSet] = field(default_factory=Counter)  # its preferences: a weight for being in each
+    courtesies: list[tuple[CpuSet, int]] = field(default_factory=list)  # running pods' preferences for it
 
     def allowed(self, cpus: CpuSet, kept: CpuSet = EMPTY) -> CpuSet:
         """As in Kubernetes, a container may stay beside `kept` after the pod that drew it there has gone."""
@@ -35,6 +41,10 @@ class Bounds:
             stays = rule.term and rule.term.attracts and kept and self.domains[rule.term.level].around(kept)
             cpus &= rule.allowed | (stays or EMPTY)
         return cpus
+
+    def only(self, keep: Callable[[Term | None], bool]) -> "Bounds":
+        """With fewer required terms."""
+        return Bounds(self.domains, [r for r in self.rules if keep(r.term)], self.wishes, self.courtesies)
 
 
 def find_bounds(request: Request, ledger: Ledger) -> Bounds:
@@ -48,59 +58,33 @@ def find_bounds(request: Request, ledger: Ledger) -> Bounds:
 
 def _add_own_terms(bounds: Bounds, request: Request, ledger: Ledger) -> None:
     pod, online = request.pod, ledger.domains.machine.online
-    others = [
-        (grant.request.pod, grant.cpus) for grant in ledger.grants() if grant.request.pod.uid != pod.uid
-    ]
-    by_label: dict[tuple[str, str], list[tuple[Pod, CpuSet]]] = {}
-    wanted = {label for term in request.terms for label in term.labels.items()}
-    for other in others:
-        for label in other[0].labels.items() & wanted:
-            by_label.setdefault(label, []).append(other)
-
     for term in request.terms:
-        likely = min((by_label.get(label, []) for label in term.labels.items()), key=len, default=others)
-        matches = [(other, cpus) for other, cpus in likely if term.selects(other, pod)]
-        if term.attracts and not matches and (term.selects(pod, pod) or not term.required):
+        selected = ledger.selections.selected(term, pod)
+        if term.attracts and not selected and (term.selects(pod, pod) or not term.required):
             continue  # the first of its kind may start anywhere
-        there = ledger.domains[term.level].around(CpuSet.union(cpus for _, cpus in matches))
+        there = ledger.domains[term.level].around(selected.cpus)
         allowed = there if term.attracts else online - there
         if allowed == online:
             continue
         if term.required:
-            bounds.rules.append(Rule(allowed, [other for other, _ in matches], term))
+            bounds.rules.append(RequiredTerm(allowed, selected, term))
         else:
             bounds.wishes[allowed] += term.weight
 
 
 def _add_others_terms(bounds: Bounds, pod: Pod, ledger: Ledger) -> None:
-    # Replicas share their term objects, so each set of terms is matched once.
-    replicas: dict[tuple[str, Term, Term], list[Grant]] = {}
-    for grant in ledger.with_terms:
-        owner, terms = grant.request.pod, grant.request.terms
-        if owner.uid != pod.uid:
-            replicas.setdefault((owner.namespace, terms[0], terms[-1]), []).append(grant)
-
     online = ledger.domains.machine.online
-    barred, owners = EMPTY, []
-    courtesies: Counter[CpuSet] = Counter()
-    for grants in replicas.values():
-        first = grants[0].request
-        for (level, attracts, binding), weight in _effects(first.terms, pod, first.pod).items():
-            if binding:
-                barred |= ledger.domains[level].around(CpuSet.union(grant.cpus for grant in grants))
-                owners += [grant.request.pod for grant in grants]
-                continue
-            for mask, count in Counter([grant.cpus.mask for grant in grants]).items():
-                there = ledger.domains[level].around(CpuSet(mask))
-                courtesies[there if attracts else online - there] += weight * count
+    preferences: Counter[CpuSet] = Counter()
+    barred, barring = EMPTY, list[Pod]()
+    for effect, owners in ledger.selections.selecting(pod).items():
+        domains = ledger.domains[effect.level]
+        if effect.binding:
+            barred |= domains.around(owners.cpus)
+            barring += owners
+            continue
+        for mask, weight in (+owners.weights).items():
+            there = domains.around(CpuSet(mask))
+            preferences[there if effect.attracts else online - there] += weight
     if barred:
-        bounds.rules.append(Rule(online - barred, owners, None))
-    bounds.courtesies = courtesies.most_common(_MAX_COURTESIES)
-
-
-def _effects(terms: tuple[Term, ...], pod: Pod, owner: Pod) -> dict[tuple[Level, bool, bool], int]:
-    weights: Counter[tuple[Level, bool, bool]] = Counter()
-    for term in terms:
-        if term.selects(pod, owner):
-            weights[term.level, term.attracts, term.required and not term.attracts] += term.weight
-    return weights
+        bounds.rules.append(RequiredTerm(online - barred, barring, None))
+    bounds.courtesies = preferences.most_common(_MAX_COURTESIES)

@@ -1,11 +1,14 @@
 """Finds the annotation that applies to a container, and reads its value."""
 
 from collections.abc import Callable, Collection, Mapping
+from difflib import get_close_matches
 from functools import lru_cache, partial
-from typing import TypeVar
+from itertools import islice
+from typing import NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
-from nri_plugin.policy._plan import PLAN_KEY, planned_cpus, read_plan
+from nri_plugin.policy._peers import is_unhonoured
+from nri_plugin.policy._plan import PLAN_KEY, RETRY_KEY, planned_cpus, read_plan
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.documents import BadInput, describe_size, quote, suggest
 from nri_plugin.policy.reasons import Code, Reason
@@ -19,7 +22,7 @@ OURS = ".topology.nri.io"
 NRI_PLUGINS = ".resource-policy.nri.io"
 KATALYST = "katalyst.kubewharf.io/microtopology_"
 
-KEYS = ("cpus", "align", "scope", "smt", "l3", "memory", "affinity", "anti-affinity", "quiet")
+KEYS = ("cpus", "align", "scope", "smt", "l3", "memory", "affinity", "anti-affinity")
 
 _KUBELETS = "kubernetes.io/config."
 _CRIOS = (".crio.io", ".workload.openshift.io")
@@ -35,7 +38,16 @@ def concerning_us(annotations: Mapping[str, str]) -> dict[str, str]:
 @lru_cache(maxsize=512)  # most keys recur in every pod
 def _steers(key: str) -> bool:
     key = key.strip().lower()
-    return f".{key.partition('/')[0]}".endswith((OURS, NRI_PLUGINS, *_CRIOS)) or key.startswith(KATALYST)
+    ours = f".{key.partition('/')[0]}".endswith((OURS, NRI_PLUGINS, *_CRIOS)) or key.startswith(KATALYST)
+    return ours or is_unhonoured(key)
+
+
+class _Ask(NamedTuple):
+    """A setting that means something only on exclusive CPUs."""
+
+    setting: str
+    insists: bool  # with no such CPUs left, the container is refused rather than run shared
+    refuses: bool  # and so is one that could never have them
 
 
 class _Index:
@@ -43,27 +55,46 @@ class _Index:
 
     def __init__(self, annotations: Mapping[str, str]) -> None:
         self.values: dict[str, dict[str, str]] = {}
-        unknown = []
-        for key in sorted(filter(_steers, annotations.keys() - {PLAN_KEY})):
+        self.containers: dict[str, str] = {}  # each one that is named, with a key that names it
+        self._ours: list[str] = []
+        self._unhonoured: list[Reason] = []
+        self._warnings: dict[tuple[str, ...], list[Reason]] = {}
+        for key in sorted(filter(_steers, annotations.keys() - {PLAN_KEY, RETRY_KEY})):
             whole = key.strip().lower()
             prefix, slash, scope = (whole, "", "") if whole.startswith(KATALYST) else whole.partition("/")
             self.values.setdefault(prefix, {})[slash + scope] = annotations[key]
-            known_scope = not slash or scope == "pod" or scope.startswith("container.")
-            if f".{prefix}".endswith(OURS) and not (prefix.removesuffix(OURS) in KEYS and known_scope):
-                unknown.append(whole)
+            if f".{prefix}".endswith(OURS):
+                self._ours.append(whole)
+            elif is_unhonoured(whole) and len(self._unhonoured) < _MAX_UNKNOWN_KEYS:
+                text = f"ignored: {quote(whole)} is another tool's annotation, which nri-topology does not honour"
+                self._unhonoured.append(Reason(Code.IGNORED, text))
+            if scope.startswith("container."):
+                self.containers.setdefault(scope.removeprefix("container."), prefix)
         self.plan = read_plan(annotations.get(PLAN_KEY, ""))
         self.may_have_terms = any("affinity" in prefix for prefix in self.values)
-        self.warnings = [_unknown(key) for key in unknown[:_MAX_UNKNOWN_KEYS]]
+
+    def warnings(self, keys: tuple[str, ...]) -> list[Reason]:
+        if keys not in self._warnings:
+            unknown = islice((key for key in self._ours if not _is_known(key, keys)), _MAX_UNKNOWN_KEYS)
+            self._warnings[keys] = [*(_unknown(key, keys) for key in unknown), *self._unhonoured]
+        return self._warnings[keys]
+
+
+def _is_known(key: str, keys: tuple[str, ...]) -> bool:
+    prefix, slash, scope = key.partition("/")
+    return prefix.removesuffix(OURS) in keys and (
+        not slash or scope == "pod" or scope.startswith("container.")
+    )
 
 
 @lru_cache(maxsize=256)
-def _unknown(key: str) -> Reason:
+def _unknown(key: str, keys: tuple[str, ...]) -> Reason:
     prefix, _, scope = key.partition("/")
     name = prefix.removesuffix(OURS)
-    if name in KEYS:
+    if name in keys:
         advice = "after the slash, write pod or container.NAME"
     else:
-        advice = suggest((scope if name == prefix else name)[:24], KEYS, OURS)
+        advice = suggest((scope if name == prefix else name)[:24], keys, OURS)
     return Reason(Code.IGNORED, f"ignored: unknown annotation {quote(key)}; {advice}")
 
 
@@ -74,16 +105,18 @@ _NO_ANNOTATIONS = _Index({})
 class Annotations:
     """One container's view of its pod's annotations. Collects what is wrong with them as it is read."""
 
-    def __init__(self, pod: Pod, container: str, config: Config) -> None:
+    def __init__(self, pod: Pod, container: str, config: Config, keys: tuple[str, ...] = KEYS) -> None:
         index = _indexes.get(pod) if pod.annotations else _NO_ANNOTATIONS
         if not index:
             index = _indexes[pod] = _Index(pod.annotations)
         self._values, self.may_have_terms = index.values, index.may_have_terms
         self._scopes = (f"/container.{container.lower()}", "/pod", "")
-        self._trusted = bool(index.values) and config.trusts(pod.namespace)
+        self._container, self._named = container.lower(), index.containers
+        self.trusted = bool(index.values) and config.trusts(pod.namespace)
         self.planned = planned_cpus(index.plan, container)
         self.problems: list[Reason] = []
-        self.warnings = list(index.warnings)
+        self.warnings = list(index.warnings(keys))
+        self.asks: list[_Ask] = []
 
     def __bool__(self) -> bool:
         return bool(self._values)
@@ -111,10 +144,34 @@ class Annotations:
         """One of nri-plugins' true-or-false annotations."""
         return self.read(key + NRI_PLUGINS, _parse_flag, (True,) if privileged else ())
 
+    def need_exclusive(self, setting: str, or_refuse: bool = True) -> None:
+        """It will not run shared for want of room. One that could never be pinned is refused, or else warned."""
+        self.asks.append(_Ask(setting, True, or_refuse))
+
+    def suits_exclusive(self, setting: str) -> None:
+        """It asks to be pinned, and is warned if it could never be."""
+        self.asks.append(_Ask(setting, False, False))
+
+    def check_containers(self, names: Collection[str] | None, alone: bool) -> None:
+        """Warn of keys for containers that the pod lacks. With no `names`, only of near misses of a lone one."""
+        known = {name.lower() for name in names} if names else {self._container}
+        for name in islice((name for name in self._named if name not in known), _MAX_UNKNOWN_KEYS):
+            key = quote(f"{self._named[name]}/container.{name}")
+            if names:
+                self.ignore(f"{key} names no container of this pod; {suggest(name, islice(names, 64))}")
+            elif (
+                alone
+                and self._container not in self._named
+                and get_close_matches(name[:64], known, cutoff=0.8)
+            ):
+                self.ignore(
+                    f"{key} may name no container of this pod; did you mean {quote(self._container)}?"
+                )
+
     def permits(self, setting: str) -> bool:
-        if not self._trusted:
+        if not self.trusted:
             self.ignore(f"{setting} needs a namespace in trustedNamespaces")
-        return self._trusted
+        return self.trusted
 
     def ignore(self, why: str) -> None:
         self.warnings.append(Reason(Code.IGNORED, f"ignored: {why}"))

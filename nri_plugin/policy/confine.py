@@ -1,8 +1,10 @@
 """Chooses one domain for a shared container."""
 
 from collections import Counter
+from dataclasses import replace
 from itertools import islice
 
+from nri_plugin.policy._rules.joiners import room_wanted, with_room
 from nri_plugin.policy.demand import Demand
 from nri_plugin.policy.ledger import Grant, Ledger
 from nri_plugin.policy.request import Mode
@@ -11,7 +13,7 @@ from nri_plugin.topology.domains import Domain, Level, Partition
 
 
 def confine(demand: Demand, previous: CpuSet = EMPTY) -> Grant | None:
-    """The least loaded domain that meets its requirements; None if there is none."""
+    """The best domain that meets its requirements; None if there is none."""
     tries = (_confine(demand, levels, previous) for levels in demand.request.confining_levels)
     grants = list(islice(filter(None, tries), 2 if previous else 1))
     return next((grant for grant in grants if grant.cpus == previous), grants[0] if grants else None)
@@ -21,10 +23,9 @@ def _confine(demand: Demand, levels: frozenset[Level], running: CpuSet) -> Grant
     request, ledger = demand.request, demand.ledger
     cells = ledger.domains.cells(levels)
     previous = running or ledger.claims.former(request.pod.uid, request.name).place
-    allowed = demand.bounds.allowed(demand.pod_domain or ledger.domains.machine.online, kept=previous)
+    demand = demand if demand.previous == previous else replace(demand, previous=previous)
+    allowed = demand.narrow(ledger.domains.machine.online)
     allowed = cells.inside(allowed) if demand.bounds.rules else allowed
-    if demand.needs_devices:
-        allowed &= cells.around(demand.devices)
 
     # Its pod was admitted to the domain as a whole, so a later container is not weighed again.
     millicpu = 0 if demand.pod_domain and not running else request.resources.millicpu
@@ -33,18 +34,28 @@ def _confine(demand: Demand, levels: frozenset[Level], running: CpuSet) -> Grant
         home for home, load in ledger.demand.items() if load + millicpu > 1000 * len(home & ledger.shared)
     ]
     full = CpuSet.union(home for home in crowded if millicpu and cells.inside(home))
-    opens_pod = demand.opens_pod and not previous
+    claimed = ledger.claims.of_others(request.pod.uid) if millicpu and ledger.claims else EMPTY
+    roomy = [with_room(ledger, ledger.shared, wanted) for wanted in room_wanted(request, ledger)]
+    unspoilt = ledger.pools.allocatable - ledger.held
 
     def rank(cell: Domain, shared: int) -> tuple[float, ...]:
-        cpus = cell.cpus
+        cpus, load = cell.cpus, loads[cell] + request.resources.millicpu
         return (
             not cpus & previous,
+            cpus != request.expected,
             bool(demand.devices) and not cpus & demand.devices,
+            bool(demand.would_fill(cpus)),
             sum([weight for wish, weight in demand.bounds.wishes.items() if cpus.mask & ~wish.mask]),
             not demand.fits_memory_beside(cpus),
+            bool(claimed) and load > 1000 * len((cpus & ledger.shared) - claimed),
+            sum([not cpus & each for each in roomy]),
             not cpus & demand.near,
             sum([weight for wish, weight in demand.bounds.courtesies if cpus.mask & ~wish.mask]),
-            (loads[cell] + request.resources.millicpu) / shared,
+            # A request holds CPUs back from pinned pods, so requests gather, and spare the whole domains.
+            bool(millicpu) and not loads[cell],
+            bool(millicpu) and cpus <= unspoilt,
+            cpus != request.planned,
+            load / shared,
             (tenants[cell] + 1) / shared,
         )
 
@@ -54,10 +65,7 @@ def _confine(demand: Demand, levels: frozenset[Level], running: CpuSet) -> Grant
         if not millicpu or loads[cell] + millicpu <= 1000 * part.bit_count()
     ]
     for *_, home in sorted(ranked):
-        aligned = not request.align or (demand.fits_memory(home) and demand.reaches_devices(home))
-        if aligned and (
-            not opens_pod or demand.fits_pod(ledger.domains.cells(demand.aligned_levels).around(home))
-        ):
+        if not demand.aligned_levels or demand.admits(home):
             memory = demand.memory_in(home) if request.align else demand.memory
             mems = ledger.memory.mems(home, memory) if memory else EMPTY
             return Grant(request, Mode.SHARED, home, mems=mems, free_before=ledger.shared)

@@ -1,21 +1,26 @@
 """A request together with all that bears on it now."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
+from nri_plugin.policy._request import Mode, Request
+from nri_plugin.policy._rules import RULES
+from nri_plugin.policy._rules.base import Rule
+from nri_plugin.policy._rules.scope import fits_pod
 from nri_plugin.policy.affinity import Bounds, find_bounds
 from nri_plugin.policy.config import Alignment
 from nri_plugin.policy.ledger import Ledger
-from nri_plugin.policy.memory import FreePages, MemoryNeed
-from nri_plugin.policy.request import Request
+from nri_plugin.policy.memory import ORDINARY, FreePages, MemoryNeed, Nodes
 from nri_plugin.policy.search import Budget
-from nri_plugin.policy.workload import QoS
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Level
 
 
 @dataclass
 class Demand:
+    """What the rules and the search work from, while one container is being placed."""
+
     request: Request
     ledger: Ledger
     free_pages: FreePages
@@ -26,9 +31,24 @@ class Demand:
     near: CpuSet  # where the pod's other containers are or were
     roomy: bool = False  # under `scope: pod`, leave room for its containers' idle spares too
     budget: Budget = field(default_factory=Budget)
+    previous: CpuSet = EMPTY  # where it runs, or ran before it stopped
+    rules: list[Rule] = field(init=False)  # those that it has
+    aligned_levels: frozenset[Level] = field(init=False)
+
+    def __post_init__(self) -> None:
+        request, ledger = self.request, self.ledger
+        self.aligned_levels = request.aligned_levels
+        self.rules = [rule for rule in RULES if rule.applies(request, ledger)]
 
     @classmethod
-    def of(cls, request: Request, ledger: Ledger, free_pages: FreePages, near: CpuSet = EMPTY) -> "Demand":
+    def of(
+        cls,
+        request: Request,
+        ledger: Ledger,
+        free_pages: FreePages,
+        near: CpuSet = EMPTY,
+        previous: CpuSet = EMPTY,
+    ) -> "Demand":
         uid = request.pod.uid
         sides = [side for node in request.devices if (side := ledger.domains.cpus_near(CpuSet(1 << node)))]
         return cls(
@@ -40,11 +60,33 @@ class Demand:
             sides,
             CpuSet.union(sides),
             CpuSet.union([near, ledger.cpus_of(uid), ledger.claims.places_of(uid)]),
+            previous=previous,
         )
 
-    @cached_property
-    def aligned_levels(self) -> frozenset[Level]:
-        return self.request.aligned_levels
+    def asking(self, **changes: Any) -> "Demand":
+        """The same, but for these fields of its request."""
+        return replace(self, request=replace(self.request, **changes))
+
+    @property
+    def pool(self) -> CpuSet:
+        pools = self.ledger.pools
+        return pools.isolated if self.request.only_isolated else pools.allocatable
+
+    @property
+    def free(self) -> CpuSet:
+        """What it could have, were it not for its rules."""
+        ledger = self.ledger
+        if self.request.mode is not Mode.EXCLUSIVE:
+            return ledger.shared
+        return self.pool - ledger.held - (ledger.withheld - self.previous)
+
+    def narrow(self, free: CpuSet) -> CpuSet:
+        for rule in self.rules:
+            free = rule.narrow(self, free)
+        return free
+
+    def admits(self, domain: CpuSet) -> bool:
+        return all(rule.admits(self, domain) for rule in self.rules)
 
     @property
     def needs_devices(self) -> bool:
@@ -73,36 +115,33 @@ class Demand:
 
     def memory_in(self, cell: CpuSet) -> MemoryNeed | None:
         """Its memory, kept to the nodes of an aligned domain. Check `fits_memory` first."""
-        return self.memory and self.memory.only(self._nodes_of(cell))
+        return self.memory and self.memory.only(self.nodes_of(cell))
 
     def fits_memory(self, cell: CpuSet) -> bool:
-        return not self.memory or self.memory.fits(self._nodes_of(cell))
+        return not self.memory or self.memory.fits(self.nodes_of(cell))
 
     def fits_memory_beside(self, cpus: CpuSet) -> bool:
         return not self.memory or self.memory.fits(
             node.index for node in self.ledger.domains.numa.touching(cpus)
         )
 
-    def fits_pod(self, cell: CpuSet) -> bool:
-        """Whether the whole pod would fit in `cell`, beside other such pods that are still starting."""
-        ledger, pod = self.ledger, self.request.pod
-        isolated = ledger.pools.isolated - ledger.held if self.request.isolated else EMPTY
-        cpus = ((ledger.shared | isolated) & cell) - ledger.claims.earmarked_by_others(pod.uid)
-        if len(cpus) * 1000 - ledger.demand_in(cell) < pod.total.millicpu:
-            return False
-        # Any of a Guaranteed pod's containers may turn out to be exclusive, whatever this one is.
-        exclusive, whole = cpus - ledger.pools.reserved, pod.total.millicpu // 1000
-        if self.roomy:
-            cores, count = ledger.domains.cores, self.request.count
-            exclusive, whole = (
-                cores.inside(exclusive),
-                whole * -(-count // cores.width) * cores.width // count,
-            )
-        if pod.qos is QoS.GUARANTEED and len(exclusive) < whole:
-            return False
-        return not self.memory or ledger.memory.need(pod.total, self.free_pages).fits(self._nodes_of(cell))
+    def nodes_for(self, cpus: CpuSet) -> Nodes:
+        """The NUMA nodes of these CPUs, and any others that its memory would need."""
+        local = tuple([node.index for node in self.ledger.domains.numa.touching(cpus)])
+        return self.memory.nodes_for(local) if self.memory and self.memory.fits_anywhere else local
 
-    def _nodes_of(self, cell: CpuSet) -> list[int]:
+    def would_fill(self, cpus: CpuSet) -> CpuSet:
+        """Running on `cpus`: the CPUs of the nodes that its memory could fill, though another has no other."""
+        if not self.memory:
+            return EMPTY
+        local, wanted = self.ledger.domains.numa.touching(cpus), self.memory.wants[ORDINARY]
+        short = [node for node in local if self.memory.rooms[0][node.index] * len(local) < wanted]
+        return CpuSet.union(node.cpus for node in short if node.index in self.memory.only_nodes)
+
+    def fits_pod(self, cell: CpuSet) -> bool:
+        return fits_pod(self, cell)
+
+    def nodes_of(self, cell: CpuSet) -> list[int]:
         """The nodes that may serve memory: all those of the aligned domain, even if it gets only a part."""
         domains = self.ledger.domains
         whole = domains.cells(self.aligned_levels).around(cell)

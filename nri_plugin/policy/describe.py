@@ -1,12 +1,14 @@
 """A grant in words: where it is, how tight, and why each better place lost."""
 
-from nri_plugin.policy.affinity import find_bounds
+from nri_plugin.policy._rules import RULES
+from nri_plugin.policy._rules.base import Rule
+from nri_plugin.policy.demand import Demand
 from nri_plugin.policy.ideal import actual_and_ideal
 from nri_plugin.policy.ledger import Grant, Ledger
 from nri_plugin.policy.reasons import Code, Reason
 from nri_plugin.policy.request import Mode
 from nri_plugin.policy.search import Shape
-from nri_plugin.policy.wording import counted, domains_of, listed, named
+from nri_plugin.policy.wording import counted, domains_of, listed
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domain, Level
 
@@ -28,10 +30,10 @@ def describe(grant: Grant, ledger: Ledger) -> tuple[list[Reason], bool | None]:
     """Its reasons, and for an exclusive container whether it is as tight as it could ever be."""
     request, aligned = grant.request, None
     if grant.mode is Mode.EXCLUSIVE:
-        reasons = _pinned(grant, ledger)
+        reasons = [*_pinned(grant, ledger), *_remarks(grant, ledger)]
         aligned = all(reason.code is not Code.MISALIGNED for reason in (*reasons, *grant.notes))
     elif grant.confined:
-        reasons = _confined(grant, ledger)
+        reasons = [*_confined(grant, ledger), *_remarks(grant, ledger)]
     elif grant.mode is Mode.UNTOUCHED:
         reasons = [Reason(Code.UNTOUCHED, f"left alone: {request.why}")]
     elif grant.mode is Mode.SHARED:
@@ -43,9 +45,19 @@ def describe(grant: Grant, ledger: Ledger) -> tuple[list[Reason], bool | None]:
     return [*reasons, *grant.notes, *request.warnings], aligned
 
 
+def _rules(grant: Grant, ledger: Ledger) -> list[Rule]:
+    return [rule for rule in RULES if rule.applies(grant.request, ledger)]
+
+
+def _remarks(grant: Grant, ledger: Ledger) -> list[Reason]:
+    return [remark for rule in _rules(grant, ledger) for remark in rule.remarks(grant, ledger)]
+
+
 def _pinned(grant: Grant, ledger: Ledger) -> list[Reason]:
-    domains, request = ledger.domains, grant.request
+    domains = ledger.domains
     actual, ideal = actual_and_ideal(grant, ledger)
+    for rule in _rules(grant, ledger):
+        ideal = rule.ideal(grant, ledger, actual, ideal)
     where = ", ".join(domains_of(domains, level, grant.cpus) for level in (Level.L3, Level.NUMA))
     text = (
         f"pinned to {listed('CPU', grant.cpus)}: {counted(actual.cores, 'core')} in {where}; {_memory(grant)}"
@@ -55,13 +67,6 @@ def _pinned(grant: Grant, ledger: Ledger) -> list[Reason]:
         reasons.append(Reason(Code.DETAIL, f"also holds {listed('CPU', idle)}, idle"))
     if actual > ideal:
         reasons.append(Reason(Code.MISALIGNED, _looser(actual, ideal)))
-    if request.devices and (beside := domains.cpus_near(request.devices)):
-        nodes = listed("NUMA node", request.devices)
-        if away := grant.cpus - beside:
-            text = f"{len(away)} of its CPUs are not beside its devices on {nodes}, which had no more to give"
-            reasons.append(Reason(Code.MISALIGNED, text))
-        else:
-            reasons.append(Reason(Code.DETAIL, f"beside its devices on {nodes}"))
     return reasons
 
 
@@ -116,44 +121,66 @@ def better_places(grant: Grant, ledger: Ledger) -> list[str]:
 
     lines = []
     if grant.free_before is None:
-        lines.append("it was placed before the plugin last started or reloaded, so these figures are today's")
+        lines.append("it was placed before the plugin last started, so these figures are today's")
+    with ledger.without(grant):
+        return lines + _verdicts(grant, ledger, count, level, big_enough[level])
+
+
+def _verdicts(grant: Grant, ledger: Ledger, count: int, level: Level, domains: list[Domain]) -> list[str]:
     judge = _Judge(grant, ledger, count)
-    others = [domain for domain in big_enough[level] if not grant.cpus <= domain.cpus]
-    lines += [f"{level.noun} {domain.id}: {judge.verdict(domain)}" for domain in others[:_MAX_PLACES]]
+    others = [domain for domain in domains if not grant.cpus <= domain.cpus]
+    lines = [f"{level.noun} {domain.id}: {judge.verdict(domain)}" for domain in others[:_MAX_PLACES]]
     if len(others) > _MAX_PLACES:
         lines.append(f"and {len(others) - _MAX_PLACES} more")
     return lines
 
 
 class _Judge:
-    """Free CPUs are as they were at the decision; terms and memory are as they are now."""
+    """Says why a domain lost. Free CPUs are as they were at the decision, and all else is as it is now."""
 
     def __init__(self, grant: Grant, ledger: Ledger, count: int) -> None:
-        self._grant, self._ledger, self._count = grant, ledger, count
-        self._bounds = find_bounds(grant.request, ledger)
-        now = ledger.shared if grant.confined else (ledger.pools.allocatable - ledger.held) | grant.held
-        self._free = now if grant.free_before is None else grant.free_before
+        self._grant, self._ledger, self._count = grant, ledger, max(1, count)
+        self._demand = Demand.of(grant.request, ledger, {})
+        self._free = self._demand.free if grant.free_before is None else grant.free_before
 
     def verdict(self, domain: Domain) -> str:
-        grant, request, domains = self._grant, self._grant.request, self._ledger.domains
         free = domain.cpus & self._free
-        if len(free) < max(1, self._count):
-            return f"had {counted(len(free), 'free CPU')} for the {max(1, self._count)} needed"
-        for rule in self._bounds.rules:
-            if len(free & rule.allowed) < max(1, self._count):
-                whose = f"its required {rule.term}" if rule.term else "the required anti-affinity of others"
-                return f"ruled out by {whose} ({named(rule.pods, request.pod) or 'no match'})"
-        if request.devices and not free & domains.cpus_near(request.devices):
-            return "not beside its devices"
-        nodes = [node.index for node in domains.numa.touching(free)]
-        own_nodes = domains.numa.around(grant.cpus)
-        elsewhere = request.local_memory and not free & own_nodes
-        if elsewhere and not self._ledger.memory.need(request.resources, {}).fits(nodes):
+        if len(free) < self._count:
+            return f"had {counted(len(free), 'free CPU')} for the {self._count} needed"
+        if rule := self._ruled_out_by(domain.cpus):
+            return f"ruled out by {rule.setting(self._demand, free)}"
+        return self._worse(free)
+
+    def _ruled_out_by(self, domain: CpuSet) -> Rule | None:
+        demand, free = self._demand, self._free
+        for rule in demand.rules:
+            free = rule.narrow(demand, free)
+            if len(free & domain) < self._count or (
+                demand.aligned_levels and not rule.admits(demand, domain)
+            ):
+                return rule
+        return None
+
+    def _worse(self, free: CpuSet) -> str:
+        grant, demand, domains = self._grant, self._demand, self._ledger.domains
+        if demand.devices and (not free & demand.devices or len(demand.device_sides) > 1):
+            return "not beside its devices" if len(demand.device_sides) == 1 else "not beside all its devices"
+        if spread := [rule for rule in demand.rules if rule.key == "spread"]:
+            return f"one domain would not do for {spread[0].key}: {grant.request.options['spread']}"
+        if not free & domains.numa.around(grant.cpus) and not demand.fits_memory_beside(free):
             return "too little unpromised memory or too few huge pages beside it"
-        if any(grant.cpus <= wish and not free <= wish for wish in self._bounds.wishes):
+        if any(grant.cpus <= wish and not free <= wish for wish in demand.bounds.wishes):
             return "meets fewer of its preferred terms"
+        if grant.request.expected or grant.request.planned == grant.place:
+            return (
+                f"had {len(free)} free CPUs, but its place was planned with the other pods that were to start"
+            )
         if grant.confined:
-            return "no less loaded, or away from the pod's other containers"
+            return "confined containers gather where their requests fit, and near their pod's others"
         if len(domains.cores.inside(free)) < len(domains.cores.inside(grant.taken)):
             return f"had {len(free)} free CPUs, but too few in whole cores"
+        for rule in demand.rules:
+            better = [*rule.alternatives(demand, self._free, free)]
+            if any(grant.taken <= each and len(free & each) < self._count for each in better):
+                return f"had {len(free)} free CPUs, but {rule.passed_over}"
         return f"had {len(free)} free CPUs and was no tighter, so that room was left for later pods"

@@ -20,6 +20,7 @@ _UNSEEN = {
     b"\n\t": "indent with spaces, not tabs",
     b"\xc2\xa0": "replace its no-break spaces with plain ones",
 }
+_JSON = msgspec.json.Decoder(float_hook=str)
 _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
@@ -93,7 +94,7 @@ def _hints(data: bytes) -> str:
 def _parse(data: bytes, limit: int, lenient: bool) -> Iterable[Any]:
     # JSON is YAML too, but its own parser is some twenty times faster.
     with suppress(msgspec.DecodeError, UnicodeDecodeError):
-        return [_as_text(msgspec.json.decode(data), 0)]
+        return [_as_text(_JSON.decode(data), 0)]
     return _Builder(data, limit, lenient).documents()
 
 

@@ -1,45 +1,38 @@
 """Chooses CPUs for a container that is to have them alone."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from nri_plugin.policy import supply
-from nri_plugin.policy.config import Alignment
+from nri_plugin.policy._rules.base import Rank as Rank
+from nri_plugin.policy._rules.base import Rule
 from nri_plugin.policy.covers import fewest
 from nri_plugin.policy.demand import Demand
-from nri_plugin.policy.ideal import restricted_nodes
 from nri_plugin.policy.ledger import Grant
 from nri_plugin.policy.memory import MemoryNeed
-from nri_plugin.policy.request import Mode
+from nri_plugin.policy.request import Mode, Smt
 from nri_plugin.policy.search import Fit, Search
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.domains import Partition
 
 # Meeting the heaviest set of preferred terms is NP-hard, so only this many sets are followed at a time.
 _WISH_SETS = 16
 
 
-class Rank(NamedTuple):
-    """The order in which placements are judged. Less is better."""
-
-    given_up: int  # CPUs that a resized container loses
-    away_from_devices: int
-    core_kind: int
-    nodes: int
-    wishes_missed: int
-    sockets: int
-    l3s: int
-    cores: int
-
-
 class _Option(NamedTuple):
+    """The best fit in one region."""
+
     rank: Rank
     fit: Fit
     memory: MemoryNeed | None
+    region: CpuSet
 
 
 def pin(demand: Demand, previous: CpuSet = EMPTY) -> Grant | None:
     """The best grant, with as many of `previous` as it can keep; None if no CPUs meet its requirements."""
     request, ledger = demand.request, demand.ledger
+    demand = demand if demand.previous == previous else replace(demand, previous=previous)
     pools = [ledger.pools.isolated] if request.isolated else []
     pools += [] if request.only_isolated else [ledger.pools.allocatable]
     pools.sort(key=lambda pool: not pool & previous)
@@ -48,41 +41,30 @@ def pin(demand: Demand, previous: CpuSet = EMPTY) -> Grant | None:
     for pool in pools:
         free = pool - ledger.held - (ledger.withheld - previous)
         if len(claim) == request.count and claim <= free and not previous:
-            grant = _Chooser(demand, claim, running=False).grant(free)
+            grant = _Chooser(replace(demand, previous=claim), running=False).grant(free)
             if grant and grant.taken == claim:
                 return grant
-        if grant := _Chooser(demand, previous, running=True).grant(free):
+        if grant := _Chooser(demand, running=True).grant(free):
             return grant
     return None
 
 
 class _Chooser:
-    def __init__(self, demand: Demand, previous: CpuSet, running: bool) -> None:
+    """Runs the search over each region that the rules allow, and takes the best."""
+
+    def __init__(self, demand: Demand, running: bool) -> None:
         self._demand = demand
         self._request, self._ledger, self._domains = demand.request, demand.ledger, demand.ledger.domains
-        self._previous, self._own = previous, previous if running else EMPTY
+        self._previous, self._own = demand.previous, demand.previous if running else EMPTY
         self._count = demand.request.count
-        self._search = Search(
-            self._domains,
-            self._count,
-            demand.budget,
-            demand.ledger.prospects,
-            demand.near,
-            demand.bounds.courtesies,
-        )
+        self._search = self._search_for(self._count)
+        self._taken: tuple[_Option | None, CpuSet] = None, EMPTY  # the last answer of `_take`
 
     def grant(self, free: CpuSet) -> Grant | None:
-        option = self._best(free)
+        option = self._at(self._request.expected, free) or self._choose(free)
         if not option:
             return None
-        taken = self._search.take(option.fit)
-        # A stopped container's CPUs go to another pod only when nothing as good is free.
-        if self._ledger.claims and taken & (claimed := self._ledger.claims.of_others(self._request.pod.uid)):
-            other = self._best(free - claimed)
-            if other and other.rank <= option.rank:
-                option, taken = other, self._search.take(other.fit)
-
-        cpus, taken, held = self._footprint(taken)
+        cpus, taken, held = self._footprint(self._take(option))
         # One that only shrinks takes nothing new, however short the shared pool may be of its requests.
         shrinks = taken <= self._own and not self._ledger.shared <= held
         if len(held & self._ledger.pools.shareable) > self._ledger.spare and not shrinks:
@@ -91,6 +73,75 @@ class _Chooser:
         mems = self._ledger.memory.mems(cpus, memory) if memory else EMPTY
         return Grant(self._request, Mode.EXCLUSIVE, cpus, taken, held, mems, free_before=free)
 
+    def _choose(self, free: CpuSet) -> _Option | None:
+        if not (option := self._best(free)):
+            return None
+        for rule in self._demand.rules:
+            if type(rule).alternatives is Rule.alternatives:
+                continue
+            depth = Rank._fields.index(rule.gives_way_to) + 1
+            for fewer in rule.alternatives(self._demand, free, self._take(option)):
+                if (other := self._best(fewer)) and other.rank[:depth] <= option.rank[:depth]:
+                    option, free = other, fewer
+                    break
+        # Anyone can write a plan, so it is followed only where it is as good as our own choice.
+        planned = self._at(self._request.planned, free)
+        if planned and self._as_good(planned, option):
+            return planned
+        return option
+
+    def _at(self, cpus: CpuSet, free: CpuSet) -> _Option | None:
+        """Just these CPUs, if they will do."""
+        if self._previous or len(cpus) != self._count or not cpus <= free:
+            return None
+        needed = self._domains.cores.around(cpus) if self._request.smt is not Smt.AUTO else cpus
+        return self._best(supply.holds(self._request, self._domains, needed) & free)
+
+    def _as_good(self, planned: _Option, own: _Option) -> bool:
+        ours = self._take(own)
+        if ours == self._search.take(own.fit):
+            return planned.rank <= own.rank
+        theirs = self._take(planned)  # both are spread, so it is their shares that must be alike
+        return all(
+            _counts(level, theirs) == _counts(level, ours) for level in (self._domains.numa, self._domains.l3)
+        )
+
+    def _take(self, option: _Option) -> CpuSet:
+        if self._taken[0] is not option:
+            tightest = self._search.take(option.fit)
+            dividers = [rule for rule in self._demand.rules if type(rule).divide is not Rule.divide]
+            if dividers and tightest != self._previous:
+                region = supply.usable(self._request, self._ledger, option.region, self._own)
+                tightest = self._divided(region | tightest, tightest, dividers)
+            self._taken = option, tightest
+        return self._taken[1]
+
+    def _divided(self, free: CpuSet, tightest: CpuSet, rules: list[Rule]) -> CpuSet:
+        """As many CPUs as `tightest`, shared out by each of `rules` in turn, as far as that can be done."""
+        if not rules:
+            return tightest
+        for shares in rules[0].divide(self._demand, free, tightest):
+            parts = [self._tightest(region, count) for region, count in shares]
+            cpus = CpuSet.union(
+                self._divided(region, part, rules[1:])
+                for (region, _), part in zip(shares, parts, strict=True)
+            )
+            held = supply.holds(self._request, self._domains, cpus)
+            starves = supply.held_back(self._ledger, held, len(held)) or len(held) > self._ledger.spare
+            if len(cpus) == len(tightest) and not starves:
+                return cpus
+        return self._divided(free, tightest, rules[1:])
+
+    def _tightest(self, region: CpuSet, count: int) -> CpuSet:
+        search = self._search_for(count)
+        fit = search.best(region.mask, (self._previous & region).mask)
+        return search.take(fit) if fit else EMPTY
+
+    def _search_for(self, count: int) -> Search:
+        demand = self._demand
+        preferences = demand.bounds.courtesies
+        return Search(self._domains, count, demand.budget, self._ledger.prospects, demand.near, preferences)
+
     def _footprint(self, chosen: CpuSet) -> tuple[CpuSet, CpuSet, CpuSet]:
         """What it would run on, take and hold."""
         cpus = supply.threads_used(self._request, self._domains, chosen)
@@ -98,30 +149,23 @@ class _Chooser:
         return cpus, taken, supply.holds(self._request, self._domains, taken)
 
     def _best(self, free: CpuSet) -> _Option | None:
-        allowed = self._demand.bounds.allowed(free, kept=self._previous)
+        demand = self._demand
         options = [
             option
-            for cell, memory in self._cells(allowed)
+            for cell, memory in self._cells(demand.narrow(free))
             for option in self._options(cell, memory)
-            if self._restricted_allows(option)
+            if all(rule.accepts(demand, option.rank) for rule in demand.rules)
         ]
         return min(options, key=lambda option: (option.rank, option.fit.ties), default=None)
 
     def _cells(self, allowed: CpuSet) -> Iterator[tuple[CpuSet, MemoryNeed | None]]:
         """The CPUs on offer, one aligned domain at a time, and the memory that goes with them."""
         demand = self._demand
-        if demand.needs_devices:
-            allowed &= demand.devices
         if not demand.aligned_levels:
             yield allowed, demand.memory if demand.memory and demand.memory.fits_anywhere else None
             return
-        opens_pod = demand.opens_pod and not self._previous
-        for cell, part in self._domains.cells(demand.aligned_levels).split(
-            (allowed & (demand.pod_domain or allowed)).mask
-        ):
-            if part.bit_count() < self._count or not demand.reaches_devices(cell.cpus):
-                continue
-            if demand.fits_memory(cell.cpus) and (not opens_pod or demand.fits_pod(cell.cpus)):
+        for cell, part in self._domains.cells(demand.aligned_levels).split(allowed.mask):
+            if part.bit_count() >= self._count and demand.admits(cell.cpus):
                 yield CpuSet(part), demand.memory_in(cell.cpus)
 
     def _options(self, cell: CpuSet, memory: MemoryNeed | None) -> Iterator[_Option]:
@@ -154,12 +198,12 @@ class _Chooser:
             sum(weight for wish, weight in demand.bounds.wishes.items() if not cpus <= wish),
             *shape[1:],
         )
-        return _Option(rank, fit, memory)
+        return _Option(rank, fit, memory, region)
 
     def _fit(self, region: CpuSet, kept: CpuSet, memory: MemoryNeed | None) -> tuple[CpuSet, Fit | None]:
         """Which CPUs to hold back for confined containers is a guess, so it is made only if it must be."""
         request, ledger = self._request, self._ledger
-        wide = supply.suitable(request, ledger, region, self._own)
+        wide = supply.suitable(request, ledger, region, self._previous)
         fit = self._search.best(wide.mask, (kept & wide).mask, memory)
         if not fit or not ledger.demand:
             return wide, fit
@@ -189,9 +233,6 @@ class _Chooser:
         sizes = sorted([(mask & node.cpus.mask).bit_count() for node in self._domains.numa], reverse=True)
         return fewest(sizes, self._count) <= nodes
 
-    def _restricted_allows(self, option: _Option) -> bool:
-        if self._request.alignment is not Alignment.RESTRICTED:
-            return True
-        if self._demand.memory and not self._demand.memory.fits_anywhere:
-            return False
-        return option.rank.nodes <= restricted_nodes(self._request, self._ledger)
+
+def _counts(level: Partition, cpus: CpuSet) -> list[int]:
+    return sorted(part.bit_count() for _, part in level.split(cpus.mask))

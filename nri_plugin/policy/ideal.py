@@ -2,9 +2,9 @@
 
 from functools import lru_cache
 
+from nri_plugin.policy._request import Request
 from nri_plugin.policy.ledger import Grant, Ledger
 from nri_plugin.policy.openness import Prospects
-from nri_plugin.policy.request import Request
 from nri_plugin.policy.search import Budget, Search, Shape
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domains

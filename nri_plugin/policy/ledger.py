@@ -2,9 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 
 from nri_plugin.policy._request import Mode, Request
+from nri_plugin.policy._selections import Selections
 from nri_plugin.policy.claims import Claims
 from nri_plugin.policy.memory import MemoryBook
 from nri_plugin.policy.openness import Prospects
@@ -37,9 +40,12 @@ class Grant:
 
 
 class Ledger:
+    """The grants of one node's containers, and the sums that placing the next one needs."""
+
     def __init__(self, domains: Domains, pools: Pools, headroom: float, claims: Claims) -> None:
         self.domains = domains
         self.pools = pools
+        self._headroom = headroom
         self.memory = MemoryBook(domains, headroom)
         self.prospects = Prospects(domains, pools.allocatable)
         self.held = EMPTY
@@ -50,6 +56,10 @@ class Ledger:
         self.located: dict[str, list[Grant]] = {}
         """By pod UID, the exclusive and the confined."""
         self.with_terms: dict[Grant, None] = {}
+        self.selections = Selections(self.located)
+        self.lenders: dict[Grant, CpuSet] = {}
+        """Those whose idle spares are theirs only while no other pod needs them, with those spares."""
+        self._robbed: set[Grant] = set()  # lenders whose spares were taken since the last balance
         self.demand: dict[CpuSet, int] = {}
         """For each domain that has confined containers, their millicpu and that of domains inside it."""
         self.own_demand: Counter[CpuSet] = Counter()
@@ -61,9 +71,23 @@ class Ledger:
         """How many more CPUs the shared pool can give up."""
         return max(0, len(self.shared) - max(1, whole_cpus(self.shared_millicpu)))
 
+    def copy(self) -> "Ledger":
+        """One that can be changed apart from this. The claims are shared."""
+        twin = Ledger(self.domains, self.pools, self._headroom, self.claims)
+        for grant in self.grants():
+            twin.add(copy(grant))
+        twin.withheld, twin.shared_millicpu = self.withheld, self.shared_millicpu
+        return twin
+
     def add(self, grant: Grant) -> None:
+        for lender in [each for each in self.lenders if each.held & grant.held]:
+            self._hold(lender, lender.held - grant.held | lender.taken)
+            self._robbed.add(lender)
         self._count(grant, 1)
         if grant.cpus:
+            self.selections.count(grant, 1)
+            if grant.request.lends_spares and (spares := self._spares_of(grant)):
+                self.lenders[grant] = spares
             self.held |= grant.held
             self.shared -= grant.held
             self.located.setdefault(grant.request.pod.uid, []).append(grant)
@@ -73,6 +97,8 @@ class Ledger:
     def remove(self, grant: Grant) -> None:
         self._count(grant, -1)
         if grant.cpus:
+            self.selections.count(grant, -1)
+            self.lenders.pop(grant, None)
             self.held -= grant.held
             self.shared = self.pools.shareable - self.held
             self.with_terms.pop(grant, None)
@@ -80,6 +106,41 @@ class Ledger:
             self.located[uid].remove(grant)
             if not self.located[uid]:
                 del self.located[uid]
+
+    @contextmanager
+    def spares_lent(self) -> Iterator[None]:
+        """In the block, the lenders' spares are free."""
+        before = {lender: lender.held for lender in self.lenders}
+        try:
+            for lender in before:
+                self._hold(lender, lender.taken)
+            yield
+        finally:
+            for lender, held in before.items():
+                self._hold(lender, held)
+
+    @contextmanager
+    def without(self, grant: Grant) -> Iterator[None]:
+        """In the block, the ledger lacks this grant."""
+        self.remove(grant)
+        try:
+            yield
+        finally:
+            self.add(grant)
+
+    def balance_spares(self) -> list[Grant]:
+        """Let the lenders keep the spares that nobody else needs, and no others. Returns those that changed."""
+        before = {lender: None if lender in self._robbed else lender.held for lender in self.lenders}
+        self._robbed.clear()
+        for lender in before:
+            self._hold(lender, lender.taken)
+        for lender in sorted(before, key=lambda each: each.taken.first):
+            spares = self.lenders[lender] - self.held
+            homes = [(home, millicpu) for home, millicpu in self.demand.items() if home & spares]
+            starves = any(1000 * len((home & self.shared) - spares) < millicpu for home, millicpu in homes)
+            if len(spares & self.shared) <= self.spare and not starves:
+                self._hold(lender, lender.taken | spares)
+        return [lender for lender, held in before.items() if lender.held != held]
 
     def grants(self) -> Iterator[Grant]:
         return (grant for grants in self.located.values() for grant in grants)
@@ -93,6 +154,18 @@ class Ledger:
             return self.demand[cpus]
         mask = cpus.mask
         return sum([load for home, load in self.own_demand.items() if home.mask & mask == home.mask])
+
+    def _spares_of(self, grant: Grant) -> CpuSet:
+        usable = self.pools.allocatable | self.pools.isolated
+        return (
+            EMPTY if grant.request.own_l3 else (self.domains.cores.around(grant.taken) & usable) - grant.taken
+        )
+
+    def _hold(self, grant: Grant, held: CpuSet) -> None:
+        self.prospects.count(grant.held & self.pools.allocatable, -1)
+        self.prospects.count(held & self.pools.allocatable, 1)
+        self.held, grant.held = self.held - grant.held | held, held
+        self.shared = self.pools.shareable - self.held
 
     def _count(self, grant: Grant, sign: int) -> None:
         request = grant.request

@@ -1,9 +1,9 @@
 """Memory and huge pages promised on each NUMA node, and the fewest nodes that can serve a request."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from nri_plugin.policy._spill import Promises, room_after
 from nri_plugin.policy.workload import Resources
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domains
@@ -27,7 +27,7 @@ def capacity(node: Node, page_size: int) -> int:
 
 
 class MemoryBook:
-    """What is promised depends only on who is running, not on their order, so it can be rebuilt."""
+    """What is promised on each node. That depends on who runs and not on their order, so it can be rebuilt."""
 
     def __init__(self, domains: Domains, headroom: float) -> None:
         self._domains = domains
@@ -43,8 +43,9 @@ class MemoryBook:
             for size in (ORDINARY, *sorted(sizes))
         }
         self.allocatable[ORDINARY] = [int(each * (1 - headroom)) for each in self.allocatable[ORDINARY]]
-        self._promised = {size: [0] * len(domains.numa) for size in self.allocatable}
-        self._spills: list[Counter[CpuSet]] = [Counter() for _ in domains.numa]
+        self._promised: dict[int, Promises] = {size: {} for size in self.allocatable}
+        self._rooms: dict[int, list[int]] = {}  # by page size, until the next charge
+        self._nodes_of_mems: dict[CpuSet, Nodes] = {}
 
     def wants(self, resources: Resources) -> dict[int, int]:
         """Bytes by page size. Even without a limit, a container needs some memory."""
@@ -54,30 +55,28 @@ class MemoryBook:
         return {ORDINARY: max(resources.memory, 1)} | pages
 
     def charge(self, resources: Resources, cpus: CpuSet, mems: CpuSet, sign: int) -> None:
-        """Pages are first touched beside the CPUs, so those nodes share the charge."""
+        """Promise it what the scheduler counted. Pages are first touched beside the CPUs, so there first."""
         local = self._domains.numa.touching(cpus)
-        for size, wanted in self.wants(resources).items():
+        allowed = self._allowed(mems)
+        for size, wanted in (self.wants(resources) | {ORDINARY: max(resources.counted_memory, 1)}).items():
+            self._rooms.pop(size, None)
+            promised = self._promised[size]
             for domain in local:
-                self._promised[size][domain.index] += sign * (wanted // len(local))
-        for domain in local:
-            spills = self._spills[domain.index]
-            spills[mems] += sign
-            if not spills[mems]:
-                del spills[mems]
+                key = domain.index, allowed
+                if total := promised.pop(key, 0) + sign * (wanted // len(local)):
+                    promised[key] = total
 
     def room(self, page_size: int) -> list[int]:
-        """Bytes left on each node, once what overdrew a node has spilled to where it may."""
-        room = [a - p for a, p in zip(self.allocatable[page_size], self._promised[page_size], strict=True)]
-        for index in range(len(room)):
-            if room[index] < 0:
-                allowed = CpuSet.union(self._spills[index])
-                for other in sorted(range(len(room)), key=self._domains.distances[index].__getitem__):
-                    if room[other] > 0 and self._domains.mems_of[other] & allowed:
-                        moved = min(room[other], -room[index])
-                        room[other] -= moved
-                        room[index] += moved
-                room[index] = 0
-        return room
+        """Bytes left on each node, once every promise is on a node that its container may use."""
+        if page_size not in self._rooms:
+            capacities, distances = self.allocatable[page_size], self._domains.distances
+            self._rooms[page_size] = room_after(self._promised[page_size], capacities, distances)
+        return list(self._rooms[page_size])
+
+    def _allowed(self, mems: CpuSet) -> Nodes:
+        if mems not in self._nodes_of_mems:
+            self._nodes_of_mems[mems] = tuple(n for n, own in enumerate(self._domains.mems_of) if own & mems)
+        return self._nodes_of_mems[mems]
 
     def need(self, resources: Resources, free_pages: FreePages) -> "MemoryNeed":
         wants = self.wants(resources)
@@ -88,7 +87,8 @@ class MemoryBook:
                 known = [free_pages[node.id][size] for node in own if size in free_pages.get(node.id, ())]
                 if known:
                     room[index] = min(room[index], sum(known) * size)
-        return MemoryNeed(wants, rooms, self._domains.distances)
+        only_nodes = frozenset([allowed[0] for _, allowed in self._promised[ORDINARY] if len(allowed) == 1])
+        return MemoryNeed(wants, rooms, self._domains.distances, only_nodes)
 
     def nearest(self, nodes: Nodes) -> Nodes:
         """`nodes`, and if none of them has memory, the nearest that has."""
@@ -114,6 +114,7 @@ class MemoryNeed:
     wants: Mapping[int, int]
     rooms: Sequence[Sequence[int]]
     distances: Sequence[Sequence[int]]
+    only_nodes: frozenset[int] = frozenset()  # those to which some other container is wholly bound
     _known: dict[Nodes, Nodes] = field(default_factory=dict, init=False)
 
     def missing(self, nodes: Iterable[int]) -> list[int]:
@@ -129,13 +130,22 @@ class MemoryNeed:
     def only(self, nodes: Iterable[int]) -> "MemoryNeed":
         allowed = set(nodes)
         rooms = [[left if node in allowed else 0 for node, left in enumerate(room)] for room in self.rooms]
-        return MemoryNeed(self.wants, rooms, self.distances)
+        return MemoryNeed(self.wants, rooms, self.distances, self.only_nodes)
 
     def nodes_for(self, local: Nodes) -> Nodes:
         """`local`, and as few others as it takes, the nearest of those that will do."""
         if local not in self._known:
-            self._known[local] = local if self.fits(local) else tuple(sorted(self._widen(local)))
+            self._known[local] = local if self.fits(local) else tuple(sorted(self._spill(local)))
         return self._known[local]
+
+    def _spill(self, local: Nodes) -> list[int]:
+        """Spilling over several nodes, it can fill the nearest, so that is better not another's only one."""
+        nodes = self._widen(local)
+        if len(nodes) > len(local) + 1 and self.only_nodes.intersection(nodes).difference(local):
+            sparing = self.only(set(range(len(self.distances))) - (self.only_nodes - set(local)))
+            if sparing.fits_anywhere:
+                return sparing._widen(local)
+        return nodes
 
     @property
     def fits_anywhere(self) -> bool:

@@ -1,18 +1,17 @@
-"""From a request to a grant. Nothing here changes the ledger."""
+"""From a request to a grant. The ledger is left as it was."""
 
 from dataclasses import replace
-from functools import partial
 
-from nri_plugin.policy.affinity import Bounds
+from nri_plugin.policy._rules.affinity import OTHERS_ANTI_AFFINITY
+from nri_plugin.policy._rules.scope import rest_of_pod as rest_of_pod
 from nri_plugin.policy.confine import confine
 from nri_plugin.policy.demand import Demand
 from nri_plugin.policy.exclusive import pin
-from nri_plugin.policy.ledger import Grant, Ledger, whole_cpus
+from nri_plugin.policy.ledger import Grant, Ledger
 from nri_plugin.policy.memory import FreePages
 from nri_plugin.policy.reasons import Code, Reason, Refused
-from nri_plugin.policy.refusal import diagnose, short_of
+from nri_plugin.policy.refusal import diagnose
 from nri_plugin.policy.request import Mode, Request, Smt
-from nri_plugin.policy.search import lowest
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
@@ -20,43 +19,42 @@ def place(
     request: Request, ledger: Ledger, free_pages: FreePages, previous: CpuSet = EMPTY, near: CpuSet = EMPTY
 ) -> Grant:
     """Keeps what it can of `previous`, and leans towards `near`. Raises Refused."""
-    if not request.located:
-        grant = Grant(request, request.mode)
-    else:
-        demand = Demand.of(request, ledger, free_pages, near)
-        find = partial(pin if request.mode is Mode.EXCLUSIVE else confine, previous=previous)
-        padded = demand.opens_pod and request.mode is Mode.EXCLUSIVE and request.smt is Smt.WHOLE_CORES
-        found = (padded and find(replace(demand, roomy=True))) or find(demand)
-        grant = _with_notes(found, demand) if found else _fall_back(demand)
+    grant = Grant(request, request.mode)
+    if request.located:
+        demand = Demand.of(request, ledger, free_pages, near, previous)
+        found = _find(demand)
+        if not found and ledger.lenders:
+            with ledger.spares_lent():
+                found = _find(demand) or _fall_back(demand)
+        grant = found or _fall_back(demand)
     if request.problems:
         raise Refused(request.problems)
     return grant
 
 
+def find(request: Request, ledger: Ledger) -> Grant | None:
+    """The grant that `place` would give now, or None if it would refuse or fall back."""
+    return _find(Demand.of(request, ledger, {}))
+
+
+def _find(demand: Demand) -> Grant | None:
+    """The best grant that meets all its rules, if there is one."""
+    request, previous = demand.request, demand.previous
+    if request.mode is not Mode.EXCLUSIVE:
+        grant = confine(demand, previous)
+    else:
+        padded = request.smt is Smt.WHOLE_CORES and demand.opens_pod
+        grant = (pin(replace(demand, roomy=True), previous) if padded else None) or pin(demand, previous)
+    if grant:
+        for rule in demand.rules:
+            rule.complete(demand, grant)
+        if missed := sum([w for cpus, w in demand.bounds.wishes.items() if not grant.cpus <= cpus]):
+            grant.notes += (Reason(Code.DETAIL, f"preferred terms of weight {missed} could not be met"),)
+    return grant
+
+
 def run_shared(request: Request, *notes: Reason) -> Grant:
     return Grant(request, Mode.SHARED if request.mode is Mode.EXCLUSIVE else request.mode, notes=notes)
-
-
-def rest_of_pod(grant: Grant, ledger: Ledger) -> CpuSet:
-    """Under `scope: pod`, CPUs to claim for the containers still to come, once `grant` is in the ledger."""
-    request = grant.request
-    if not (request.pod_scope and request.aligned_levels and grant.cpus):
-        return EMPTY
-    started = sum(each.request.resources.millicpu for each in ledger.located[request.pod.uid])
-    domain = ledger.domains.cells(request.aligned_levels).around(grant.cpus)
-    free = (domain & ledger.pools.allocatable) - ledger.held - ledger.claims.of_others(request.pod.uid)
-    return CpuSet(lowest(free.mask, max(0, whole_cpus(request.pod.total.millicpu - started))))
-
-
-def _with_notes(grant: Grant, demand: Demand) -> Grant:
-    notes = []
-    if demand.memory and not demand.memory.fits_anywhere:
-        text = f"its memory may come from any node: {short_of(demand.memory, 'the machine has')}"
-        notes.append(Reason(Code.MISALIGNED, text))
-    if missed := sum(weight for wish, weight in demand.bounds.wishes.items() if not grant.cpus <= wish):
-        notes.append(Reason(Code.DETAIL, f"preferred terms of weight {missed} could not be met"))
-    grant.notes = tuple(notes)
-    return grant
 
 
 def _fall_back(demand: Demand) -> Grant:
@@ -72,7 +70,5 @@ def _fall_back(demand: Demand) -> Grant:
 
 def _barred_by_others(demand: Demand) -> bool:
     """Whether running pods' anti-affinity is all that stands in its way."""
-    if not demand.bounds.rules:
-        return False
-    unbarred = replace(demand, bounds=Bounds(demand.ledger.domains))
-    return bool(pin(unbarred) if demand.request.mode is Mode.EXCLUSIVE else confine(unbarred))
+    unbarred = OTHERS_ANTI_AFFINITY.lift(demand)
+    return bool(unbarred and _find(unbarred))

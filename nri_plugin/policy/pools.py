@@ -26,6 +26,7 @@ class Pools:
     """The machine's CPUs, split by what they may be used for."""
 
     def __init__(self, machine: Machine, config: Config, kubelet: Kubelet = PLAIN_KUBELET) -> None:
+        self.kubelet = kubelet
         self.for_pods = (machine.online & (kubelet.cpus or machine.online)) or machine.online
         """All that `kubepods` has. The kernel ignores a cpuset outside it."""
         scheduled = (machine.online - machine.isolated) or machine.online

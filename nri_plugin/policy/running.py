@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from nri_plugin.policy import supply
-from nri_plugin.policy.affinity import find_bounds
+from nri_plugin.policy._rules import RULES
 from nri_plugin.policy.ledger import Grant, Ledger
 from nri_plugin.policy.reasons import Code, Reason
 from nri_plugin.policy.request import Mode, Request
@@ -48,10 +48,8 @@ def sole_domain(request: Request, ledger: Ledger, cpus: CpuSet) -> CpuSet:
 
 
 def meets_requirements(grant: Grant, ledger: Ledger) -> bool:
-    """Whether its `align`, its required terms and those of others allow it to stay where it is."""
-    request, cpus = grant.request, grant.cpus
-    aligned = not request.align or len(ledger.domains[request.align].touching(cpus)) == 1
-    return aligned and cpus <= find_bounds(request, ledger).allowed(cpus, kept=cpus)
+    """Whether its rules allow it to stay where it is."""
+    return all(rule.is_met(grant, ledger) for rule in RULES if rule.applies(grant.request, ledger))
 
 
 def keep_memory(grant: Grant, mems: CpuSet, ledger: Ledger) -> tuple[Reason, ...]:

@@ -1,7 +1,7 @@
 """Which CPUs could be made exclusive now, and what taking some means under each SMT setting."""
 
+from nri_plugin.policy._request import Request, Smt
 from nri_plugin.policy.ledger import Ledger, whole_cpus
-from nri_plugin.policy.request import Request, Smt
 from nri_plugin.policy.search import lowest
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
@@ -18,15 +18,19 @@ def usable(request: Request, ledger: Ledger, free: CpuSet, own: CpuSet = EMPTY) 
 
 def suitable(request: Request, ledger: Ledger, free: CpuSet, own: CpuSet) -> CpuSet:
     """Those of `free` that its `smt` and `l3` settings let it take."""
-    domains, own = ledger.domains, own & free
-    if request.smt is not Smt.AUTO:
-        # With an odd count, a single-threaded container never had the whole of its last core.
-        keeps_its_threads = request.smt is Smt.SINGLE_THREAD and len(own) == request.count
-        free = domains.cores.inside(free) | (own if keeps_its_threads else EMPTY)
-    if request.own_l3:
-        # An L3's isolated CPUs run nothing, so they are no obstacle to having it alone.
-        free &= domains.l3.inside(free | (ledger.pools.isolated - ledger.held))
-    return free
+    free = free if request.smt is Smt.AUTO else in_whole_cores(request, ledger, free, own)
+    return in_whole_l3s(ledger, free) if request.own_l3 else free
+
+
+def in_whole_cores(request: Request, ledger: Ledger, free: CpuSet, own: CpuSet) -> CpuSet:
+    # With an odd count, a single-threaded container never had the whole of its last core.
+    keeps_its_threads = request.smt is Smt.SINGLE_THREAD and len(own & free) == request.count
+    return ledger.domains.cores.inside(free) | (own & free if keeps_its_threads else EMPTY)
+
+
+def in_whole_l3s(ledger: Ledger, free: CpuSet) -> CpuSet:
+    # An L3's isolated CPUs run nothing, so they are no obstacle to having it alone.
+    return free & ledger.domains.l3.inside(free | (ledger.pools.isolated - ledger.held))
 
 
 def held_back(ledger: Ledger, wanted: CpuSet, count: int, gone: CpuSet = EMPTY) -> CpuSet:

@@ -1,6 +1,6 @@
 """Affinity and anti-affinity terms, in our own syntax and in Katalyst's."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import lru_cache
@@ -18,6 +18,8 @@ MAX_TERMS = 64
 
 
 class Operator(StrEnum):
+    """How an expression tests a label."""
+
     IN = "In"
     NOT_IN = "NotIn"
     EXISTS = "Exists"
@@ -25,6 +27,8 @@ class Operator(StrEnum):
 
 
 class Expression(Struct, frozen=True, gc=False):
+    """One of a term's matchExpressions."""
+
     key: str
     operator: Operator
     values: frozenset[str] = frozenset()
@@ -40,6 +44,8 @@ class Expression(Struct, frozen=True, gc=False):
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Term:
+    """The pods that a container wants to share a domain with, or to keep away from."""
+
     attracts: bool  # affinity, as against anti-affinity
     level: Level
     required: bool
@@ -47,17 +53,31 @@ class Term:
     labels: Mapping[str, str]
     expressions: tuple[Expression, ...] = ()
     namespaces: frozenset[str] = frozenset()  # empty: its owner's
+    same_keys: tuple[str, ...] = ()  # labels in which a pod must be like the term's owner
+    different_keys: tuple[str, ...] = ()  # and unlike it
 
     def selects(self, pod: Pod, owner: Pod) -> bool:
         return (
             (pod.namespace in self.namespaces if self.namespaces else pod.namespace == owner.namespace)
             and self.labels.items() <= pod.labels.items()
             and all(expression.holds(pod.labels) for expression in self.expressions)
+            and all(owner.labels.get(key) in (None, pod.labels.get(key)) for key in self.same_keys)
+            and all(
+                key not in owner.labels or owner.labels[key] != pod.labels.get(key)
+                for key in self.different_keys
+            )
         )
+
+    def identity(self, owner: Pod) -> Hashable:
+        """Equal for terms that select the same pods."""
+        keys = self.same_keys, self.different_keys
+        values = tuple(owner.labels.get(key) for each in keys for key in each) if any(keys) else ()
+        return self.namespaces or owner.namespace, tuple(self.labels.items()), self.expressions, keys, values
 
     def __str__(self) -> str:
         parts = [f"{key}={value}" for key, value in self.labels.items()]
         parts += [f"{e.key} {e.operator} {'|'.join(sorted(e.values))}".strip() for e in self.expressions]
+        parts += [f"same {key}" for key in self.same_keys] + [f"other {key}" for key in self.different_keys]
         selector = quote(",".join(parts)) if parts else "any pod"
         return f"{self.level} {'affinity' if self.attracts else 'anti-affinity'} to {selector}"
 
@@ -69,10 +89,14 @@ class _Written(Struct, rename="camel"):
     required: bool = True
     weight: Annotated[int, Meta(ge=1, le=100)] = 1
     namespaces: frozenset[str] = frozenset()
+    match_label_keys: tuple[str, ...] = ()
+    mismatch_label_keys: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.match_labels is UNSET and self.match_expressions is UNSET:
             raise ValueError("a term needs matchLabels or matchExpressions")
+        if both := set(self.match_label_keys) & set(self.mismatch_label_keys):
+            raise ValueError(f"{quote(min(both))} is in both matchLabelKeys and mismatchLabelKeys")
 
 
 class _Zone(StrEnum):
@@ -107,6 +131,8 @@ def parse_terms(text: str, attracts: bool) -> tuple[Term, ...]:
             t.match_labels or {},
             t.match_expressions or (),
             t.namespaces,
+            t.match_label_keys,
+            t.mismatch_label_keys,
         )
         for t in convert(document, tuple[_Written, ...])
     )

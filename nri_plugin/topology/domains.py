@@ -98,6 +98,7 @@ class Domains:
         self.numa = Partition(sets, (own[0].id if own else unused_id for own in self.nodes_of))
         self.memory_nodes = CpuSet.of(node.id for node in nodes if node.memory_bytes != 0)
         self.cpuless_nodes = CpuSet.of(node.id for node in nodes if not node.cpus) & self.memory_nodes
+        self._lend_cpuless_memory()
         self.mems_of = [CpuSet.of(node.id for node in own) & self.memory_nodes for own in self.nodes_of]
         self.distances = [[self._distance(a, b) for b in self.numa] for a in self.numa]
 
@@ -129,6 +130,16 @@ class Domains:
         return CpuSet.union(
             node.cpus or self._nearest(node) for node in self.machine.nodes if node.id in node_ids
         )
+
+    def _lend_cpuless_memory(self) -> None:
+        """Where all memory is on nodes without CPUs, each such node serves the CPUs that are nearest."""
+        if self.cpuless_nodes != self.memory_nodes:
+            return
+        for node in (node for node in self.machine.nodes if node.id in self.cpuless_nodes):
+            far = [
+                (node.distances.get(d.id, _REMOTE_DISTANCE), len(self.nodes_of[d.index])) for d in self.numa
+            ]
+            self.nodes_of[far.index(min(far))] += (node,)
 
     def _nearest(self, node: Node) -> CpuSet:
         far = {other: node.distances.get(other.id, _REMOTE_DISTANCE) for other in self.numa}

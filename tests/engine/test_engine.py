@@ -70,7 +70,7 @@ def test_shrinking_keeps_a_container_pinned_when_the_shared_pool_is_short():
 
 def test_a_stopped_confined_container_returns_to_its_domain_and_claims_no_cpus():
     rig = Rig()
-    first, second = (rig.start("web", 1, BURSTABLE, wants={"align": "numa"}) for _ in range(2))
+    first, second = (rig.start("web", cpu, BURSTABLE, wants={"align": "numa"}) for cpu in (8, 1))
     pod = rig.pod_of(second)
     rig.stop(first), rig.stop(second)
     assert rig.mems(rig.create(pod, 1)) == "1"

@@ -1,0 +1,27 @@
+"""Claims: CPUs that another pod is expected to want go to this one only when nothing as good is free."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nri_plugin.policy._request import Request
+from nri_plugin.policy._rules.base import Rule
+from nri_plugin.policy.ledger import Ledger
+from nri_plugin.topology.cpuset import CpuSet
+
+if TYPE_CHECKING:
+    from nri_plugin.policy.demand import Demand
+
+
+class SpareClaims(Rule):
+    """Those of stopped containers, of the rest of a `scope: pod` pod, and of a first replica's peers."""
+
+    passed_over = "another pod has a claim on them"
+
+    def applies(self, request: Request, ledger: Ledger) -> bool:
+        return bool(ledger.claims)
+
+    def alternatives(self, demand: Demand, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+        if taken & (claimed := demand.ledger.claims.of_others(demand.request.pod.uid)):
+            yield free - claimed

@@ -1,0 +1,64 @@
+"""`memory: local`: a container's memory is bound to the nodes of its CPUs, and as few others as it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from nri_plugin.policy._request import Request
+from nri_plugin.policy._rules.align import alignment_setting
+from nri_plugin.policy._rules.base import Rule
+from nri_plugin.policy.annotations import OURS, Annotations
+from nri_plugin.policy.ledger import Grant, Ledger
+from nri_plugin.policy.reasons import Code, Reason
+from nri_plugin.policy.wording import noun_of, short_of
+from nri_plugin.topology.cpuset import CpuSet
+
+if TYPE_CHECKING:
+    from nri_plugin.policy.demand import Demand
+
+
+class LocalMemory(Rule):
+    """Memory nodes are a hard limit, so it goes only where its memory fits, and spares others' only node."""
+
+    key = "memory"
+    gives_way_to = "core_kind"  # a looser place is better than a neighbour's OOM kill
+    passed_over = "its memory could have filled another pod's only node"
+
+    def read(self, request: Request, annotations: Annotations) -> None:
+        memory = annotations.choice(self.key, "local", "any")
+        request.local_memory = memory == "local" if memory else not annotations.peer_flag("memory.preserve")
+
+    def applies(self, request: Request, ledger: Ledger) -> bool:
+        return request.local_memory
+
+    def admits(self, demand: Demand, domain: CpuSet) -> bool:
+        return demand.fits_memory(domain)
+
+    def alternatives(self, demand: Demand, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+        if endangered := demand.would_fill(taken):
+            numa = demand.ledger.domains.numa
+            yield free - CpuSet.union([endangered, *(demand.would_fill(node.cpus) for node in numa)])
+            yield free - endangered
+
+    def complete(self, demand: Demand, grant: Grant) -> None:
+        if demand.memory and not demand.memory.fits_anywhere:
+            text = f"its memory may come from any node: {short_of(demand.memory, 'the machine has')}"
+            grant.notes += (Reason(Code.MISALIGNED, text),)
+
+    def setting(self, demand: Demand, free: CpuSet) -> str:
+        return "too little unpromised memory or too few huge pages beside it"
+
+    def lift(self, demand: Demand) -> Demand | None:
+        return replace(demand.asking(local_memory=False), memory=None) if demand.aligned_levels else None
+
+    def why_not(self, demand: Demand, free: CpuSet) -> Iterator[Reason]:
+        request, levels = demand.request, demand.aligned_levels
+        cells = [cell.cpus for cell in demand.ledger.domains.cells(levels).touching(free or demand.pool)]
+        roomy = [cell for cell in cells if len(cell & free) >= request.count] or cells
+        if levels and roomy and not any(map(demand.fits_memory, roomy)):
+            best = max(filter(None, map(demand.memory_in, roomy)), key=lambda each: sum(map(sum, each.rooms)))
+            text = f"{alignment_setting(request)} wants its memory beside one {noun_of(levels)}"
+            fix = f"ask for less, or set memory{OURS}: any"
+            yield Reason(Code.NO_MEMORY, f"{text}: {short_of(best, 'the roomiest has')}; {fix}")
