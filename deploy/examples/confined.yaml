@@ -1,5 +1,5 @@
 # Burstable pods get no CPUs of their own, but each can be kept to one NUMA node's shared CPUs.
-# Replicas are balanced over the nodes by their requests.
+# They gather while their requests fit, which leaves whole nodes to pinned pods.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -1,4 +1,4 @@
-"""Finds places for the waiting containers that have requirements, so that no earlier start takes their only one.
+"""Finds places for waiting containers with requirements, so that no earlier start takes their only one.
 
 kubelet starts pods in any order, as after a reboot. The places are found on a copy of the ledger, a step at a
 time, and are only hints: each container is still placed by its rules, on the real ledger.

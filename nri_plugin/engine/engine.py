@@ -502,7 +502,7 @@ class Engine:
         self._sandboxes.note_containers(self._roster.of_pod(uid))
 
     def _note_room(self, newcomer: Live | None = None) -> None:
-        """What comes or goes can take or free others' idle spares, and fill or free confined ones' domains."""
+        """What comes or goes can take or free others' idle spares, and confined containers' domains."""
         for grant in self._ledger.balance_spares() if self._ledger.lenders else ():
             if live := self._roster.find(grant.request.pod.uid, grant.request.name):
                 self.journal.placed(live, Trigger.CHANGED)

@@ -13,7 +13,7 @@ Promises = dict[tuple[int, _Allowed], int]  # bytes, by the node beside their CP
 def room_after(
     promises: Promises, capacities: Sequence[int], distances: Sequence[Sequence[int]]
 ) -> list[int]:
-    """Bytes left on each node. Like the kernel, it fills a container's own node first, and then the nearest."""
+    """Bytes left on each node. Like the kernel, it fills a container's own node, and then the nearest."""
     room = list(capacities)
     for (node, _), size in promises.items():
         room[node] -= size

@@ -66,7 +66,7 @@ class _Index:
             if f".{prefix}".endswith(OURS):
                 self._ours.append(whole)
             elif is_unhonoured(whole) and len(self._unhonoured) < _MAX_UNKNOWN_KEYS:
-                text = f"ignored: {quote(whole)} is another tool's annotation, which nri-topology does not honour"
+                text = f"ignored: {quote(whole)} is another tool's annotation, which is not honoured here"
                 self._unhonoured.append(Reason(Code.IGNORED, text))
             if scope.startswith("container."):
                 self.containers.setdefault(scope.removeprefix("container."), prefix)
@@ -145,7 +145,7 @@ class Annotations:
         return self.read(key + NRI_PLUGINS, _parse_flag, (True,) if privileged else ())
 
     def need_exclusive(self, setting: str, or_refuse: bool = True) -> None:
-        """It will not run shared for want of room. One that could never be pinned is refused, or else warned."""
+        """It will not run shared for want of room. If it can never be pinned, it is refused or warned."""
         self.asks.append(_Ask(setting, True, or_refuse))
 
     def suits_exclusive(self, setting: str) -> None:
@@ -153,7 +153,7 @@ class Annotations:
         self.asks.append(_Ask(setting, False, False))
 
     def check_containers(self, names: Collection[str] | None, alone: bool) -> None:
-        """Warn of keys for containers that the pod lacks. With no `names`, only of near misses of a lone one."""
+        """Warn of keys for containers not in the pod. With no `names`, only of a lone one's near misses."""
         known = {name.lower() for name in names} if names else {self._container}
         for name in islice((name for name in self._named if name not in known), _MAX_UNKNOWN_KEYS):
             key = quote(f"{self._named[name]}/container.{name}")

@@ -131,7 +131,7 @@ class Demand:
         return self.memory.nodes_for(local) if self.memory and self.memory.fits_anywhere else local
 
     def would_fill(self, cpus: CpuSet) -> CpuSet:
-        """Running on `cpus`: the CPUs of the nodes that its memory could fill, though another has no other."""
+        """Running on `cpus`: the CPUs of the nodes that its memory could fill, and are another's only one."""
         if not self.memory:
             return EMPTY
         local, wanted = self.ledger.domains.numa.touching(cpus), self.memory.wants[ORDINARY]

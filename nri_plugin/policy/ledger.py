@@ -129,7 +129,7 @@ class Ledger:
             self.add(grant)
 
     def balance_spares(self) -> list[Grant]:
-        """Let the lenders keep the spares that nobody else needs, and no others. Returns those that changed."""
+        """Let the lenders keep the spares that nobody else needs. Returns those that changed."""
         before = {lender: None if lender in self._robbed else lender.held for lender in self.lenders}
         self._robbed.clear()
         for lender in before:

@@ -27,7 +27,7 @@ def capacity(node: Node, page_size: int) -> int:
 
 
 class MemoryBook:
-    """What is promised on each node. That depends on who runs and not on their order, so it can be rebuilt."""
+    """What is promised on each node. That depends on who runs and not on their order, so it is rebuilt."""
 
     def __init__(self, domains: Domains, headroom: float) -> None:
         self._domains = domains

@@ -87,7 +87,7 @@ def test_example_affinity():
     assert not first.cpus & second.cpus
 
 
-@pytest.mark.parametrize("example", ["anti-affinity", "katalyst", "confined"])
+@pytest.mark.parametrize("example", ["anti-affinity", "katalyst"])
 def test_examples_that_part_two_pods(example):
     first, second = plan(EXAMPLES / f"{example}.yaml")
     assert len(first.nodes) == len(second.nodes) == 1
@@ -156,3 +156,8 @@ def test_every_real_machine_can_be_placed_on(name):
     assert (pinned.kind, len(pinned.cpus)) == ("exclusive", 4)
     assert pinned.cpus | neighbour.cpus <= read_machine(real_root(name)).online
     assert not pinned.cpus & neighbour.cpus
+
+
+def test_confined_replicas_gather_on_one_node():
+    first, second = plan(EXAMPLES / "confined.yaml")
+    assert first.nodes == second.nodes == [0]

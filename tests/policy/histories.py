@@ -73,7 +73,7 @@ class History:
                 (self.random.choice(steps) if self.rig.containers else self.start)()
                 self.log.append(self.state())
             except Refused:
-                self.log.append("refused")
+                self.log.append(["refused", *self.state()])
         return self.log
 
     def state(self):

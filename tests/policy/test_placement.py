@@ -199,7 +199,7 @@ def test_an_ignored_value_leaves_the_less_specific_one_in_force():
 def test_confined_containers_gather_and_keep_their_requests():
     rig = Rig()
     ids = [rig.start("web", cpu, BURSTABLE, wants={"align": "numa"}) for cpu in (7, 2, 1)]
-    assert [rig.mems(id_) for id_ in ids] == ["0", "1", "1"]
+    assert [rig.mems(id_) for id_ in ids] == ["0", "1", "0"]
     assert Code.ALIGNMENT in codes(refusal(rig, "db", 7, wants={"align": "numa"}))
     assert rig.cpus(rig.start("db", 6)) <= cpus("8-15")
     assert len(rig.cpus(ids[1])) == 2

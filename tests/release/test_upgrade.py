@@ -24,7 +24,7 @@ async def fill(kubelet):
         await kubelet.start("web", qos=QoS.BURSTABLE),
         await kubelet.start("db", 8, labels={"app": "db"}, wants={"align": "l3"}),
         await kubelet.start("batch", 6, wants=APART),
-        await kubelet.start("odd", 3, wants={"smt": "whole-cores"}),
+        await kubelet.start("odd", 3, namespace="kube-system", wants={"smt": "whole-cores"}),
         await kubelet.start("single", 4, wants={"smt": "single-thread"}),
         await kubelet.start("cache", 2, namespace="kube-system", wants={"l3": "exclusive"}),
         await kubelet.start("confined", 0.5, qos=QoS.BURSTABLE, wants={"align": "numa"}),

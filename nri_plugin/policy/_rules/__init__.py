@@ -1,4 +1,4 @@
-"""The placement rules, one to a file. Reading, placing, refusing, explaining and adopting all walk this list."""
+"""The placement rules, one to a file. Placing, refusing, explaining and adopting all walk this list."""
 
 from nri_plugin.policy._rules.affinity import AFFINITY, ANTI_AFFINITY, OTHERS_ANTI_AFFINITY
 from nri_plugin.policy._rules.align import Align

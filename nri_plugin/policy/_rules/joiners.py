@@ -75,7 +75,7 @@ def with_room(ledger: Ledger, free: CpuSet, wanted: Mapping[Level, int]) -> CpuS
 
 
 def claim_room_for_replicas(grant: Grant, ledger: Ledger) -> None:
-    """Once `grant` is in the ledger: the first of its kind claims room for a second, which ends that claim."""
+    """Once `grant` is in the ledger: the first of its kind claims room for a second, until that comes."""
     request = grant.request
     if levels := frozenset(term.level for term in request.terms if term.attracts and term.required):
         beside = ledger.domains.cells(levels).around(grant.cpus)

@@ -57,9 +57,9 @@ class PodScope(Rule):
         elif not any(fits_pod(demand, cell.cpus) for cell in cells):
             total = _still_to_run(request, ledger)
             text = (
-                f"scope{OURS}: pod wants all of its {total.millicpu}m and {describe_size(total.memory)} in one "
-                f"{noun}, and none has that much room{holders(ledger, ledger.pools.for_pods, request.pod)}"
-            )
+                f"scope{OURS}: pod wants all of its {total.millicpu}m and {describe_size(total.memory)} "
+                f"in one {noun}, and none has that much room"
+            ) + holders(ledger, ledger.pools.for_pods, request.pod)
         else:
             return
         yield Reason(Code.ALIGNMENT, f"{text}; ask for less, or use scope: container")

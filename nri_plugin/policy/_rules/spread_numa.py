@@ -64,7 +64,7 @@ class SpreadOverNuma(Rule):
 
 
 def node_sets(demand: Demand, free: CpuSet, first: Sequence[CpuSet], size: int) -> list[Sequence[CpuSet]]:
-    """Sets of `size` nodes with free CPUs and room for its memory: on the fewest sockets, and like `first`."""
+    """Sets of `size` nodes with free CPUs and room for its memory: on the fewest sockets, like `first`."""
     domains, own = demand.ledger.domains, CpuSet.union(first)
     nodes = [node.cpus for node in domains.numa.touching(free)]
     nodes.sort(key=lambda cpus: (not cpus & own, -len(cpus & free)))
