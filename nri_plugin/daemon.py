@@ -17,6 +17,7 @@ from nri_plugin.engine._kernel import Kernel
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.ports import Abilities, Host, Listener, Probes
 from nri_plugin.host._places import Places
+from nri_plugin.kube._placement_publisher import Publisher
 from nri_plugin.kube._pod_watch import PodWatch
 from nri_plugin.kube.cluster import Cluster
 from nri_plugin.kube.devices import Devices
@@ -98,7 +99,8 @@ async def serve(options: Options) -> None:
             last_places=places.take,
         ),
     )
-    listeners: list[Listener] = [places, DecisionLog(), cluster]
+    publisher = Publisher(cluster.node_name, engine)
+    listeners: list[Listener] = [places, DecisionLog(), cluster, publisher]
     jobs: list[Job] = [partial(serve_admin, options.admin_socket, engine)]
     if options.listen:
         listeners.append(metrics := Metrics(engine, lambda: cluster.dropped_events))
@@ -120,7 +122,7 @@ async def serve(options: Options) -> None:
             cluster.run,
             engine,
             watch.judge_again,
-            [pods.run, partial(devices.run, node_name=cluster.node_name)],
+            [pods.run, publisher.run, partial(devices.run, node_name=cluster.node_name)],
         ),
         watch.run,
     ]

@@ -2,11 +2,14 @@
 
 import os
 import sys
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from nri_plugin import __version__
+from nri_plugin.cli._extender import extender
+from nri_plugin.cli._nodes import nodes
 from nri_plugin.cli.demo import demo
 from nri_plugin.cli.describe import schema, topology
 from nri_plugin.cli.doctor import doctor
@@ -24,7 +27,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, demo, topology, plan, status, explain, doctor, reset, schema):
+for command in (run, demo, topology, plan, status, explain, nodes, doctor, reset, extender, schema):
     app.command()(command)
 
 
@@ -48,8 +51,9 @@ def main() -> None:
     # containerd starts the programs in its plugin folder with no arguments.
     if not arguments and "NRI_PLUGIN_SOCKET" in os.environ:
         arguments = ["run"]
+    as_plugin = Path(sys.argv[0]).stem == "kubectl-topology"
     try:
-        app(arguments, prog_name="nri-topology")
+        app(arguments, prog_name="kubectl topology" if as_plugin else "nri-topology")
     except (BadInput, BadTopology, NoAnswer) as error:
         complain(str(error))
         sys.exit(2)

@@ -91,6 +91,13 @@ AdminSocket = Annotated[
         help="The daemon's socket for status and explain.",
     ),
 ]
+_Kubeconfig = Annotated[
+    Path | None,
+    typer.Option(
+        "--kubeconfig", metavar="FILE", show_default="as kubectl's", help="How to reach the cluster."
+    ),
+]
+_Context = Annotated[str | None, typer.Option("--context", metavar="NAME", help="The kubeconfig's context.")]
 OutputFormat = Annotated[Output, typer.Option("--output", "-o", case_sensitive=False, help="How to print.")]
 
 

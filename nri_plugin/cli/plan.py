@@ -1,13 +1,15 @@
 """`plan`: the daemon's engine, with no cluster."""
 
+import dataclasses
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from msgspec.structs import replace
 
+from nri_plugin.cli._device_manager import TopologyPolicy
 from nri_plugin.cli.options import (
     ROOT,
     STDIN,
@@ -16,17 +18,17 @@ from nri_plugin.cli.options import (
     MachineName,
     Output,
     OutputFormat,
+    _Context,
+    _Kubeconfig,
     load_config,
     load_machine,
     read_file,
 )
 from nri_plugin.engine.changes import Class
 from nri_plugin.kube.manifests import MAX_MANIFEST_BYTES, Manifests, blame, read_manifests
-from nri_plugin.policy.documents import BadInput, quote
+from nri_plugin.policy.documents import BadInput
 from nri_plugin.report.terminal import console, print_json
 from nri_plugin.report.views import snapshot_document
-from nri_plugin.topology.cpuset import CpuSet
-from nri_plugin.topology.machine import Machine
 
 
 def plan(
@@ -39,27 +41,48 @@ def plan(
     config: ConfigFile = None,
     device: Annotated[
         list[str] | None,
-        typer.Option(metavar="RESOURCE=NODES", help="The NUMA nodes of a device, as in nvidia.com/gpu=1."),
+        typer.Option(
+            metavar="RESOURCE=NODES",
+            help="Where devices are: nvidia.com/gpu=1 is always on node 1, and nvidia.com/gpu=0:4,1:4 is "
+            "four on each of two nodes.",
+        ),
     ] = None,
     output: OutputFormat = Output.TEXT,
+    topology_policy: Annotated[
+        TopologyPolicy | None,
+        typer.Option(case_sensitive=False, help="kubelet's topologyManagerPolicy, which picks the devices."),
+    ] = None,
+    cluster: Annotated[bool, typer.Option("--cluster", help="Plan on the cluster as it is now.")] = False,
+    kubeconfig: _Kubeconfig = None,
+    context: _Context = None,
 ) -> None:
-    """Show where manifests' pods would land on an empty node."""
+    """Show where manifests' pods would land on an empty node, or on the cluster."""
+    from nri_plugin.cli._device_options import gpus_of, parse_devices
     from nri_plugin.cli.rehearsal import rehearse
     from nri_plugin.kube.kubelet import read_kubelet
     from nri_plugin.policy.pools import Kubelet
 
     if not files and sys.stdin.isatty():
         raise BadInput("name at least one manifest file, or pipe one in")
-    settings, found = load_config(config), load_machine(host_root, machine)
-    devices = dict(_parse_device(text, found) for text in device or ())
-    manifests = read_manifests(map(_read, files or [STDIN]))
-    kubelet = Kubelet()
-    if machine is None:
-        installed = read_kubelet(host_root)
-        kubelet = installed.for_placement()
+    if cluster:
+        from nri_plugin.cli._fleet.plan import plan_on_cluster
+        from nri_plugin.cli._fleet.reading import Access
 
-    node = rehearse(manifests, found, settings, kubelet, devices)
-    node = replace(node, warnings=(*node.warnings, *_caveats(manifests, devices)))
+        if machine or device or topology_policy:
+            raise BadInput("--cluster takes the machines and their devices from the nodes, so give none")
+        manifests = read_manifests(map(_read, files or [STDIN]))
+        raise typer.Exit(plan_on_cluster(Access(kubeconfig, context), manifests, output))
+
+    settings, found = load_config(config), load_machine(host_root, machine)
+    devices, stock = parse_devices(device or (), found)
+    stock = {**{name: each for name, each in gpus_of(found).items() if name not in devices}, **stock}
+    manifests = read_manifests(map(_read, files or [STDIN]))
+    kubelet = read_kubelet(host_root).for_placement() if machine is None else Kubelet()
+    if topology_policy:
+        kubelet = dataclasses.replace(kubelet, topology_policy=topology_policy.value)
+
+    node = rehearse(manifests, found, settings, kubelet, devices, stock)
+    node = replace(node, warnings=(*node.warnings, *_caveats(manifests, {*devices, *stock})))
     if output is Output.JSON:
         print_json(snapshot_document(node))
     else:
@@ -77,23 +100,12 @@ def _read(path: Path) -> tuple[str, bytes]:
         return name, read_file(path, MAX_MANIFEST_BYTES)
 
 
-def _parse_device(text: str, machine: Machine) -> tuple[str, CpuSet]:
-    resource, _, listed = text.partition("=")
-    known = CpuSet.of(node.id for node in machine.nodes)
-    try:
-        nodes = CpuSet.parse(listed)
-    except ValueError as error:
-        raise BadInput(f"--device {quote(text)}: {error}") from None
-    if not (nodes and nodes <= known):
-        raise BadInput(f"--device {quote(text)}: write RESOURCE=NODES, with NUMA nodes among {known}")
-    return resource.strip(), nodes
-
-
-def _caveats(manifests: Manifests, devices: Mapping[str, CpuSet]) -> Iterator[str]:
+def _caveats(manifests: Manifests, devices: Collection[str]) -> Iterator[str]:
     wanted = {name for pod in manifests.pods for spec in pod.spec.containers for name in spec.devices}
     for name in sorted(wanted - set(devices)):
         yield f"only a real node knows where its {name} devices are: say so with --device {name}=NODE"
     if not manifests.pods:
         yield "the input starts no pod"
-    if manifests.skipped:
-        yield "skipped: " + ", ".join(f"{count} {kind}" for kind, count in manifests.skipped.items())
+    if any(spec.claims for pod in manifests.pods for spec in pod.spec.containers):
+        yield "only a real node knows where the devices of a ResourceClaim are, so they are left out"
+    yield from manifests.describe_skipped()

@@ -1,4 +1,4 @@
-"""`status` and `explain`: the commands that ask the running daemon."""
+"""`status` and `explain`: the commands that ask the running daemon, or read what it has published."""
 
 import asyncio
 import sys
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import replace
 
-from nri_plugin.cli.options import ROOT, AdminSocket, HostRoot, Output, OutputFormat
+from nri_plugin.cli.options import ROOT, AdminSocket, HostRoot, Output, OutputFormat, _Context, _Kubeconfig
 from nri_plugin.engine.changes import Class
 from nri_plugin.policy.documents import BadInput, quote, suggest
 from nri_plugin.report.admin import default_admin_socket
@@ -28,13 +28,26 @@ def status(
     verify: Annotated[
         bool, typer.Option("--verify", help="Compare with the kernel's view; exit 1 if they differ.")
     ] = False,
+    node_name: Annotated[
+        str | None, typer.Option("--node", metavar="NAME", help="Show that node, through the API server.")
+    ] = None,
+    kubeconfig: _Kubeconfig = None,
+    context: _Context = None,
 ) -> None:
     """Show where every container is now."""
     if verify and sys.platform != "linux":
         raise BadInput(
             "--verify needs Linux's cgroups; on Windows the daemon reads back each affinity itself"
         )
-    node = asyncio.run(ask_status(admin_socket or default_admin_socket(host_root)))
+    if node_name is None:
+        node = asyncio.run(ask_status(admin_socket or default_admin_socket(host_root)))
+    elif verify:
+        raise BadInput("--verify reads the kernel, so it runs on the node itself and not with --node")
+    else:
+        from nri_plugin.cli._fleet.reading import Access
+        from nri_plugin.cli._fleet.views import status_of
+
+        node = Access(kubeconfig, context).read(lambda reader: status_of(reader, node_name.strip().lower()))
     node = replace(node, containers=tuple(sorted(node.containers, key=_listing_order)))
     checks = []
     if verify:
@@ -59,13 +72,24 @@ def explain(
     admin_socket: AdminSocket = None,
     host_root: HostRoot = ROOT,
     output: OutputFormat = Output.TEXT,
+    cluster: Annotated[
+        bool, typer.Option("--cluster", help="Find it on any node, through the API server.")
+    ] = False,
+    kubeconfig: _Kubeconfig = None,
+    context: _Context = None,
 ) -> None:
     """Say why a pod is where it is, or why it was refused."""
     namespace, _, name = pod.strip().rpartition("/")
     if not name or "/" in namespace or len(pod) > 512 or not pod.isprintable():
         raise BadInput(f"{quote(pod)} is not a pod's name: write NAMESPACE/POD")
     path = admin_socket or default_admin_socket(host_root)
-    explanations = asyncio.run(ask_explain(path, namespace or "default", name))
+    if cluster:
+        from nri_plugin.cli._fleet.reading import Access
+        from nri_plugin.cli._fleet.views import explain_pod
+
+        explanations = Access(kubeconfig, context).read(lambda reader: explain_pod(reader, namespace, name))
+    else:
+        explanations = asyncio.run(ask_explain(path, namespace or "default", name))
     if not explanations:
         known = sorted({f"{view.namespace}/{view.pod}" for view in asyncio.run(ask_status(path)).containers})
         hint = f": {suggest(pod, known)}" if 0 < len(known) <= 20 else "; `status` lists those that it has"

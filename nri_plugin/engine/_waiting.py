@@ -53,7 +53,6 @@ def note_waiting(claims: Claims, request: Request) -> None:
 def as_pod(manifest: PodManifest, uid: str, runtime_handler: str = "") -> Pod:
     """The sandbox that kubelet would start for it."""
     qos = manifest.spec.qos
-    parent = "/kubepods" if qos is QoS.GUARANTEED else f"/kubepods/{qos.lower()}"
     return Pod(
         id=uid,
         uid=uid,
@@ -62,7 +61,11 @@ def as_pod(manifest: PodManifest, uid: str, runtime_handler: str = "") -> Pod:
         qos=qos,
         labels=manifest.labels,
         annotations=concerning_us(manifest.annotations),
-        cgroup_parent=f"{parent}/pod{uid}",
+        cgroup_parent=cgroup_parent(uid, qos),
         runtime_handler=runtime_handler or manifest.spec.runtime_class,
         total=manifest.spec.total,
     )
+
+
+def cgroup_parent(uid: str, qos: QoS) -> str:
+    return f"/kubepods/pod{uid}" if qos is QoS.GUARANTEED else f"/kubepods/{qos.lower()}/pod{uid}"

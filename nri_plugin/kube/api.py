@@ -37,7 +37,7 @@ class Api:
     `fields` and `labels` are selectors, as kubectl takes them. With no namespace, a list covers them all.
     """
 
-    def __init__(self, config: SingleConfig | None = None) -> None:
+    def __init__(self, config: SingleConfig | None = None, proxy: str | None = None) -> None:
         with _failures():
             config = config or _find_config()
             self.server = config.cluster.server
@@ -47,7 +47,7 @@ class Api:
                 headers={"User-Agent": _MANAGER},
                 timeout=_TIMEOUT_SECONDS,
                 trust_env=False,
-                transport=_transport(config),
+                transport=_transport(config, proxy) if proxy else _transport(config),
             )
 
     async def aclose(self) -> None:
@@ -195,8 +195,8 @@ class Api:
 class _Transport(httpx2.AsyncHTTPTransport):
     """Spaces out each resource's watches, however often a server or a proxy ends them."""
 
-    def __init__(self, tls: ssl.SSLContext) -> None:
-        super().__init__(verify=tls, trust_env=False)
+    def __init__(self, tls: ssl.SSLContext, proxy: str | None) -> None:
+        super().__init__(verify=tls, trust_env=False, proxy=proxy)
         self._next_watch: dict[str, float] = {}
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
@@ -206,11 +206,11 @@ class _Transport(httpx2.AsyncHTTPTransport):
         return await super().handle_async_request(request)
 
 
-def _transport(config: SingleConfig) -> httpx2.AsyncHTTPTransport:
+def _transport(config: SingleConfig, proxy: str | None = None) -> httpx2.AsyncHTTPTransport:
     tls = verify_cluster(config.cluster, config.user or User(), config.abs_file, trust_env=False)
     # Verify as kubectl does. From Python 3.13 the default also rejects a CA that lacks optional extensions.
     tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return _Transport(tls)
+    return _Transport(tls, proxy)
 
 
 def _find_config() -> SingleConfig:

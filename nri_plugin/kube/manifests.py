@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from nri_plugin.kube._node_filter import NodeFilter
 from nri_plugin.kube._workloads import is_workload, templates
 from nri_plugin.kube.manifests_fields import Fields
 from nri_plugin.kube.manifests_pods import read_pod_spec
@@ -29,6 +30,7 @@ class Manifests:
     handlers: dict[str, str] = field(default_factory=dict)  # a RuntimeClass's name -> its handler
     skipped: Counter[str] = field(default_factory=Counter)  # by kind
     skipped_names: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # by kind and reason
+    node_filters: list[NodeFilter] = field(default_factory=list)  # one for each of `pods`
 
     def namespace_labels(self, namespace: str) -> Mapping[str, str]:
         return {**self.namespaces.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
@@ -99,11 +101,12 @@ def read_manifests(files: Iterable[tuple[str, bytes]]) -> Manifests:
                 found.skipped[each.written_kind] += 1
                 found.skipped_names.setdefault((each.written_kind, why), []).append(each.name)
             else:
-                for pod in _pods(each):
+                for pod, node_filter in _pods(each):
                     containers += len(pod.spec.containers)
                     if containers > MAX_CONTAINERS:
                         raise BadInput(f"it takes the plan past the limit of {MAX_CONTAINERS} containers")
                     found.pods.append(pod)
+                    found.node_filters.append(node_filter)
     return found
 
 
@@ -175,17 +178,17 @@ def _has_ended(workload: _Object) -> bool:
     return workload.fields.section("status").text("phase") in ("Succeeded", "Failed")
 
 
-def _pods(workload: _Object) -> Iterator[PodManifest]:
+def _pods(workload: _Object) -> Iterator[tuple[PodManifest, NodeFilter]]:
     if not workload.name:
         raise BadInput("metadata.name is missing")
     for template in templates(*workload.type, workload.name, workload.fields):
         metadata = template.fields.section("metadata")
         labels, annotations = _labels(metadata), metadata.texts("annotations")
         spec = read_pod_spec(template.fields.section("spec"))
+        node_filter = NodeFilter.of(template.fields.section("spec"))
         for name, added in template.pods:
-            yield PodManifest(
-                workload.namespace, name, labels | added if added else labels, annotations, spec
-            )
+            own_labels = labels | added if added else labels
+            yield PodManifest(workload.namespace, name, own_labels, annotations, spec), node_filter
 
 
 def _labels(metadata: Fields) -> dict[str, str]:

@@ -53,6 +53,10 @@ class Fields:
             name.strip(): _expect(value, str, inner.path_of(name)) for name, value in inner._value.items()
         }
 
+    def list_of_texts(self, key: str) -> tuple[str, ...]:
+        path = self.path_of(key)
+        return tuple(_expect(each, str, path).strip() for each in _expect(self._get(key), list, path))
+
     def count(self, key: str, default: int) -> int:
         text = self.text(key).removesuffix(".0")
         if text and not (text.isdecimal() and len(text) <= 10):

@@ -73,7 +73,7 @@ class History:
                 (self.random.choice(steps) if self.rig.containers else self.start)()
                 self.log.append(self.state())
             except Refused:
-                self.log.append(["refused", *self.state()])
+                self.log.append("refused")
         return self.log
 
     def state(self):
@@ -148,6 +148,7 @@ class History:
         )
         for index, size in enumerate(sizes):
             self.create(pod, size, f"c{index}", GIB)
+        self.state()  # a fall-back ends the history, even if the next step makes room
 
     def create(self, pod, size, name, memory):
         try:

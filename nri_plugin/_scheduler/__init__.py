@@ -1,0 +1,1 @@
+"""The extender for kube-scheduler. It asks each node's own engine, restored from its NodePlacement."""

@@ -1,0 +1,99 @@
+"""A pod to be scheduled, and what a node's engine says of it."""
+
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from hashlib import blake2b
+from typing import NamedTuple
+
+from nri_plugin.engine._fit import Fit
+from nri_plugin.engine._waiting import as_pod
+from nri_plugin.policy._plan import PLAN_KEY, RETRY_KEY, write_plan
+from nri_plugin.policy._spec import PodManifest
+from nri_plugin.policy.annotations import concerning_us
+from nri_plugin.policy.config import Config
+from nri_plugin.policy.request import Request, read_request
+
+PREFIX = "nri-topology: "  # of all that we say through kube-scheduler
+BEST_SCORE = 10  # kube-scheduler's own limit
+
+_DEFAULTS = Config()
+
+
+class Candidate:
+    """A pod that needs a node. A plan that it brings along is none of ours, and is left out."""
+
+    def __init__(self, manifest: PodManifest, runtime_handler: str = "") -> None:
+        ours = concerning_us(manifest.annotations)
+        steering = {
+            key: text for key, text in ours.items() if key.strip().lower() not in (PLAN_KEY, RETRY_KEY)
+        }
+        self.manifest = replace(manifest, annotations=steering)
+        self.runtime_handler = runtime_handler
+        self.brought_plan = PLAN_KEY in manifest.annotations
+
+    @cached_property
+    def plain(self) -> bool:
+        """Whether it would run shared on any node, so that none need be asked."""
+        return not self.manifest.annotations and not any(each.located for each in self._requests)
+
+    @cached_property
+    def has_requirement(self) -> bool:
+        """Whether it would rather wait than run with no place of its own."""
+        return any(each.insists or each.demands_place or each.problems for each in self._requests)
+
+    @cached_property
+    def shape(self) -> bytes:
+        """Equal for pods that every node treats alike, such as a Deployment's replicas."""
+        pod = self.manifest
+        traits = pod.namespace, sorted(pod.labels.items()), sorted(pod.annotations.items()), pod.spec
+        return blake2b(ascii((traits, self.runtime_handler)).encode(), digest_size=16).digest()
+
+    def plan(self, fit: Fit) -> str:
+        """The value of the plan annotation. Containers with devices are left to the node, which sees them."""
+        specs = self.manifest.spec.containers
+        names = [each.name for each in specs if each.name in fit.plan and not (each.devices or each.claims)]
+        return write_plan({name: fit.plan[name] for name in names}) if names else ""
+
+    @cached_property
+    def _requests(self) -> list[Request]:
+        pod = as_pod(self.manifest, self.manifest.uid, self.runtime_handler)
+        return [
+            read_request(pod, each.name, each.resources, _DEFAULTS) for each in self.manifest.spec.containers
+        ]
+
+
+class Verdict(NamedTuple):
+    """How well one node suits one pod."""
+
+    score: int = 0  # 0 where that cannot be known
+    refusal: str = ""  # why the pod must not go there
+    kind: str = ""  # the refusal in a word
+
+    @property
+    def tier(self) -> int:
+        """The score without the terms' share: unknown, shared, misaligned or aligned."""
+        return sum(self.score >= floor for floor in (_FELL_BACK, _MISALIGNED, _ALIGNED))
+
+
+# The least score of each outcome. Terms add to the last two, but never as far as the next.
+_FELL_BACK, _MISALIGNED, _ALIGNED = 1, 2, 7
+_TERMS = BEST_SCORE - _ALIGNED
+
+_shared = lru_cache(maxsize=4096)(Verdict)  # thousands of nodes keep a few dozen verdicts each
+
+
+def judge(fit: Fit) -> Verdict:
+    if fit.refusals:
+        first = fit.refusals[0]
+        return _shared(0, first.text, first.code.value)
+    if fit.fell_back:
+        return _shared(_FELL_BACK)
+    total = fit.met_weight + fit.missed_weight
+    # Any weight met is worth a point, and only all of it the last.
+    points = 1 + (_TERMS - 1) * fit.met_weight // total if fit.met_weight else 0 if total else _TERMS
+    return _shared((_ALIGNED if fit.aligned else _MISALIGNED) + points)
+
+
+def unknown(candidate: Candidate, why: str) -> Verdict:
+    """For a node that cannot be asked: a last resort, and none at all for a pod with a requirement."""
+    return _shared(0, why, "unknown") if candidate.has_requirement else _shared()

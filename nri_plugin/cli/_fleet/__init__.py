@@ -1,0 +1,1 @@
+"""The commands' view of a whole cluster, from the NodePlacements that its nodes publish."""

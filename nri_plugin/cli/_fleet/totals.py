@@ -1,0 +1,58 @@
+"""What kube-scheduler would see as left on a node: its allocatable resources, less its pods' requests."""
+
+from collections import Counter
+from collections.abc import Mapping
+from functools import cached_property
+
+from nri_plugin.engine._state import BadState, machine_of
+from nri_plugin.kube._placements import Placement
+from nri_plugin.kube._resources import Object
+from nri_plugin.kube.quantity import parse_thousandths, whole
+from nri_plugin.policy.documents import describe_size
+
+_PAGES = "hugepages-"
+_MAX_PODS = 110  # kubelet's default
+
+
+class Totals:
+    """One node's unrequested resources. With no Node to read, the whole machine counts as allocatable."""
+
+    def __init__(self, placement: Placement, node: Object | None) -> None:
+        self._placement, self._allocatable = placement, node and node["allocatable"]
+
+    def lack(self, requests: Mapping[str, int]) -> str:
+        """Empty if the pod fits."""
+        short = next((name for name, amount in self._counted(requests) if amount > self._left[name]), "")
+        if short.startswith(_PAGES):
+            short = f"{describe_size(int(short.removeprefix(_PAGES)))} huge pages"
+        return f"insufficient {short}" if short else ""
+
+    def times(self, requests: Mapping[str, int]) -> int:
+        return max(0, min(self._left[name] // amount for name, amount in self._counted(requests)))
+
+    def take(self, requests: Mapping[str, int]) -> None:
+        self._left.subtract(requests)
+
+    def _counted(self, requests: Mapping[str, int]) -> list[tuple[str, int]]:
+        """Only a Node says how many devices there are."""
+        return [(name, amount) for name, amount in requests.items() if self._allocatable or "/" not in name]
+
+    @cached_property
+    def _left(self) -> Counter[str]:
+        try:
+            state = self._placement.state()
+            machine = machine_of(state)
+        except BadState:
+            return Counter()
+        left = Counter(cpu=1000 * len(machine.online), pods=_MAX_PODS)
+        for node in machine.nodes:
+            left.update({f"{_PAGES}{size}": size * pages for size, pages in node.hugepages.items()})
+            left["memory"] += node.memory_bytes or 0
+        for name, text in (self._allocatable or {}).items():
+            if name.startswith(_PAGES):
+                name = f"{_PAGES}{whole(parse_thousandths(name.removeprefix(_PAGES)))}"
+            left[name] = (
+                parse_thousandths(str(text)) if name == "cpu" else whole(parse_thousandths(str(text)))
+            )
+        left.subtract(state.requested)
+        return left
