@@ -18,7 +18,7 @@ HEADER = "# Made from the Helm chart by `make manifests`.\n"
 
 # `helm upgrade --reuse-values` leaves out the values that the first chart did not have, so the schema
 # requires none of these, and the chart fills them in.
-LATER_VALUES = ("runtime", "hostConfigs", "readPods", "poolLabel", "pools", "scheduler")
+LATER_VALUES = ("runtime", "hostConfigs", "readPods", "quiet", "poolLabel", "pools", "scheduler")
 KUBERNETES = "1.34.0"  # for the scheduler's image in the plain manifests
 
 AbsolutePath = Annotated[str, Meta(pattern="^/.+")]
@@ -116,6 +116,12 @@ class Scheduler(_Section):
     priority_class_name: str = ""
 
 
+class Quiet(_Section):
+    """The host access that `quiet` annotations need."""
+
+    enabled: bool = False
+
+
 class Pool(_Section, kw_only=True):
     """The values that may differ from one kind of node to the next."""
 
@@ -123,6 +129,7 @@ class Pool(_Section, kw_only=True):
     kubelet: Kubelet | UnsetType = UNSET
     runtime: Runtime | UnsetType = UNSET
     host_configs: list[AbsolutePath] = []
+    quiet: Quiet | UnsetType = UNSET
     resources: PassedOn = {}
     env: dict[str, str | int] = {}
     app_armor_profile: PassedOn = {}

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from nri_plugin.engine.changes import Class, Decision, Trigger
 from nri_plugin.engine.roster import Live
-from nri_plugin.policy.reasons import Code
+from nri_plugin.policy.reasons import _TOLD_BY_TEXT, Code
 from nri_plugin.policy.workload import Pod
 from nri_plugin.topology.cpuset import CpuSet
 
@@ -67,7 +67,7 @@ class Journal:
 
     def _news(self, decision: Decision) -> Decision | None:
         told = self._told.setdefault(decision.pod.uid, {})
-        codes = frozenset(r.code for r in decision.reasons if r.warning)
+        codes = frozenset(r if r.code in _TOLD_BY_TEXT else r.code for r in decision.reasons if r.warning)
         where = next((r.text for r in decision.reasons if r.code is Code.CONFINED), decision.held)
         before = told.get(decision.container)
         told[decision.container] = decision.class_, where, codes, self.dry_run

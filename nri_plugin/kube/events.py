@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from zlib import crc32
 
 from nri_plugin.engine.changes import Class, Decision, Notice, Topic, Trigger
-from nri_plugin.policy.reasons import Code
+from nri_plugin.policy.reasons import _TOLD_BY_TEXT, Code
 from nri_plugin.policy.workload import Pod
 
 MAX_NOTE_BYTES = 1024
@@ -41,8 +41,6 @@ _TOPICS = {
     Topic.UPDATES: ("UpdatesDegraded", "UpdatesWorking"),
     Topic.HOST: ("HostSettingFailed", "HostSettingsApplied"),
 }
-# These codes each cover many causes, which only the text tells apart.
-_TOLD_BY_TEXT = (Code.UNKNOWN, Code.NOT_QUIET)
 
 
 @dataclass(slots=True)

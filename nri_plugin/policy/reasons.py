@@ -50,6 +50,10 @@ class Reason(NamedTuple):
         return self.code not in _NORMAL
 
 
+# These codes each cover many causes, which only the text tells apart.
+_TOLD_BY_TEXT = (Code.UNKNOWN, Code.NOT_QUIET)
+
+
 class Refused(Exception):
     """The container must not be created, or resized. Nothing was allocated."""
 

@@ -39,7 +39,8 @@ def is_isolated(node, running):
 def network_interrupts(node):
     """By interrupt, its count on each CPU."""
     rows = [line.split() for line in node.read("/proc/interrupts").splitlines()]
-    return {row[0][:-1]: [int(n) for n in row[1:17]] for row in rows if "-input" in row[-1]}
+    device = node.run("basename $(readlink -f /sys/class/net/en*/device)").strip()
+    return {row[0][:-1]: [int(n) for n in row[1:17]] for row in rows if row[-1].startswith(device)}
 
 
 def interrupts_under_traffic(node, cpus):
@@ -50,6 +51,7 @@ def interrupts_under_traffic(node, cpus):
     )
 
 
+@pytest.mark.both_drivers
 def test_interrupts_leave_a_quiet_container_and_not_a_pinned_one(node, cluster, plugin):
     control = cluster.start(guaranteed("control", 2, **TRUSTED))
     files = " ".join(f"/proc/irq/{irq}/smp_affinity_list" for irq in network_interrupts(node))
@@ -72,6 +74,7 @@ def test_interrupts_leave_a_quiet_container_and_not_a_pinned_one(node, cluster, 
         node.run(f"echo {ALL_CPUS} | tee {files}")
 
 
+@pytest.mark.both_drivers
 def test_nothing_else_may_run_on_an_isolated_partition(node, cluster, plugin):
     def intruders():
         rows = [line.split() for line in node.run("python3 -", input=TASKS).splitlines()]

@@ -32,10 +32,15 @@ hostConfigs: []
 # false: a pod's size is inferred from its cgroup values.
 readPods: true
 
+quiet:
+  # Lets the plugin act on `quiet` annotations: it may then write the node's /proc/irq, CPU settings and cgroups,
+  # and has CAP_SYS_ADMIN, which the kernel asks for an isolated partition. It is still not privileged.
+  enabled: false
+
 # Each kind of node can have values of its own. Nodes in no pool have those of the top level.
 poolLabel: ""  # a node label, such as node.kubernetes.io/instance-type
 # By that label's value, as in {edge: {config: {reservedCores: 1}}}. A pool may set config, kubelet, runtime,
-# hostConfigs, resources, env, appArmorProfile and seLinuxOptions. Maps are merged, and lists replaced.
+# hostConfigs, quiet, resources, env, appArmorProfile and seLinuxOptions. Maps are merged, and lists replaced.
 pools: {}
 
 # The stock kube-scheduler with our extender beside it, for pods with `schedulerName: nri-topology`.

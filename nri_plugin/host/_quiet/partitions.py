@@ -191,7 +191,7 @@ class Partitions:
 
 def _advice_on_invalid(state: str) -> str:
     if "permi" in state.lower():
-        return f"that takes CAP_SYS_ADMIN, so {NEEDS_ACCESS}"
+        return f"that takes CAP_SYS_ADMIN, so {NEEDS_ACCESS}, or systemd's quiet.conf"
     return "it takes Linux 6.11 or later, CPUs that no other partition has, and CAP_SYS_ADMIN (quiet.enabled)"
 
 

@@ -27,6 +27,8 @@ class Plugin:
         node.write("/etc/nri-topology/environment", ENVIRONMENT.replace(" ", "\n"))
         unit = (PROJECT / f"deploy/systemd/{UNIT}.service").read_text()
         node.write(f"/etc/systemd/system/{UNIT}.service", unit)
+        quiet = (PROJECT / "deploy/systemd/quiet.conf").read_text()
+        node.write(f"/etc/systemd/system/{UNIT}.service.d/quiet.conf", quiet)
 
     def renew_access(self):
         self.node.write(KUBECONFIG, json.dumps(_kubeconfig(_grant_access(self._cluster))))

@@ -2,6 +2,8 @@
 hostConfigs: []
 poolLabel: ''
 pools: {}
+quiet:
+  enabled: false
 readPods: true
 runtime:
   criSocket: ''

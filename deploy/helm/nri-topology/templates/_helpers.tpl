@@ -116,7 +116,7 @@ readinessProbe:
   timeoutSeconds: 5
 {{- end }}
 
-{{/* Takes the root context, and whether the container creates or removes a top-level cgroup. */}}
+{{/* Takes the root context, whether the container creates or removes a top-level cgroup, and whether it makes partitions. */}}
 {{- define "nri-topology.securityContext" -}}
 {{- $values := (index . 0).Values -}}
 securityContext:
@@ -127,7 +127,9 @@ securityContext:
   capabilities:
     drop: [ALL]
     {{- if and (index . 1) (ne $values.kubelet.cgroupDriver "systemd") }}
-    add: [DAC_OVERRIDE]  # the root of the cgroup tree has no write permission
+    add: [DAC_OVERRIDE{{ if last . }}, SYS_ADMIN{{ end }}]  # the root of the cgroup tree has no write permission
+    {{- else if last . }}
+    add: [SYS_ADMIN]
     {{- end }}
   seccompProfile:
     type: RuntimeDefault
@@ -148,8 +150,13 @@ securityContext:
 {{/* What both the plugin and `reset` need. Sockets are reached through their directories, as a restart makes them anew. */}}
 {{- define "nri-topology.hostMounts" -}}
 - {name: sys, mountPath: /host/sys, readOnly: true}
-- {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: {{ eq .Values.kubelet.cgroupDriver "systemd" }}}
+- {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: {{ and (eq .Values.kubelet.cgroupDriver "systemd") (not .Values.quiet.enabled) }}}
 - {name: state, mountPath: /host/run/nri-topology}
+{{- if .Values.quiet.enabled }}
+- {name: interrupts, mountPath: /host/proc/irq}
+- {name: cpus, mountPath: /host/sys/devices/system/cpu}
+- {name: irqbalance, mountPath: /host/run/irqbalance, readOnly: true}
+{{- end }}
 {{- if include "nri-topology.usesBus" . }}
 - {name: dbus, mountPath: /host/run/dbus, readOnly: true}
 {{- end }}
@@ -162,6 +169,14 @@ securityContext:
   hostPath: {path: /sys/fs/cgroup, type: Directory}
 - name: state
   hostPath: {path: /run/nri-topology, type: DirectoryOrCreate}
+{{- if .Values.quiet.enabled }}
+- name: interrupts
+  hostPath: {path: /proc/irq, type: Directory}
+- name: cpus
+  hostPath: {path: /sys/devices/system/cpu, type: Directory}
+- name: irqbalance
+  hostPath: {path: /run/irqbalance, type: DirectoryOrCreate}
+{{- end }}
 {{- if include "nri-topology.usesBus" . }}
 - name: dbus
   hostPath: {path: /run/dbus, type: DirectoryOrCreate}

@@ -64,7 +64,7 @@ spec:
           {{- include "nri-topology.probes" . | nindent 10 }}
           resources:
             {{- toYaml .Values.resources | nindent 12 }}
-          {{- include "nri-topology.securityContext" (list . (dig "platform" "pods" list .Values.config)) | nindent 10 }}
+          {{- include "nri-topology.securityContext" (list . (dig "platform" "pods" list .Values.config) .Values.quiet.enabled) | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: config, mountPath: /etc/nri-topology, readOnly: true}

@@ -27,7 +27,7 @@ spec:
         - name: reset
           {{- include "nri-topology.image" (list . .Values.image) | nindent 10 }}
           args: [reset, --host-root=/host, --wait=60]
-          {{- include "nri-topology.securityContext" (list . true) | nindent 10 }}
+          {{- include "nri-topology.securityContext" (list . true false) | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             {{- include "nri-topology.hostMounts" . | nindent 12 }}
