@@ -10,10 +10,18 @@ from pathlib import Path
 from rich.console import Console
 from rich.markdown import Markdown
 
-from bench import alignment, chart, latency, memory, worst_case
+from bench import alignment, chart, joining, latency, memory, scale, scheduling, worst_case
 from bench.results import Row
 
-SUITES = {"alignment": alignment, "latency": latency, "memory": memory, "worst-case": worst_case}
+SUITES = {
+    "alignment": alignment,
+    "latency": latency,
+    "memory": memory,
+    "worst-case": worst_case,
+    "joining": joining,
+    "scheduling": scheduling,
+    "scale": scale,
+}
 
 
 def table(rows: list[Row]) -> str:

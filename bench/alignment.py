@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Iterable
 from dataclasses import dataclass
 from itertools import accumulate, combinations
+from statistics import mean
 
 from bench.results import Row, check_health, progress
 from bench.traces import Player, Trace, generate, recorded
@@ -18,7 +19,7 @@ KUBELET = {
     "epyc-9654-2p-nps1": 6.7,
     "xeon-8480-2p-snc4": 8.1,
 }
-OTHER_MACHINES = ("epyc-9355-2p-nps2", "epyc-9755-2p-nps4", "xeon-6972p-2p-snc3", "graviton4-2p")
+SEVEN_MACHINES = (*KUBELET, "epyc-9355-2p-nps2", "epyc-9755-2p-nps4", "xeon-6972p-2p-snc3")
 
 
 class Judge:
@@ -103,10 +104,14 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
     if not quick:  # the start of a trace is its easiest part
         yield Row("Misaligned starts, all four, against kubelet's best", points / kubelet, "x", 0.40, note)
 
-    for name in OTHER_MACHINES[: 1 if quick else None]:
-        trace = generate(name, MACHINES[name], seed, starts)
-        result = scores[name] = await score(trace)
-        yield Row(f"Misaligned starts, {trace.name}", result.percent, "%")
+    seeds, percents = range(seed, seed + (1 if quick else 10)), []
+    for name in SEVEN_MACHINES:
+        traces = [generate(name, MACHINES[name], each, starts) for each in seeds]
+        scores |= {trace.name: await score(trace) for trace in traces}
+        percents.append(mean(own := [scores[trace.name].percent for trace in traces]))
+        note = f"from {min(own):.1f} to {max(own):.1f} %"
+        yield Row(f"Misaligned starts, {name}, mean of {len(seeds)} seeds", percents[-1], "%", note=note)
+    yield Row("Misaligned starts, mean of the seven machines", mean(percents), "%")
     total = sum(result.starts for result in scores.values())
     needlessly = sum(result.needlessly for result in scores.values())
     yield Row("Misaligned when an aligned place was free", needlessly, limit=0, note=f"of {total} starts")

@@ -47,7 +47,7 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
 
     typical, p99 = median(ours), quantiles(ours, n=100)[-1]
     note = f"{typical:.0f} against {median(idle):.0f} us"
-    yield Row("CreateContainer: median, against a do-nothing plugin", typical / median(idle), "x", 10, note)
+    yield Row("CreateContainer: median, against a do-nothing plugin", typical / median(idle), "x", 4, note)
     note = f"{p99:.0f} us; the do-nothing plugin's is {quantiles(idle, n=100)[-1] / median(idle):.1f} x"
     yield Row("CreateContainer: p99, against the median", p99 / typical, "x", 5, note)
     note = f"{median(crowded):.0f} us"

@@ -22,7 +22,7 @@ platform: {pods: [{namespaceLabels: {tier: platform}}]}
 USED = {"Events", "NodeResourceTopology", "namespace watch", "PodResources"}
 
 
-def _mib(pid: int, field: str) -> float:
+def mib(pid: int, field: str) -> float:
     return int(re.findall(rf"{field}:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[0]) / 1024
 
 
@@ -37,7 +37,7 @@ async def _churn(
         if await player.play(step) and player.starts % 100 == 0:
             now_and_then()
             # Not VmRSS: the kernel may drop file pages meanwhile, which would hide a leak.
-            samples.append(_mib(pid, "RssAnon") + _mib(pid, "VmSwap"))
+            samples.append(mib(pid, "RssAnon") + mib(pid, "VmSwap"))
     check_health(node)
     return samples
 
@@ -48,7 +48,7 @@ def _rows(what: str, pid: int, samples: list[float], limit: float, note: str = "
     flat = 1 if len(samples) >= 100 else None  # a quick run ends before that
     over = f"from pod {len(samples) * 20:,} to pod {len(samples) * 100:,}"
     return [
-        Row(f"Peak memory, {what}", _mib(pid, "VmHWM"), "MiB", limit, note),
+        Row(f"Peak memory, {what}", mib(pid, "VmHWM"), "MiB", limit, note),
         Row(f"Growth of memory, {what}", max(samples) - warm, "MiB", flat, over),
     ]
 
@@ -58,7 +58,7 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
     machine = trace.shape.build()
     async with sim_node(machine) as node, node.process() as daemon:
         samples = await _churn(node, daemon.pid, trace, "Memory, NRI alone", lambda: None)
-        rows = _rows("NRI alone", daemon.pid, samples, 50)
+        rows = _rows("NRI alone", daemon.pid, samples, 40)
 
     with socket.create_server(("127.0.0.1", 0)) as spare:
         listen = f"127.0.0.1:{spare.getsockname()[1]}"

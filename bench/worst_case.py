@@ -20,6 +20,7 @@ CONTAINERS = 2000
 WORKLOADS = 100  # each has its own 64 terms, which its replicas share
 RESTARTS = 5
 LIMIT = 500  # milliseconds: a quarter of the runtime's default timeout
+SYNCHRONIZE_LIMIT = 300
 
 
 def _terms(chance: random.Random) -> dict[str, str]:
@@ -71,7 +72,7 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
         del slowest["Synchronize"], slowest["Configure"]
         method = max(slowest, key=slowest.__getitem__)
         return [
-            Row(f"Worst case: Synchronize, {what}", synchronize, "ms", LIMIT, note),
+            Row(f"Worst case: Synchronize, {what}", synchronize, "ms", SYNCHRONIZE_LIMIT, note),
             Row(f"Worst case: the next pod, {what}", slowest[method], "ms", LIMIT, f"{method}; {note}"),
         ]
 

@@ -138,9 +138,11 @@ class Api:
             path, query = resource.path(namespace, name), {"fieldManager": _MANAGER}
             return _stored(await self._call("PATCH", path, query, body, "merge-patch+json"))
 
-    async def delete(self, resource: Resource, name: str, namespace: str = "") -> None:
+    async def delete(
+        self, resource: Resource, name: str, namespace: str = "", options: Object | None = None
+    ) -> None:
         with _failures():
-            await self._call("DELETE", resource.path(namespace, name))
+            await self._call("DELETE", resource.path(namespace, name), body=options)
 
     async def allows(self, verb: str, group: str, resource: str) -> bool:
         asked = {"verb": verb, "group": group, "resource": resource}

@@ -81,10 +81,11 @@ class Kubelet:
         annotations: Mapping[str, str] | None = None,
         wants: Mapping[str, str] | None = None,
         handler: str = "",
+        uid: str = "",
     ) -> SimPod:
         """Start a pod's sandbox. `wants` are our annotations by their short names, as in {"align": "l3"}."""
         id_, _ = self.new_id()
-        uid = str(UUID(id_[:32]))
+        uid = uid or str(UUID(id_[:32]))
         ours = {f"{key}.topology.nri.io": value for key, value in (wants or {}).items()}
         identity = {"name": name, "namespace": namespace, "uid": uid}
         sandbox = api.PodSandbox(

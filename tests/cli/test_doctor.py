@@ -202,3 +202,14 @@ async def test_k3s_reserves_through_its_own_config(root):
     config = {"etc/rancher/k3s/config.yaml": 'kubelet-arg: ["reserved-cpus=4-5"]'}
     [finding] = await look(root, "reserved", config)
     assert (finding.status, "4-5" in finding.text) == ("ok", True)
+
+
+@pytest.mark.parametrize(
+    ("policy", "status"), [("", "warning"), ("none", "warning"), ("Single-NUMA-Node", "ok")]
+)
+async def test_with_devices_kubelet_needs_a_topology_policy(root, policy, status):
+    def about_it(findings):
+        return [each.status for each in findings if "topologyManagerPolicy" in each.text]
+
+    assert about_it(await look(root, "devices", {KUBELET: f"topologyManagerPolicy: '{policy}'"})) == []
+    assert about_it(await look(root, "devices", {"var/lib/kubelet/device-plugins/gpu.sock": ""})) == [status]

@@ -1,13 +1,9 @@
 """What pods ask for in annotations, and where their devices are."""
 
 import json
-from pathlib import Path
-
-import pytest
-from grpc_tools import protoc
 
 from nri_plugin.topology.cpuset import CpuSet
-from tests.e2e.harness import NUMA_NODES, burstable, container, eventually, guaranteed, pod
+from tests.e2e.harness import NUMA_NODES, burstable, eventually, guaranteed
 
 
 def terms(level, **labels):
@@ -50,32 +46,3 @@ def test_a_shared_container_can_be_confined(node, cluster, plugin):
     assert web.mems == web.numa_nodes
     pinned = [cluster.start(guaranteed(f"db-{n}", 4)).cpus for n in range(3)]
     assert node.container("web").cpus == web.cpus - CpuSet.union(pinned)
-
-
-@pytest.fixture
-def device_plugin(node, cluster, tmp_path):
-    source = Path(__file__).with_name("device_plugin")
-    assert protoc.main(["protoc", f"-I{source}", f"--python_out={tmp_path}", "device_plugin.proto"]) == 0
-    for file in (tmp_path / "device_plugin_pb2.py", source / "serve.py"):
-        node.write(f"/opt/device-plugin/{file.name}", file.read_text())
-    node.run(
-        "systemd-run --collect --unit device-plugin python3 /opt/device-plugin/serve.py lab.test/card=0,1"
-    )
-    eventually(lambda: cluster.get("node", "localhost")["status"]["allocatable"].get("lab.test/card") == "2")
-    yield
-    node.run("systemctl stop device-plugin")
-
-
-def test_a_container_follows_its_device(node, cluster, plugin, device_plugin):
-    """Left alone, both pods would be packed onto one NUMA node."""
-    found = set()
-    for name in ("first", "second"):
-        main = container(cpu=1)
-        main["resources"]["limits"]["lab.test/card"] = "1"
-        running = cluster.start(pod(name, main))
-        environment = node.read(f"/proc/{running.pid}/environ").split("\0")
-        (card_node,) = (int(each.partition("=")[2]) for each in environment if each.startswith("CARD_NODE="))
-        print(f"{name}: card on node {card_node}; CPUs {running.cpus}, memory nodes {running.mems}")
-        assert running.numa_nodes == running.mems == CpuSet.of([card_node])
-        found.add(card_node)
-    assert found == {0, 1}

@@ -3,16 +3,14 @@
 import json
 import os
 import shutil
-from pathlib import Path
 
 import pytest
 import yaml
 
-from tests.e2e.harness import ALL_CPUS, PROJECT, RESERVED, burstable, eventually, guaranteed
+from nri_plugin.topology.cpuset import CpuSet
+from tests.e2e.harness import ALL_CPUS, LAB_DIR, PROJECT, RESERVED, burstable, eventually, guaranteed
 from tests.e2e.harness.process import PATIENCE, CommandFailed, execute
 
-LAB_DIR = Path(os.environ.get("LAB_DIR") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "nri-lab"))
-LAB_DIR = LAB_DIR.expanduser()
 CHART = PROJECT / "deploy/helm/nri-topology"
 VALUES = {
     "image": {"tag": "test"},
@@ -183,6 +181,26 @@ def test_a_dry_run_reports_and_changes_nothing(node, cluster, release):
     eventually(lambda: len(node.container("pinned").cpus) == 4)
     shared = ALL_CPUS - node.container("pinned").cpus
     eventually(lambda: node.cgroup_file(node.qos_parents[0], "cpuset.cpus") == str(shared))
+
+
+@pytest.mark.long
+def test_quiet_cpus_and_publishing_need_no_privileged_pod(node, cluster, release):
+    def settings():
+        files = "/proc/irq/default_smp_affinity /sys/fs/cgroup/cpuset.cpus.isolated"
+        return node.run(f"cat {files} /sys/devices/system/cpu/cpu2/power/pm_qos_resume_latency_us").split(
+            "\n"
+        )[:3]
+
+    before = settings()
+    cluster.kubectl("delete", "crd", "nodeplacements.topology.nri.io", "--ignore-not-found")
+    release.upgrade(quiet={"enabled": True}, config={"publishState": True})
+    release.wait_ready()
+    rt = cluster.start(guaranteed("rt", 2, namespace="kube-system", wants={"quiet": "all"}))
+    assert rt.cpus == CpuSet.parse("2-3")
+    eventually(lambda: settings() == ["fff3", "2-3", "n/a"])
+    eventually(lambda: cluster.get("nodeplacement", "localhost")["status"]["exclusive"] == 1)
+    release.uninstall()
+    assert settings() == before
 
 
 @pytest.mark.long

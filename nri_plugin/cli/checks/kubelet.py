@@ -1,16 +1,20 @@
 """Do kubelet's settings agree with ours?"""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from nri_plugin.cli.checks.finding import Finding, Status
+from nri_plugin.kube._device_allocations import CHECKPOINT, read_checkpoint
 from nri_plugin.kube.kubelet import KubeletFacts, under
 from nri_plugin.kube.podresources import SOCKET, list_device_nodes
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.pools import Pools
+from nri_plugin.topology._pci import read_devices
 from nri_plugin.topology.machine import Machine
 
 ANSWER_SECONDS = 5.0
+_GPU_VENDORS = ("10de", "1002")  # NVIDIA and AMD. Every server has another's display adapter
 
 _SHOW_CONFIG = (
     "Run doctor as root on the node, or mount kubelet's config file at var/lib/kubelet/config.yaml "
@@ -102,3 +106,42 @@ def check_devices(host_root: Path, kubelet: KubeletFacts) -> Finding:
         fix = f"Start kubelet, and mount {kubelet.root_dir}/pod-resources under --host-root."
         return Finding("devices", Status.WARNING, text, fix)
     return Finding("devices", Status.OK, "kubelet's PodResources API answers")
+
+
+def _check_topology_policy(host_root: Path, kubelet: KubeletFacts, machine: Machine) -> Iterator[Finding]:
+    """kubelet picks a pod's devices, and we can only follow them."""
+    if len(machine.nodes) < 2 or not _has_devices(host_root, kubelet):
+        return
+    policy = kubelet.topology_policy
+    if not policy:
+        yield Finding(
+            "devices", Status.UNCHECKED, "kubelet's topologyManagerPolicy is not to be seen", _SHOW_CONFIG
+        )
+    elif policy == "none":
+        text = (
+            "kubelet's topologyManagerPolicy is none, so a pod's GPU and NIC may be on different NUMA nodes"
+        )
+        fix = "Set `topologyManagerPolicy: single-numa-node`, or `best-effort` if some pods span nodes."
+        yield Finding("devices", Status.WARNING, text, fix)
+    else:
+        yield Finding(
+            "devices", Status.OK, f"kubelet's topologyManagerPolicy {policy} keeps a pod's devices together"
+        )
+
+
+def _has_devices(host_root: Path, kubelet: KubeletFacts) -> bool:
+    """Whether the node has GPUs, a device plugin, or a pod with a device."""
+    checkpoint = under(host_root, CHECKPOINT)
+    with suppress(OSError):
+        return (
+            any(
+                device.kind == "accelerator" or device.id[:4] in _GPU_VENDORS
+                for device in read_devices(host_root)
+            )
+            or any(path.name != "kubelet.sock" for path in checkpoint.parent.glob("*.sock"))
+            or bool(read_checkpoint(checkpoint))
+            or any(
+                list_device_nodes(under(host_root, f"{kubelet.root_dir}/{SOCKET}"), ANSWER_SECONDS).values()
+            )
+        )
+    return False

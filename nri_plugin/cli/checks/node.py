@@ -8,7 +8,7 @@ from pathlib import Path
 from nri_plugin.cli.checks.cgroups import check_cgroups
 from nri_plugin.cli.checks.cluster import check_api
 from nri_plugin.cli.checks.finding import Finding, Status
-from nri_plugin.cli.checks.kubelet import check_devices, check_kubelet, check_reserved
+from nri_plugin.cli.checks.kubelet import _check_topology_policy, check_devices, check_kubelet, check_reserved
 from nri_plugin.cli.checks.runtime import check_cri, check_nri
 from nri_plugin.cli.options import load_config
 from nri_plugin.kube.kubelet import read_kubelet
@@ -49,6 +49,7 @@ async def examine(
         findings.append(Finding("reserved", Status.UNCHECKED, text, "Mend those first."))
     if on_linux:
         findings.append(check_devices(host_root, kubelet))
+        findings += _check_topology_policy(host_root, kubelet, machine) if machine else ()
         findings += _check_irqbalance(host_root)
     return findings + await check_api(config or Config())
 

@@ -1,5 +1,6 @@
 """Drives the lab: `Node` is the guest, `Cluster` the API server and `Plugin` our daemon."""
 
+from bench.cluster.control_plane import LAB_DIR
 from tests.e2e.harness.cluster import Cluster
 from tests.e2e.harness.node import ALL_CPUS, L3S, NUMA_NODES, RESERVED, Node, Running
 from tests.e2e.harness.plugin import Plugin
@@ -11,6 +12,7 @@ __all__ = [
     "ALL_CPUS",
     "BUSY",
     "L3S",
+    "LAB_DIR",
     "NUMA_NODES",
     "PROJECT",
     "RESERVED",

@@ -1,0 +1,155 @@
+"""GPUs and NICs under the real kubelet. They are only names, from a test device plugin and DRA driver."""
+
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from grpc_tools import protoc
+
+from nri_plugin.topology.cpuset import CpuSet
+from tests.e2e.harness import NUMA_NODES, container, eventually, guaranteed, pod
+
+SOURCE = Path(__file__).with_name("device_plugin")
+ALIGN = {"align": "numa"}
+DRA = "resource.k8s.io/v1"
+
+
+@pytest.fixture
+def drivers(node, cluster, tmp_path):
+    """Runs one of the test drivers in the guest, until the block ends."""
+    assert (
+        protoc.main(["protoc", f"-I{SOURCE}", f"--python_out={tmp_path}", "device_plugin.proto", "dra.proto"])
+        == 0
+    )
+    for file in (*tmp_path.glob("*_pb2.py"), *SOURCE.glob("*.py")):
+        node.write(f"/opt/device-plugin/{file.name}", file.read_text())
+
+    @contextmanager
+    def running(command):
+        node.run(f"systemd-run --collect --unit device-plugin python3 /opt/device-plugin/{command}")
+        try:
+            yield
+            cluster.clear()  # kubelet needs a DRA driver to let go of its claims
+        finally:
+            node.run("systemctl stop device-plugin")
+
+    return running
+
+
+@pytest.fixture
+def server(node, cluster, drivers):
+    """Four GPUs and four NICs, half of each on either NUMA node, under a topology policy of kubelet's."""
+
+    @contextmanager
+    def under(policy, nics="1,0,1,0"):
+        with (
+            node.kubelet_with(topologyManagerPolicy=policy),
+            drivers(f"serve.py lab.test/gpu=0,0,1,1 lab.test/nic={nics}"),
+        ):
+            wanted = {"lab.test/gpu": "4", "lab.test/nic": str(len(nics.split(",")))}
+            eventually(
+                lambda: wanted.items() <= cluster.get("node", "localhost")["status"]["allocatable"].items()
+            )
+            eventually(lambda: node.run("ls /var/lib/kubelet/device-plugins/{gpu,nic}.sock"))
+            yield
+
+    return under
+
+
+def with_devices(name, cpu, wants=None, **devices):
+    main = container(cpu=cpu)
+    main["resources"]["limits"] |= {f"lab.test/{kind}": str(count) for kind, count in devices.items()}
+    return pod(name, main, wants=wants)
+
+
+def device_nodes(node, running):
+    environment = node.read(f"/proc/{running.pid}/environ").split("\0")
+    found = (each.partition("=")[2] for each in environment if each.startswith(("GPU_NODE=", "NIC_NODE=")))
+    return CpuSet.parse(",".join(found))
+
+
+def note(cluster, name, reason):
+    return eventually(lambda: next((e["note"] for e in cluster.events(name) if e["reason"] == reason), None))
+
+
+def test_a_gpu_and_a_nic_are_aligned_under_single_numa_node(node, cluster, plugin, server):
+    with server("single-numa-node"):
+        names = [f"train-{n}" for n in range(4)]
+        cluster.start(*(with_devices(name, 2, ALIGN, gpu=1, nic=1) for name in names))
+        for running in map(node.container, names):
+            assert running.numa_nodes == running.mems == device_nodes(node, running)
+            assert len(running.numa_nodes) == 1
+        cluster.delete(*names)
+
+        cluster.apply(with_devices("wide", 4, gpu=4))
+        assert (
+            eventually(lambda: cluster.get("pod", "wide")["status"].get("reason")) == "TopologyAffinityError"
+        )
+
+
+@pytest.mark.long
+def test_with_no_topology_policy_the_refusal_and_doctor_name_the_fix(node, cluster, plugin, server):
+    with server("none", nics="1"):
+        cluster.apply(with_devices("parted", 2, ALIGN, gpu=3, nic=1))
+        assert "topologyManagerPolicy: single-numa-node" in note(cluster, "parted", "Refused")
+        assert "topologyManagerPolicy is none" in " ".join(plugin.cli("doctor || true").split())
+
+
+@pytest.mark.long
+def test_best_effort_suits_pods_that_span_nodes(node, cluster, plugin, server):
+    with server("best-effort"):
+        wide = cluster.start(with_devices("wide", 8, gpu=4))
+        assert [len(wide.cpus & cpus) for cpus in NUMA_NODES] == [4, 4]
+        assert wide.mems == CpuSet.parse("0-1")
+        cluster.delete("wide")
+
+        # kubelet picks devices with no regard to CPUs, so their node may have none left.
+        assert cluster.start(guaranteed("filler", 6)).numa_nodes == CpuSet.of([0])
+        remote = cluster.start(with_devices("remote", 2, gpu=1, nic=1))
+        assert (device_nodes(node, remote), remote.numa_nodes) == (CpuSet.of([0]), CpuSet.of([1]))
+        assert "not beside its devices" in note(cluster, "remote", "Misaligned")
+        cluster.apply(with_devices("strict", 2, ALIGN, gpu=1, nic=1))
+        assert "its devices are on NUMA node 0" in note(cluster, "strict", "Refused")
+        cluster.delete("filler")
+        assert node.container("strict").numa_nodes == CpuSet.of([0])
+
+
+def dra_objects(driver, attributes):
+    """A driver with one device, its class, and a claim on it. All are named after the driver."""
+    name = driver.partition(".")[0]
+    device = {"name": f"{name}-0", "attributes": attributes}
+    pool = {"name": "localhost", "generation": 1, "resourceSliceCount": 1}
+    specs = {
+        "ResourceSlice": {"driver": driver, "nodeName": "localhost", "pool": pool, "devices": [device]},
+        "DeviceClass": {"selectors": [{"cel": {"expression": f"device.driver == '{driver}'"}}]},
+        "ResourceClaim": {"devices": {"requests": [{"name": name, "exactly": {"deviceClassName": name}}]}},
+    }
+    return [
+        {"apiVersion": DRA, "kind": kind, "metadata": {"name": name}, "spec": spec}
+        for kind, spec in specs.items()
+    ]
+
+
+def claiming(name, claim, wants=None):
+    """The scheduler allocates claims, so this one is not bound in advance."""
+    init, main = container("init", cpu=2, script="grep Cpus_allowed_list /proc/self/status"), container(cpu=2)
+    for each in init, main:
+        each["resources"]["claims"] = [{"name": claim}]
+    claims = [{"name": claim, "resourceClaimName": claim}]
+    return pod(name, main, wants=wants, nodeName="", initContainers=[init], resourceClaims=claims)
+
+
+def test_a_container_follows_its_dra_claim(node, cluster, plugin, drivers):
+    objects = [*dra_objects("gpu.lab.test", {"numaNode": {"int": 1}}), *dra_objects("net.lab.test", {})]
+    with drivers("dra_driver.py"):
+        cluster.apply(*objects)
+        train = cluster.start(claiming("train", "gpu", ALIGN))
+        assert "GPU_0=1" in node.read(f"/proc/{train.pid}/environ").split("\0")
+        assert train.numa_nodes == train.mems == CpuSet.of([1])
+        assert CpuSet.parse(cluster.kubectl("logs", "train", "-c", "init").split()[1]) <= NUMA_NODES[1]
+
+        cluster.start(claiming("lenient", "net"))
+        assert "no NUMA node is known" in note(cluster, "lenient", "NotKnown")
+        cluster.apply(claiming("strict", "net", ALIGN))
+        assert "no NUMA node is known" in note(cluster, "strict", "Refused")
+    cluster.kubectl("delete", "resourceclaims,resourceslices,deviceclasses", "--all", "--wait=false")
