@@ -63,7 +63,7 @@ def second_replicas(machine: Machine, seed: int, pairs: int) -> int:
             node.start(chance.choice(SIZES))
             while node.fullness > 0.5:
                 node.delete(chance.choice(list(node.running)))
-        uids = [node.start(2, _together("l3", "pair"), "pair") for _ in range(2)]
+        uids = [node.start(1, _together("l3", "pair"), "pair") for _ in range(2)]
         refused += not all(uids)
         for uid in filter(None, uids):
             node.delete(uid)
@@ -71,7 +71,7 @@ def second_replicas(machine: Machine, seed: int, pairs: int) -> int:
 
 
 def stuck_after_reboot(machine: Machine, seed: int) -> int:
-    """Fills a node to 85% with pods of which half have requirements, and starts them again in random order."""
+    """Fills a node to 85%, half with requirements, and starts its pods again in random order."""
     node = Node(machine, chance := random.Random(seed))
     while node.fullness < 0.85:
         kind, cpus = chance.random(), chance.choice(SIZES)

@@ -7,7 +7,7 @@ import json
 import os
 from collections import Counter
 from contextlib import suppress
-from copy import copy
+from dataclasses import replace
 
 from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
@@ -20,15 +20,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from nri_plugin.engine.journal import Journal
-from nri_plugin.engine.roster import Roster
-from nri_plugin.policy.claims import Claims
-from nri_plugin.policy.describe import runs_on
 from nri_plugin.policy.reasons import Refused
-from nri_plugin.policy.workload import QoS
-from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.policy.workload import Container, QoS
+from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.shapes import Shape
-from tests.support.rig import GIB, Rig, without
+from tests.engine.oracle import Oracle, lifted
+from tests.support.rig import GIB, Rig, resources, without
 
 STEPS = int(os.environ.get("STEPS", "2000"))
 SEED = int(os.environ.get("SEED", "0"))
@@ -101,29 +98,36 @@ class Lives(RuleBasedStateMachine):
         self.checked = None
         self.late = []  # events that have been sent, or are yet to be, and may come at any time
 
-    def create(self, pod, name, cpu):
-        rig = self.rig
+    def create(self, pod, name, cpu, memory=3 * GIB):
+        rig, cpu = self.rig, 0 if pod.qos is QoS.BEST_EFFORT else cpu
         for id_ in [
             c.id for c in rig.containers.values() if rig.pods[c.pod_id].uid == pod.uid and c.name == name
         ]:
             del rig.containers[id_]  # it failed to start, and nobody said so
             self.late.append(("stop", id_))
         try:
-            id_ = rig.create(pod, 0 if pod.qos is QoS.BEST_EFFORT else cpu, name, memory=3 * GIB)
+            id_ = rig.create(pod, cpu, name, memory=memory)
         except Refused as refusal:
-            assert refusal.reasons
+            self.check_refusal(pod, name, resources(cpu, memory), refusal.reasons)
             Lives.seen["refused"] += 1
             rig.settle()
             return None
         Lives.seen[rig.decision(id_).class_.value] += 1
+        (oracle := Oracle(rig)).check_arrival(id_)
+        if not pod.annotations:
+            oracle.check_no_room_for(id_)
         return id_
 
-    @rule(kind=NEW_PODS, cpu=SIZES)
-    def start_pod(self, kind, cpu):
+    @rule(kind=NEW_PODS, sizes=st.lists(SIZES, min_size=1, max_size=2), gib=st.sampled_from([1, 3, 3, 7, 12]))
+    def start_pod(self, kind, sizes, gib):
         qos, namespace, app, wants = kind
-        pod = self.rig.pod("pod", qos, namespace=namespace, labels={"app": app}, wants=wants)
-        if id_ := self.create(pod, "main", cpu):
-            self.check_affinity(id_)
+        # Other pods' containers come and go at any size, which a total would cap.
+        total = (
+            resources(sum(sizes), gib * GIB * len(sizes)) if wants.get("scope") == "pod" else resources(0, 0)
+        )
+        pod = self.rig.pod("pod", qos, namespace=namespace, labels={"app": app}, wants=wants, total=total)
+        for name, cpu in zip(["main", "side"], sizes, strict=False):
+            Lives.seen["in a pod's scope"] += bool(self.create(pod, name, cpu, gib * GIB) and total.millicpu)
 
     @precondition(lambda self: self.rig.pods)
     @rule(index=PICK, name=st.sampled_from(["main", "side"]), cpu=SIZES)
@@ -143,7 +147,7 @@ class Lives(RuleBasedStateMachine):
         id_ = pick(self.rig.containers, index)
         if self.rig.pod_of(id_).qos is not QoS.BEST_EFFORT:
             with suppress(Refused):
-                self.rig.resize(id_, cpu, memory=3 * GIB)
+                self.rig.resize(id_, cpu, memory=self.rig.containers[id_].resources.memory)
             self.rig.settle()
 
     @precondition(lambda self: self.rig.pods)
@@ -184,82 +188,53 @@ class Lives(RuleBasedStateMachine):
         for (qos, namespace, app, wants), cpu in unseen:
             size = 0 if qos is QoS.BEST_EFFORT else cpu
             rig.start_unseen("unseen", size, qos, namespace=namespace, labels={"app": app}, wants=wants)
-        pinned = {id_: live.grant.cpus for id_, live in lives_of(rig.engine).items() if live.grant.held}
+        pinned = {each.container_id: each.cpus for each in rig.engine.decisions() if each.held}
         rig.restart_plugin(slowly)
         assert all(rig.cpus(id_) == cpus for id_, cpus in pinned.items() if id_ in rig.containers)
 
     @invariant()
     def all_is_well(self):
         Lives.steps += 1
-        rig, lives = self.rig, lives_of(self.rig.engine)
-        assert lives.keys() == rig.containers.keys()
-        held, ledger = CpuSet.union(live.grant.held for live in lives.values()), rig.engine._ledger
-        assert len(held) == sum(len(live.grant.held) for live in lives.values())
-        for id_, live in lives.items():
-            cpus = rig.cpus(id_)
-            # The kernel gives an overflowed container the whole fence, which may be open to platform pods.
-            assert cpus == runs_on(live.grant, ledger) or (overflows(live, ledger) and cpus == rig.fence)
-            assert cpus and not cpus & (held - live.grant.held)
-        self.check_anti_affinity([live.grant for live in lives.values() if live.grant.cpus])
-        state = (
-            rig.engine,
-            rig.config,
-            rig.machine,
-            rig.fence,
-            [(live, live.container) for live in lives.values()],
-        )
-        if state != self.checked:
+        rig, oracle = self.rig, Oracle(self.rig)
+        assert set(rig.engine.container_ids()) == rig.containers.keys()
+        oracle.check_truth()
+        oracle.check_memory()
+        oracle.check_anti_affinity()
+        oracle.check_tenants()
+        if (state := (rig.engine, rig.config, rig.machine, rig.fence, dict(rig.containers))) != self.checked:
             self.checked = state
-            self.check_rebuild(lives)
+            self.check_restart(oracle)
 
-    def check_anti_affinity(self, grants):
-        for grant in grants:
-            pod = grant.request.pod
-            for each in grant.request.terms:
-                if each.required and not each.attracts:
-                    near = self.rig.engine._domains[each.level].around(grant.cpus)
-                    others = (other for other in grants if other.request.pod.uid != pod.uid)
-                    assert not any(near & o.cpus and each.selects(o.request.pod, pod) for o in others)
+    def check_refusal(self, pod, name, size, reasons):
+        """With the rules that it names lifted, the same container gets in."""
+        rig, texts = self.rig, [reason.text for reason in reasons]
+        changes, drop_labels = lifted(texts)
+        by_the_node = rig.config.whole_cores or rig.config.alignment != "best-effort"
+        if by_the_node or any("sideways" in text or "cannot be met" in text for text in texts):
+            return
+        if any(text.endswith("or use another node") and "anti-affinity" not in text for text in texts):
+            return  # no rule of its own, but the node's size
+        assert changes or drop_labels, texts
+        annotations = {key: value for key, value in (pod.annotations | changes).items() if value}
+        eased = replace(pod, annotations=annotations, labels={} if drop_labels else pod.labels)
+        with rig.engine.trial():
+            rig.engine.create(eased, Container("eased", pod.id, name, size))
+        Lives.seen["let in once eased"] += 1
 
-    def check_affinity(self, id_):
-        """Affinity binds when a pod arrives, and not when the pod that drew it has gone."""
-        lives = lives_of(self.rig.engine)
-        grant, pod = lives[id_].grant, lives[id_].pod
-        for each in grant.request.terms:
-            if each.required and each.attracts:
-                others = (
-                    o.grant.cpus for o in lives.values() if o.pod is not pod and each.selects(o.pod, pod)
-                )
-                near = self.rig.engine._domains[each.level].around(CpuSet.union(others))
-                assert grant.cpus <= near if near else each.selects(pod, pod)
-
-    def check_rebuild(self, lives):
-        """One that fell back or overflowed after its creation has no record of it, and may be placed anew."""
-        rig, engine = self.rig, self.rig.engine
-        # Synchronize starts from nothing but the machine and the config, so a copy saves setting those up.
-        fresh = copy(engine)
-        fresh.journal, fresh._claims = Journal(fresh._decide), Claims()
-        fresh._roster = Roster(engine._ledger)
-        fresh.synchronize(rig.pods.values(), rig.containers.values())
-        rebuilt = lives_of(fresh)
-        gained = [id_ for id_, live in lives.items() if rebuilt[id_].grant.cpus and not live.grant.cpus]
-        for id_ in gained:
-            assert lives[id_].grant.notes
-        overflowed = (live for live in lives.values() if overflows(live, engine._ledger))
+    def check_restart(self, oracle):
+        """A new plugin finds everything as it is, unless it can now do better."""
+        fresh = self.rig.fresh_engine()
+        fresh.fenced = self.rig.engine.fenced
+        found = {id_: fresh.decision(id_) for id_ in oracle.told}
+        unsettled = {"fell-back", "overflowed", "unmet", "unknown"}
         # One that was running when wholeCores came on takes its idle spares as they come free.
-        spares = any(rebuilt[id_].grant.held - live.grant.held for id_, live in lives.items())
-        if (
-            gained
-            or (spares and rig.config.whole_cores)
-            or not all("domain" in live.container.record for live in overflowed)
-        ):
+        spares = self.rig.config.whole_cores and any(found[id_].held - oracle.told[id_].held for id_ in found)
+        if spares or any(oracle.warned(id_) & unsettled for id_ in found):
             Lives.seen["not comparable"] += 1
             return
-        assert {id_: summary(live) for id_, live in rebuilt.items()} == {
-            id_: summary(live) for id_, live in lives.items()
-        }
+        assert list(map(summary, found.values())) == list(map(summary, oracle.told.values()))
         assert fresh.take_updates() == []
-        assert fresh._ledger.memory.room(0) == engine._ledger.memory.room(0)
+        assert fresh.memory_room() == self.rig.engine.memory_room()
 
     def teardown(self):
         if not hasattr(self, "rig"):
@@ -268,26 +243,14 @@ class Lives(RuleBasedStateMachine):
             self.rig.delete(pod)
         engine, empty = self.rig.engine, Rig(self.rig.machine).engine
         empty.reconfigure(engine.config)
-        list(engine.journal.read())
         assert not engine.decisions() and not engine.pods() and not engine.host_plan().unthrottled_pods
         assert (engine.cpu_room(), engine.memory_room()) == (empty.cpu_room(), empty.memory_room())
-        ledger = engine._ledger
-        assert (ledger.held, ledger.shared_millicpu) == (EMPTY, 0)
-        assert not (
-            ledger.claims or ledger.located or ledger.demand or ledger.with_terms or engine.journal._told
-        )
+        ledger = engine.ledger
+        assert not (ledger.claims or ledger.claims.waiting or ledger.located or ledger.shared_millicpu)
 
 
-def lives_of(engine):
-    return engine._roster.by_id
-
-
-def overflows(live, ledger):
-    return live.grant.confined and not live.grant.cpus & ledger.shared
-
-
-def summary(live):
-    return live.grant.mode, live.grant.cpus, live.grant.held, live.grant.mems or live.container.mems
+def summary(decision):
+    return decision.class_, decision.cpus, decision.held, decision.mems
 
 
 def test_pod_lives():
@@ -303,4 +266,4 @@ def test_pod_lives():
         )
         run_state_machine_as_test(lives, settings=limits)
         print(f"{Lives.steps} steps: {dict(Lives.seen)}", flush=True)
-    assert Lives.seen["exclusive"] and Lives.seen["shared"] and Lives.seen["refused"]
+    assert all(Lives.seen[each] for each in ("exclusive", "shared", "let in once eased", "in a pod's scope"))

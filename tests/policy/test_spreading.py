@@ -1,0 +1,80 @@
+"""CPUs over several domains: by `spread`, and beside several devices."""
+
+from dataclasses import replace
+
+import pytest
+
+from nri_plugin.engine.ports import Probes
+from nri_plugin.policy._devices import DeviceReport
+from nri_plugin.policy.reasons import Code, Refused
+from nri_plugin.topology.cpuset import EMPTY
+from nri_plugin.topology.machine import Node
+from nri_plugin.topology.shapes import Shape
+from tests.support.rig import FLAT, GIB, Rig
+
+# Two nodes of 64 CPUs, in L3 caches of 16.
+EPYC = Shape(2, 1, 4, 32, 2, 256).build()
+
+
+def shares(cpus, domains):
+    return sorted(len(cpus & each) for each in domains if cpus & each)
+
+
+def per_node(cpus):
+    return [len(cpus & node.cpus) for node in EPYC.nodes]
+
+
+def with_devices(counts=None, unlocated=()):
+    return Rig(EPYC, probes=Probes(devices=lambda pod, container: DeviceReport(counts or {}, unlocated)))
+
+
+@pytest.mark.parametrize(("count", "expected"), [(8, [8]), (80, [40, 40]), (82, [40, 42]), (81, [40, 41])])
+def test_spread_numa_gives_equal_shares_of_the_nodes_that_it_needs(count, expected):
+    rig = Rig(EPYC)
+    id_ = rig.start("db", count, wants={"spread": "numa"})
+    assert shares(rig.cpus(id_), [node.cpus for node in EPYC.nodes]) == expected
+    assert rig.decision(id_).aligned and not rig.warnings(id_)
+
+
+@pytest.mark.parametrize(("count", "expected"), [(2, [2]), (4, [2, 2]), (16, [4] * 4), (10, [2, 2, 2, 4])])
+def test_spread_l3_uses_many_caches_of_one_node(count, expected):
+    rig = Rig(EPYC)
+    id_ = rig.start("stream", count, wants={"spread": "l3"})
+    assert (shares(rig.cpus(id_), EPYC.l3), len(rig.decision(id_).mems)) == (expected, 1)
+    assert rig.decision(id_).aligned and rig.restart_plugin() == []
+
+
+@pytest.mark.parametrize(
+    ("counts", "expected"), [({0: 4, 1: 4}, [8, 8]), ({0: 1, 1: 3}, [4, 12]), ({1: 2}, [0, 16])]
+)
+def test_cpus_follow_the_devices_in_proportion(counts, expected):
+    rig = with_devices(counts)
+    id_ = rig.start("train", 16)
+    assert per_node(rig.cpus(id_)) == expected
+    assert set(rig.decision(id_).mems) == set(counts) and not rig.warnings(id_)
+    assert rig.restart_plugin() == [] and not rig.warnings(id_)
+
+
+def test_a_remote_device_is_a_warning():
+    rig = with_devices({0: 1, 1: 1})
+    assert "remote" in rig.warnings(rig.start("train", 1))[Code.MISALIGNED]
+
+
+def test_devices_that_kubelet_parted_are_refused_with_its_fix():
+    with pytest.raises(Refused, match="topologyManagerPolicy: single-numa-node"):
+        with_devices({0: 1, 1: 1}).start("train", 2, wants={"align": "numa"})
+
+
+def test_a_device_with_no_known_node_is_a_warning_or_under_align_a_refusal():
+    rig = with_devices(unlocated=("gpu-0",))
+    assert "gpu-0" in rig.warnings(rig.start("lenient", 2))[Code.UNKNOWN]
+    with pytest.raises(Refused, match="gpu-0"):
+        rig.start("strict", 2, wants={"align": "numa"})
+
+
+def test_cpus_with_no_memory_of_their_own_use_the_nearest():
+    distances = {0: 20, 1: 30, 2: 10, 3: 12}
+    empty = [Node(id_, EMPTY, 5 * GIB, distances={2: distances[id_], id_: 10}) for id_ in (0, 1, 3)]
+    nodes = sorted([*empty, Node(2, FLAT.online, 0, distances=distances)], key=lambda node: node.id)
+    rig = Rig(replace(FLAT, nodes=tuple(nodes), sockets=(FLAT.online,)))
+    assert 3 in rig.decision(rig.start("db", 2, memory=GIB // 4, wants={"align": "numa"})).mems
