@@ -161,3 +161,62 @@ def test_every_real_machine_can_be_placed_on(name):
 def test_confined_replicas_gather_on_one_node():
     first, second = plan(EXAMPLES / "confined.yaml")
     assert first.nodes == second.nodes == [0]
+
+
+GPUS = "--device=nvidia.com/gpu=0:4,4:4", "--device=nic.test/vf=0:2,4:2"
+
+
+def with_devices(name, cpu, gpus, nics=0):
+    main = container("main", cpu)
+    main["resources"]["limits"] |= {"nvidia.com/gpu": gpus, "nic.test/vf": nics}
+    return pod(name, main)
+
+
+def test_counted_devices_are_handed_out_until_none_is_left():
+    pods = [with_devices(f"train-{number}", 4, 2, 1) for number in range(5)]
+    *placed_pods, last = plan(*GPUS, documents=pods, status=1)
+    assert [each.nodes for each in placed_pods] == [[0], [0], [4], [4]]
+    assert "0 of the machine's 4 are free" in last.reasons[0]
+
+
+def test_a_pod_with_all_the_gpus_is_on_both_sides_unless_kubelet_would_reject_it():
+    [whole] = plan(*GPUS, documents=[with_devices("train", 16, 8)])
+    assert (whole.nodes, whole.mems, whole.warnings) == ([0, 4], "0,4", [])
+    [whole] = plan(
+        *GPUS, "--topology-policy=single-numa-node", documents=[with_devices("train", 16, 8)], status=1
+    )
+    assert "TopologyAffinityError" in whole.reasons[0]
+
+
+@pytest.mark.parametrize("limits", [{"cpu": 300}, {"memory": "2Ti"}, {"hugepages-1Gi": "2Gi"}], ids=str)
+def test_a_pod_that_the_machine_could_never_hold_is_refused(limits):
+    main = container("main", 2)
+    main["resources"]["limits"] |= limits
+    [entry] = plan(documents=[pod("large", main)], status=1)
+    assert entry.kind == "refused" and "can never be scheduled here" in entry.reasons[0]
+
+
+def test_a_pod_holds_no_more_than_its_own_total():
+    amounts = {"cpu": 4, "memory": "1Gi"}
+    sidecar, total = container("proxy", 2, restartPolicy="Always"), {"requests": amounts, "limits": amounts}
+    entries = plan(
+        documents=[pod("db", {"name": "a"}, {"name": "b"}, initContainers=[sidecar], resources=total)]
+    )
+    assert sum(len(each.held) for each in entries) == 2
+
+
+def test_a_machine_file_loses_nothing(tmp_path):
+    printed = command("topology", "--machine", ROME, "-o", "json").out
+    (file := tmp_path / "server.json").write_text("\ufeff" + printed.replace("\n", "\r\n"), newline="")
+    assert command("topology", "--machine", file, "-o", "json").out == printed
+    assert plan(EXAMPLES / "smt.yaml", on=("--machine", file)) == plan(EXAMPLES / "smt.yaml")
+
+
+def test_custom_resources_are_planned_and_the_rest_is_named():
+    role = {"replicas": 2, "template": {"spec": {"containers": [container("main", 2)]}}}
+    job = {"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "train"}}
+    service = "kind: Service\nmetadata: {name: web, labels: {a: b, a: c}}"
+    text = yaml.safe_dump(job | {"spec": {"pytorchReplicaSpecs": {"Worker": role}}}) + "---\n" + service
+    result = command("plan", "--machine", ROME, "-o", "json", stdin=text).json
+    assert [each["pod"] for each in result["containers"]] == ["train-worker-0", "train-worker-1"]
+    assert "1 Service ('web')" in result["warnings"][0]

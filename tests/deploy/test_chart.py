@@ -199,3 +199,14 @@ def test_an_upgrade_that_reuses_the_first_charts_values_gets_the_later_defaults(
         del first[key]
     (chart / "values.yaml").write_text(yaml.safe_dump(first))
     assert render(chart=chart, **values) == render(**values)
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_the_access_for_quiet_cpus_is_granted_only_on_request(enabled):
+    objects = render(quiet={"enabled": enabled}, kubelet={"cgroupDriver": "systemd"})
+    [plugin] = objects["DaemonSet", "nri-topology"]["spec"]["template"]["spec"]["containers"]
+    writable = {each["mountPath"] for each in plugin["volumeMounts"] if not each.get("readOnly")}
+    more = {"/host/proc/irq", "/host/sys/devices/system/cpu", "/host/sys/fs/cgroup"}
+    assert writable == {"/host/run/nri-topology"} | (more if enabled else set())
+    context = plugin["securityContext"]
+    assert (context["privileged"], context["capabilities"].get("add", [])) == (False, ["SYS_ADMIN"] * enabled)

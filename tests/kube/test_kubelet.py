@@ -139,3 +139,16 @@ def test_flags_hold_while_kubelet_restarts(tmp_path):
     assert next(readings).static_cpu_policy
     write_files(tmp_path, {"proc/10/comm": "kubelet", "proc/10/cmdline": "kubelet\0"})
     assert not next(readings).static_cpu_policy
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"var/lib/kubelet/config.yaml": "maxPods: 1\nmaxPods: 2\nreservedSystemCPUs: 0-1,8-9"},
+        {"etc/rancher/k3s/config.yaml": 'kubelet-arg: ["reserved-cpus=0-1,8-9"]'},
+    ],
+    ids=["a key twice", "k3s"],
+)
+def test_other_tools_files_are_read_as_those_tools_read_them(tmp_path, files):
+    write_files(tmp_path, files)
+    assert str(read_kubelet(tmp_path).reserved_cpus) == "0-1,8-9"
