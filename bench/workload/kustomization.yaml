@@ -1,5 +1,5 @@
 configMapGenerator:
   - name: workload
-    files: [workload.c]
+    files: [workload.c, jitter.c]
 generatorOptions:
   disableNameSuffixHash: true

@@ -15,6 +15,7 @@ spec:
         anti-affinity.topology.nri.io: |
           - level: numa
             matchLabels: {app: apart}
+            matchLabelKeys: [pod-template-hash]  # so that a rollout's new replicas may start beside the old
     spec:
       containers:
         - name: main

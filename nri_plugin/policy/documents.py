@@ -13,6 +13,7 @@ import msgspec
 import yaml
 
 MAX_DEPTH = 32
+_MAX_VALUES = 5_000_000  # more than 64 MiB of real manifests have
 
 _NULLS = frozenset({"", "~", "null", "Null", "NULL"})
 # Editors do not show these, and the parser does not name them.
@@ -41,6 +42,9 @@ def stream_documents(source: bytes | str, limit: int, *, lenient: bool = False) 
     data = source.encode(errors="replace") if isinstance(source, str) else source
     if len(data) > limit:
         raise BadInput(f"it is larger than the limit of {describe_size(limit)}")
+    # Tiny values cost far more than their bytes, and their punctuation counts them before any is built.
+    if len(data) > _MAX_VALUES and sum(map(data.count, (b",", b"[", b"{", b"- "))) > _MAX_VALUES:
+        raise BadInput(f"it has more than the limit of {_MAX_VALUES:,} values; split it")
     try:
         yield from (document for document in _parse(data, limit, lenient) if document is not None)
     except RecursionError:

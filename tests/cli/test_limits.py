@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+from tests.support.command import command
+
 MIB = 1 << 20
 POD = "kind: Pod\nmetadata: {name: p}\nspec: {containers: [{name: main}]}\n"
 ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(25))
@@ -69,3 +71,9 @@ def test_input_past_a_limit_is_refused_with_the_cause(plan, which, content, caus
     result = plan(**{which: content})
     assert (result.returncode, result.stdout) == (2, "")
     assert cause in result.stderr
+
+
+@pytest.mark.parametrize("value", ["[],", "- []\n", "0,"])
+def test_millions_of_tiny_values_are_refused_before_they_are_built(value):
+    result = command("plan", "--machine", "graviton4-2p", stdin=value * 6_000_000)
+    assert result.status == 2 and "5,000,000 values" in result.err

@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -220,3 +221,14 @@ def test_custom_resources_are_planned_and_the_rest_is_named():
     result = command("plan", "--machine", ROME, "-o", "json", stdin=text).json
     assert [each["pod"] for each in result["containers"]] == ["train-worker-0", "train-worker-1"]
     assert "1 Service ('web')" in result["warnings"][0]
+
+
+@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("recipes/*.yaml")), ids=lambda path: path.stem)
+def test_every_recipe_is_pinned_with_no_warning(path, tmp_path):
+    server = command("topology", "--machine", "epyc-9654-2p-nps1", "-o", "json").json
+    server["hugepages"] = {node: {str(2 << 20): 8192, str(1 << 30): 8} for node in server["numa"]}
+    (file := tmp_path / "server.json").write_text(json.dumps(server))
+    entries = plan(
+        path, "--device=nvidia.com/gpu=0:4,1:4", "--device=example.com/vf=1", on=("--machine", file)
+    )
+    assert entries and all((each.kind, each.warnings) == ("exclusive", []) for each in entries)
