@@ -66,6 +66,8 @@ class Lookahead:
 
     def started(self, grant: Grant) -> None:
         request, future = grant.request, self._future
+        if not (future or self._ledger.claims.waiting):
+            return
         unplanned = (each for each in self._ledger.claims.hopefuls() if _key(each) not in self._expected)
         if any(_drawn_to(each, request) for each in unplanned) or self.busy:
             self.start_over()
@@ -86,7 +88,7 @@ class Lookahead:
         order.sort(key=lambda each: (_key(each) not in before, *self._urgency(each)))
         hopeless: set[_Key] = set()
         for attempt in range(_ATTEMPTS if order else 0):
-            future = self._ledger.copy()
+            future = yield from self._ledger.copy_in_steps()
             placed = yield from _place_all(order, future, before if attempt == 0 else {})
             if len(placed) > len(self._expected):
                 self._future, self._expected = future, placed

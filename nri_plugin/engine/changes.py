@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from nri_plugin.engine.cgroups import Hierarchy
 from nri_plugin.policy.reasons import Code, Reason
-from nri_plugin.policy.workload import Container, Pod
+from nri_plugin.policy.workload import Container, Pod, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 NO_QUOTA = -1
@@ -29,13 +29,13 @@ class Change:
         return bool(self.cpus or self.mems or self.quota is not None)
 
     def applied_to(self, old: Container) -> Container:
-        return replace(
-            old,
-            cpus=self.cpus or old.cpus,
-            mems=self.mems or old.mems,
-            record=self.record or old.record,
-            resources=old.resources if self.quota is None else replace(old.resources, quota=self.quota),
-        )
+        size = old.resources  # `replace` would take three times as long, and a reply waits for this
+        if self.quota is not None:
+            size = Resources(
+                size.millicpu, self.quota, size.period, size.memory, size.hugepages, size.memory_request
+            )
+        cpus, mems, record = self.cpus or old.cpus, self.mems or old.mems, self.record or old.record
+        return Container(old.id, old.pod_id, old.name, size, cpus, mems, old.cgroup_path, record, old.devices)
 
     def then(self, newer: "Change") -> "Change":
         """This change and a later one, as one."""

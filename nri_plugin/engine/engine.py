@@ -426,7 +426,7 @@ class Engine:
 
     def _read_neighbours(self, request: Request, out_of_time: OutOfTime) -> None:
         """Just after a start, the terms of running pods may be unread."""
-        if request.located:
+        if self._adoption.reading and request.located:
             self._adoption.read_terms(
                 out_of_time if self.abilities.intercept else _never, request.pod.namespace
             )

@@ -10,6 +10,7 @@ from nri_plugin.engine.cgroups import parse_pod_cgroup, top_level_of
 from nri_plugin.engine.ports import Abilities, Probes
 from nri_plugin.policy._quiet import crio_takes_it_as_pinned, not_exclusive, read_quiet
 from nri_plugin.policy._spec import PodSpec
+from nri_plugin.policy.annotations import _is_steered
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.documents import quote
 from nri_plugin.policy.ledger import Grant, Ledger
@@ -122,7 +123,7 @@ class Intake:
             # What is only a detail of its place is noise for a container that has none.
             relevant = request.located or request.terms_unread
             request.warnings += tuple(note for note in size.notes if note.warning or relevant)
-        if pod.annotations:
+        if _is_steered(pod):
             quiet = read_quiet(pod, name, self.config, self.runtime)
             request.warnings += quiet.warnings
             request.problems += quiet.problems

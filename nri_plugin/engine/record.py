@@ -30,9 +30,8 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     preset: str = ""  # the cpuset that the runtime gave it of its own accord
 
     def __post_init__(self) -> None:
-        CpuSet.parse(self.domain)
-        CpuSet.parse(self.devices)
-        CpuSet.parse(self.preset)
+        for text in filter(None, (self.domain, self.devices, self.preset)):
+            CpuSet.parse(text)
 
     @property
     def domain_cpus(self) -> CpuSet:
@@ -59,6 +58,8 @@ def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
     request = grant.request
     if not request.located:
         return msgspec.json.encode(Record(VERSION, preset=str(preset))).decode() if preset else ""
+    if grant.taken and not (request.devices or request.unlocated_devices):
+        return _of_pinned(len(grant.taken))
     record = Record(
         VERSION,
         exclusive=len(grant.taken),
@@ -69,6 +70,11 @@ def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
         devices_unlocated=bool(request.unlocated_devices),
     )
     return msgspec.json.encode(record).decode()
+
+
+@lru_cache(maxsize=64)
+def _of_pinned(count: int) -> str:
+    return msgspec.json.encode(Record(VERSION, exclusive=count)).decode()
 
 
 @lru_cache(maxsize=64)  # few records differ

@@ -69,6 +69,8 @@ class ContainerSettings:
     def _let_through(self) -> CpuSet:
         """Reserved CPUs that the fence must include, for containers behind it that belong on them."""
         modes, pools = self._roster.modes_behind_fence, self._ledger.pools
+        if not pools.reserved.mask & ~pools.shareable.mask:
+            return EMPTY
         return pools.reserved - pools.shareable if modes[Mode.PLATFORM] or modes[Mode.RESERVED] else EMPTY
 
     def _outlook(self) -> tuple[bool, bool, CpuSet]:

@@ -57,11 +57,8 @@ class CgroupHost(Host):
                 await self._platform.worker.settle(deadline - time.monotonic())
         finally:
             self._enforcing -= 1
-        if self._plan:
-            self._upkeep.follow(self._plan)  # last, or its calls would queue ahead of the fence's
-            self._quiet.follow(self._plan)
-            if first:
-                self._upkeep.check_all()
+        # After the reply, and after the fence, whose calls would otherwise queue behind these.
+        asyncio.get_running_loop().call_soon(self._follow, first)
         self._said_to_hold = self._fence.holds
         return self._said_to_hold
 
@@ -87,6 +84,13 @@ class CgroupHost(Host):
                 part.worker.cancel()
             self._quiet.close()
             self._settings.close()
+
+    def _follow(self, first: bool) -> None:
+        if self._plan:
+            self._upkeep.follow(self._plan)
+            self._quiet.follow(self._plan)
+            if first:
+                self._upkeep.check_all()
 
     async def _repair_forever(self) -> None:
         while True:

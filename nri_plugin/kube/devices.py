@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from nri_plugin.kube.api import Api
 
 CALL_SECONDS = 2.0
+_NO_DEVICES = DeviceReport()
 
 log = logging.getLogger(__name__)
 
@@ -84,9 +85,9 @@ class Devices(DeviceLookup):
 
     async def wait(self, pod: Pod, timeout: float) -> None:
         deadline = asyncio.get_running_loop().time() + timeout
-        if _name(pod) not in self._listing:
-            await self._wait_for(self._awaited.get(_name(pod)) or self._ask(), timeout)
-        if self._evidence(pod).claims():
+        if _name(pod) not in self._listing and (call := self._awaited.get(_name(pod)) or self._ask()):
+            await self._wait_for(call, timeout)
+        if self._may_have_devices(pod) and self._evidence(pod).claims():
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline):
                     await self._slices.heard.wait()
@@ -98,6 +99,8 @@ class Devices(DeviceLookup):
 
     def report(self, pod: Pod, container: Container) -> DeviceReport:
         """From what is at hand. A container with no name stands for the whole pod."""
+        if not (container.devices or self._may_have_devices(pod)):
+            return _NO_DEVICES
         devices = self._evidence(pod).devices(container.name)
         report = summarise(devices, self._host_root, container.devices)
         if report.unlocated:
@@ -107,6 +110,14 @@ class Devices(DeviceLookup):
 
     def nodes(self, pod: Pod, container: Container) -> CpuSet:
         return self.report(pod, container).nodes
+
+    def _may_have_devices(self, pod: Pod) -> bool:
+        """A quick test, which most pods fail."""
+        manifest = self._manifest(pod.uid)
+        if manifest and (manifest.claims or any(each.devices for each in manifest.spec.containers)):
+            return True
+        listed = self._listing.get(_name(pod), {}).values()
+        return pod.uid in self._checkpoint or any(each.devices or each.claims for each in listed)
 
     def _evidence(self, pod: Pod) -> Evidence:
         return Evidence(

@@ -28,13 +28,8 @@ class Quiet(NamedTuple):
     problems: tuple[Reason, ...] = ()  # any of these refuses it
 
 
-_NOTHING = Quiet()
-
-
 def read_quiet(pod: Pod, container_name: str, config: Config, runtime: str) -> Quiet:
     """Never raises. The kinds count only if the container gets exclusive CPUs; see `not_exclusive`."""
-    if not pod.annotations:
-        return _NOTHING
     annotations = Annotations(pod, container_name, config)
     annotations.warnings.clear()  # those about the pod's other annotations
     kinds = annotations.read(KEY, _parse_kinds)

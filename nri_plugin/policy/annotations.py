@@ -25,6 +25,7 @@ KATALYST = "katalyst.kubewharf.io/microtopology_"
 KEYS = ("cpus", "align", "scope", "smt", "l3", "memory", "affinity", "anti-affinity")
 
 _KUBELETS = "kubernetes.io/config."
+_KUBELETS_AT_MOST = 8
 _CRIOS = (".crio.io", ".workload.openshift.io")
 _MAX_UNKNOWN_KEYS = 4
 _GO_BOOLEANS = BOOLEANS | {"1": True, "t": True, "0": False, "f": False}
@@ -40,6 +41,11 @@ def _steers(key: str) -> bool:
     key = key.strip().lower()
     ours = f".{key.partition('/')[0]}".endswith((OURS, NRI_PLUGINS, *_CRIOS)) or key.startswith(KATALYST)
     return ours or is_unhonoured(key)
+
+
+def _is_steered(pod: Pod) -> bool:
+    """Most pods have only kubelet's annotations, and need none of the reading below."""
+    return len(pod.annotations) > _KUBELETS_AT_MOST or any(map(_steers, pod.annotations))
 
 
 class _Ask(NamedTuple):
@@ -106,7 +112,7 @@ class Annotations:
     """One container's view of its pod's annotations. Collects what is wrong with them as it is read."""
 
     def __init__(self, pod: Pod, container: str, config: Config, keys: tuple[str, ...] = KEYS) -> None:
-        index = _indexes.get(pod) if pod.annotations else _NO_ANNOTATIONS
+        index = _indexes.get(pod) if _is_steered(pod) else _NO_ANNOTATIONS
         if not index:
             index = _indexes[pod] = _Index(pod.annotations)
         self._values, self.may_have_terms = index.values, index.may_have_terms

@@ -1,7 +1,8 @@
 """A request together with all that bears on it now."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 from nri_plugin.policy._request import Mode, Request
@@ -32,13 +33,13 @@ class Demand:
     roomy: bool = False  # under `scope: pod`, leave room for its containers' idle spares too
     budget: Budget = field(default_factory=Budget)
     previous: CpuSet = EMPTY  # where it runs, or ran before it stopped
-    rules: list[Rule] = field(init=False)  # those that it has
+    rules: tuple[Rule, ...] = field(init=False)  # those that it has
     aligned_levels: frozenset[Level] = field(init=False)
 
     def __post_init__(self) -> None:
         request, ledger = self.request, self.ledger
         self.aligned_levels = request.aligned_levels
-        self.rules = [rule for rule in RULES if rule.applies(request, ledger)]
+        self.rules = tuple([rule for rule in RULES if rule.applies(request, ledger)])
 
     @classmethod
     def of(
@@ -49,8 +50,13 @@ class Demand:
         near: CpuSet = EMPTY,
         previous: CpuSet = EMPTY,
     ) -> "Demand":
-        uid = request.pod.uid
-        sides = [side for node in request.devices if (side := ledger.domains.cpus_near(CpuSet(1 << node)))]
+        uid, sides = request.pod.uid, []
+        if request.devices:
+            sides = [
+                side for node in request.devices if (side := ledger.domains.cpus_near(CpuSet(1 << node)))
+            ]
+        if uid in ledger.located or ledger.claims.stopped_of(uid):
+            near = CpuSet.union([near, ledger.cpus_of(uid), ledger.claims.places_of(uid)])
         return cls(
             request,
             ledger,
@@ -58,10 +64,14 @@ class Demand:
             find_bounds(request, ledger),
             ledger.memory.need(request.resources, free_pages) if request.local_memory else None,
             sides,
-            CpuSet.union(sides),
-            CpuSet.union([near, ledger.cpus_of(uid), ledger.claims.places_of(uid)]),
+            CpuSet.union(sides) if sides else EMPTY,
+            near,
             previous=previous,
         )
+
+    def rules_that(self, method: Callable[..., object]) -> tuple[Rule, ...]:
+        """Those of its rules that have this method of `Rule` in a form of their own."""
+        return _overriding(method.__name__, self.rules)
 
     def asking(self, **changes: Any) -> "Demand":
         """The same, but for these fields of its request."""
@@ -81,7 +91,7 @@ class Demand:
         return self.pool - ledger.held - (ledger.withheld - self.previous)
 
     def narrow(self, free: CpuSet) -> CpuSet:
-        for rule in self.rules:
+        for rule in self.rules_that(Rule.narrow):
             free = rule.narrow(self, free)
         return free
 
@@ -132,7 +142,7 @@ class Demand:
 
     def would_fill(self, cpus: CpuSet) -> CpuSet:
         """Running on `cpus`: the CPUs of the nodes that its memory could fill, and are another's only one."""
-        if not self.memory:
+        if not self.memory or min(self.memory.rooms[0]) >= self.memory.wants[ORDINARY]:
             return EMPTY
         local, wanted = self.ledger.domains.numa.touching(cpus), self.memory.wants[ORDINARY]
         short = [node for node in local if self.memory.rooms[0][node.index] * len(local) < wanted]
@@ -150,3 +160,8 @@ class Demand:
         if not any(domains.mems_of[node] for node in nodes):
             return list(self.ledger.memory.nearest(tuple(nodes)))
         return nodes
+
+
+@cache
+def _overriding(method: str, rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
+    return tuple(rule for rule in rules if getattr(type(rule), method) is not getattr(Rule, method))

@@ -1,6 +1,6 @@
 """Chooses CPUs for a container that is to have them alone."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -33,13 +33,13 @@ def pin(demand: Demand, previous: CpuSet = EMPTY) -> Grant | None:
     """The best grant, with as many of `previous` as it can keep; None if no CPUs meet its requirements."""
     request, ledger = demand.request, demand.ledger
     demand = demand if demand.previous == previous else replace(demand, previous=previous)
-    pools = [ledger.pools.isolated] if request.isolated else []
-    pools += [] if request.only_isolated else [ledger.pools.allocatable]
-    pools.sort(key=lambda pool: not pool & previous)
+    pools = [ledger.pools.isolated if request.isolated else ledger.pools.allocatable]
+    if request.isolated and not request.only_isolated:
+        pools = sorted([*pools, ledger.pools.allocatable], key=lambda pool: not pool & previous)
     claim = ledger.claims.former(request.pod.uid, request.name).place
 
     for pool in pools:
-        free = pool - ledger.held - (ledger.withheld - previous)
+        free = CpuSet(pool.mask & ~ledger.held.mask & (previous.mask | ~ledger.withheld.mask))
         if len(claim) == request.count and claim <= free and not previous:
             grant = _Chooser(replace(demand, previous=claim), running=False).grant(free)
             if grant and grant.taken == claim:
@@ -66,8 +66,8 @@ class _Chooser:
             return None
         cpus, taken, held = self._footprint(self._take(option))
         # One that only shrinks takes nothing new, however short the shared pool may be of its requests.
-        shrinks = taken <= self._own and not self._ledger.shared <= held
-        if len(held & self._ledger.pools.shareable) > self._ledger.spare and not shrinks:
+        too_many = (held.mask & self._ledger.pools.shareable.mask).bit_count() > self._ledger.spare
+        if too_many and not (taken <= self._own and not self._ledger.shared <= held):
             return None
         memory = option.memory or self._demand.memory
         mems = self._ledger.memory.mems(cpus, memory) if memory else EMPTY
@@ -76,9 +76,7 @@ class _Chooser:
     def _choose(self, free: CpuSet) -> _Option | None:
         if not (option := self._best(free)):
             return None
-        for rule in self._demand.rules:
-            if type(rule).alternatives is Rule.alternatives:
-                continue
+        for rule in self._demand.rules_that(Rule.alternatives):
             depth = Rank._fields.index(rule.gives_way_to) + 1
             for fewer in rule.alternatives(self._demand, free, self._take(option)):
                 if (other := self._best(fewer)) and other.rank[:depth] <= option.rank[:depth]:
@@ -92,7 +90,7 @@ class _Chooser:
 
     def _at(self, cpus: CpuSet, free: CpuSet) -> _Option | None:
         """Just these CPUs, if they will do."""
-        if self._previous or len(cpus) != self._count or not cpus <= free:
+        if cpus.mask.bit_count() != self._count or self._previous or not cpus <= free:
             return None
         needed = self._domains.cores.around(cpus) if self._request.smt is not Smt.AUTO else cpus
         return self._best(supply.holds(self._request, self._domains, needed) & free)
@@ -109,14 +107,14 @@ class _Chooser:
     def _take(self, option: _Option) -> CpuSet:
         if self._taken[0] is not option:
             tightest = self._search.take(option.fit)
-            dividers = [rule for rule in self._demand.rules if type(rule).divide is not Rule.divide]
+            dividers = self._demand.rules_that(Rule.divide)
             if dividers and tightest != self._previous:
                 region = supply.usable(self._request, self._ledger, option.region, self._own)
                 tightest = self._divided(region | tightest, tightest, dividers)
             self._taken = option, tightest
         return self._taken[1]
 
-    def _divided(self, free: CpuSet, tightest: CpuSet, rules: list[Rule]) -> CpuSet:
+    def _divided(self, free: CpuSet, tightest: CpuSet, rules: Sequence[Rule]) -> CpuSet:
         """As many CPUs as `tightest`, shared out by each of `rules` in turn, as far as that can be done."""
         if not rules:
             return tightest
@@ -149,14 +147,14 @@ class _Chooser:
         return cpus, taken, supply.holds(self._request, self._domains, taken)
 
     def _best(self, free: CpuSet) -> _Option | None:
-        demand = self._demand
-        options = [
-            option
-            for cell, memory in self._cells(demand.narrow(free))
-            for option in self._options(cell, memory)
-            if all(rule.accepts(demand, option.rank) for rule in demand.rules)
-        ]
-        return min(options, key=lambda option: (option.rank, option.fit.ties), default=None)
+        demand, best = self._demand, None
+        judges = demand.rules_that(Rule.accepts)
+        for cell, memory in self._cells(demand.narrow(free)):
+            for option in self._options(cell, memory):
+                better = not best or (option.rank, option.fit.ties) < (best.rank, best.fit.ties)
+                if better and (not judges or all(rule.accepts(demand, option.rank) for rule in judges)):
+                    best = option
+        return best
 
     def _cells(self, allowed: CpuSet) -> Iterator[tuple[CpuSet, MemoryNeed | None]]:
         """The CPUs on offer, one aligned domain at a time, and the memory that goes with them."""
@@ -170,12 +168,13 @@ class _Chooser:
 
     def _options(self, cell: CpuSet, memory: MemoryNeed | None) -> Iterator[_Option]:
         devices, kinds = self._demand.devices, self._domains.machine.kinds
-        for kind, of_kind in enumerate([*(cell & cpus for cpus in kinds), cell]):
+        for kind, of_kind in enumerate([*(cell & cpus for cpus in kinds), cell] if kinds else [cell]):
+            near = of_kind & devices if devices else EMPTY
             # If it cannot be wholly beside its devices, it takes all that they have and the rest elsewhere.
-            beside = self._option(of_kind & devices, EMPTY, kind, memory) if devices else None
-            seed = of_kind & devices if not beside and not self._previous else EMPTY
+            beside = self._option(near, EMPTY, kind, memory) if devices else None
+            seed = near if not beside and not self._previous else EMPTY
             anywhere = self._option(of_kind, seed, kind, memory) if not beside or self._previous else None
-            for region, option in ((of_kind & devices, beside), (of_kind, anywhere)):
+            for region, option in ((near, beside), (of_kind, anywhere)):
                 if option:
                     yield option
                     for wished in self._wished(region, option):
@@ -189,13 +188,14 @@ class _Chooser:
         if not fit:
             return None
         demand, shape = self._demand, fit.shape
-        cpus = self._search.take(fit) if demand.devices or demand.bounds.wishes else EMPTY
+        previous, wishes = self._previous, demand.bounds.wishes
+        cpus = self._search.take(fit) if demand.devices or wishes else EMPTY
         rank = Rank(
-            len(self._previous) - min(len(self._previous & region), self._count),
+            len(previous) - min(len(previous & region), self._count) if previous else 0,
             len(cpus - demand.devices) if demand.devices else 0,
             kind,
             shape.nodes,
-            sum(weight for wish, weight in demand.bounds.wishes.items() if not cpus <= wish),
+            sum(weight for wish, weight in wishes.items() if not cpus <= wish) if wishes else 0,
             *shape[1:],
         )
         return _Option(rank, fit, memory, region)
@@ -204,7 +204,7 @@ class _Chooser:
         """Which CPUs to hold back for confined containers is a guess, so it is made only if it must be."""
         request, ledger = self._request, self._ledger
         wide = supply.suitable(request, ledger, region, self._previous)
-        fit = self._search.best(wide.mask, (kept & wide).mask, memory)
+        fit = self._search.best(wide.mask, kept.mask & wide.mask, memory)
         if not fit or not ledger.demand:
             return wide, fit
         *_, held = self._footprint(self._search.take(fit))

@@ -1,7 +1,7 @@
 """Who holds what."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ from nri_plugin.policy.pools import Pools
 from nri_plugin.policy.reasons import Reason
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
+
+_GRANTS_A_STEP = 16
 
 
 @dataclass(slots=True, eq=False)
@@ -71,12 +73,15 @@ class Ledger:
         """How many more CPUs the shared pool can give up."""
         return max(0, len(self.shared) - max(1, whole_cpus(self.shared_millicpu)))
 
-    def copy(self) -> "Ledger":
-        """One that can be changed apart from this. The claims are shared."""
+    def copy_in_steps(self) -> Generator[bool, None, "Ledger"]:
+        """One that can be changed apart from this; the claims are shared. A full node's takes long."""
         twin = Ledger(self.domains, self.pools, self._headroom, self.claims)
-        for grant in self.grants():
+        withheld, millicpu = self.withheld, self.shared_millicpu
+        for number, grant in enumerate(list(self.grants()), 1):
             twin.add(copy(grant))
-        twin.withheld, twin.shared_millicpu = self.withheld, self.shared_millicpu
+            if not number % _GRANTS_A_STEP:
+                yield True
+        twin.withheld, twin.shared_millicpu = withheld, millicpu
         return twin
 
     def add(self, grant: Grant) -> None:

@@ -49,10 +49,11 @@ class MemoryBook:
 
     def wants(self, resources: Resources) -> dict[int, int]:
         """Bytes by page size. Even without a limit, a container needs some memory."""
-        pages = {
-            size: limit for size, limit in resources.hugepages.items() if limit and size in self.allocatable
-        }
-        return {ORDINARY: max(resources.memory, 1)} | pages
+        wants = {ORDINARY: max(resources.memory, 1)}
+        for size, limit in resources.hugepages.items():
+            if limit and size in self.allocatable:
+                wants[size] = limit
+        return wants
 
     def charge(self, resources: Resources, cpus: CpuSet, mems: CpuSet, sign: int) -> None:
         """Promise it what the scheduler counted. Pages are first touched beside the CPUs, so there first."""
@@ -97,7 +98,7 @@ class MemoryBook:
     def mems(self, cpus: CpuSet, need: "MemoryNeed") -> CpuSet:
         """The memory nodes for a container on `cpus`: all of them if it fits nowhere."""
         domains = self._domains
-        nodes = need.nodes_for(tuple(domain.index for domain in domains.numa.touching(cpus)))
+        nodes = need.nodes_for(tuple([domain.index for domain, _ in domains.numa.split(cpus.mask)]))
         if not need.fits(nodes):
             return domains.memory_nodes
         return CpuSet.union([domains.cpuless_nodes, *(domains.mems_of[node] for node in nodes)])
@@ -125,6 +126,8 @@ class MemoryNeed:
         ]
 
     def fits(self, nodes: Iterable[int]) -> bool:
+        if len(self.rooms) == 1:  # no huge pages, as is usual
+            return sum(map(self.rooms[0].__getitem__, nodes)) >= self.wants[ORDINARY]
         return max(self.missing(nodes)) <= 0
 
     def only(self, nodes: Iterable[int]) -> "MemoryNeed":

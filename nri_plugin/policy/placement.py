@@ -48,7 +48,8 @@ def _find(demand: Demand) -> Grant | None:
     if grant:
         for rule in demand.rules:
             rule.complete(demand, grant)
-        if missed := sum([w for cpus, w in demand.bounds.wishes.items() if not grant.cpus <= cpus]):
+        wishes = demand.bounds.wishes
+        if wishes and (missed := sum([w for cpus, w in wishes.items() if not grant.cpus <= cpus])):
             grant.notes += (Reason(Code.DETAIL, f"preferred terms of weight {missed} could not be met"),)
     return grant
 

@@ -163,14 +163,23 @@ class Search:
         if free.bit_count() < len(cells):  # quicker to go from the few CPUs to their cells
             cells = [cells[cell.index] for cell, _ in self._domains.cells(ALL_LEVELS).split(free)]
         harms: dict[int, float | None] = {}
+        offers = []
         for mask, l3, node in cells:
-            if (inner := free & mask).bit_count() < need:
+            if (count := (inner := free & mask).bit_count()) < need:
                 continue
             if node not in harms:
                 fits = not memory or memory.fits((node,))
                 harms[node] = self._nodes.worth[node] * self._nodes.harm(need, node) if fits else None
             if (harm := harms[node]) is not None:
-                self._consider(inner, (1, 1, 1), 1, 0, harm + self._l3s.worth[l3] * self._l3s.harm(need, l3))
+                offers.append((count > need, harm + self._l3s.worth[l3] * self._l3s.harm(need, l3), inner))
+        # With nobody to be near, the order of the offers is that of their ties.
+        in_order, first = not (self._near or self._courtesies), None
+        for gap, harm, inner in sorted(offers):
+            if first and first < (gap, harm):
+                break
+            self._consider(inner, (1, 1, 1), 1, 0, harm)
+            if in_order and not first and self._best and self._best.shape.cores == self._fewest_cores:
+                first = gap, harm
         return self._best
 
     def _try_sockets(self, new_nodes: int, all_nodes: int) -> None:

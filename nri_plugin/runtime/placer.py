@@ -149,7 +149,8 @@ class Placer:
             # Were these decided again, a node too large to be adopted within one reply never would be.
             due, unsent = self._still_due(containers)
             containers = [due[each.id].applied_to(each) if each.id in due else each for each in containers]
-            if self.reading_took > self._budget and self.can_reconnect:
+            # Rebuilding takes longer again than the reading did.
+            if 2 * self.reading_took > self._budget and self.can_reconnect:
                 # The runtime makes no other call until it has the reply, so this comes before any.
                 asyncio.get_running_loop().call_soon(self._rebuild_later, pods, containers, unsent)
             else:
@@ -230,16 +231,19 @@ class Placer:
 
     def _reply(self, own: Change, earlier: Mapping[str, Change] = {}) -> Reply:
         changes = {**earlier, own.container_id: own}
-        with self._guard("updates"):
+        try:
             for change in self.engine.take_updates():
                 older = changes.get(change.container_id)
                 changes[change.container_id] = older.then(change) if older else change
+        except Exception:
+            self._report_bug("updates")
+        self._start_chores()
         own = changes.pop(own.container_id)
         others = list(changes.values())
         if others:
             self.listener.updated(len(others))
             self._fencing.updates_sent()
-        return Reply(None if own == Change(own.container_id) else own, others)
+        return Reply(own if own.sets_resources or own.cgroup_path or own.record or own.env else None, others)
 
     async def _move_fence(self) -> None:
         await self._fencing.move(self.timeout * _FENCE_SHARE)
@@ -257,13 +261,16 @@ class Placer:
             if not self.engine.config.dry_run:
                 raise
         except Exception:
-            log.exception("a bug in %s; the runtime goes on unadjusted", where)
-            self.listener.failed(where)
+            self._report_bug(where)
             if undo:
                 with suppress(Exception):
                     undo()
         finally:
             self._start_chores()
+
+    def _report_bug(self, where: str) -> None:
+        log.exception("a bug in %s; the runtime goes on unadjusted", where)
+        self.listener.failed(where)
 
     def _start_chores(self) -> None:
         self._chores_due = True

@@ -92,6 +92,8 @@ class CpuSet:
             rest ^= lowest
 
     def __str__(self) -> str:
+        if not self.mask:
+            return ""
         bits, runs, end = f"0{self.mask:b}"[::-1], [], 0
         while (start := bits.find("1", end)) >= 0:
             end = bits.find("0", start)
