@@ -72,7 +72,7 @@ class Watch:
 
     def __init__(self, sources: Sources, placer: Placer) -> None:
         self._sources, self._placer, self._engine = sources, placer, placer.engine
-        self._rejected = self._unreadable = self._kubelet_in_doubt = False
+        self._rejected = self._unreadable = self._kubelet_unknown = False
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -178,15 +178,15 @@ class Watch:
             self._placer.notice(Notice(Topic.TOPOLOGY, True, _summary(machine)))
 
     def _report_on_kubelet(self, facts: KubeletFacts) -> None:
-        config, doubts = self._engine.config, list(facts.problems)
+        config, unknowns = self._engine.config, list(facts.problems)
         follows_kubelet = config.reserved_cpus is None and config.reserved_cores is None
-        if facts.evident and follows_kubelet and not (facts.config_seen or facts.reserved_cpus or doubts):
-            doubts.append("kubelet's config cannot be seen; mount it, or set reservedCPUs")
-        if doubts or self._kubelet_in_doubt:
-            text = f"CPUs that the node has set aside may be handed out: {'; '.join(doubts)}"
-            text = text if doubts else "kubelet's settings can be read again"
-            self._placer.notice(Notice(Topic.KUBELET, not doubts, text))
-        self._kubelet_in_doubt = bool(doubts)
+        if facts.evident and follows_kubelet and not (facts.config_seen or facts.reserved_cpus or unknowns):
+            unknowns.append("kubelet's config cannot be seen; mount it, or set reservedCPUs")
+        if unknowns or self._kubelet_unknown:
+            text = f"CPUs that the node has set aside may be handed out: {'; '.join(unknowns)}"
+            text = text if unknowns else "kubelet's settings can be read again"
+            self._placer.notice(Notice(Topic.KUBELET, not unknowns, text))
+        self._kubelet_unknown = bool(unknowns)
 
 
 def _summary(machine: Machine) -> str:

@@ -40,6 +40,8 @@ class Failure(Exception):
 
 
 class _Filtered(NamedTuple):
+    """A pod between its filter and its bind."""
+
     candidate: Candidate
     verdicts: dict[str, Verdict]  # of the nodes that passed
 

@@ -46,7 +46,7 @@ class Metrics(Collector):
         for outcome in _OUTCOMES:
             outcomes.add_metric([outcome], self._extender.outcomes[outcome])
         states = GaugeMetricFamily(f"{_STEM}nodes", "Nodes, by their NodePlacement", labels=["state"])
-        tally = Tally(_STATES.get(node.doubt, "unusable") for node in nodes)
+        tally = Tally(_STATES.get(node.unusable, "unusable") for node in nodes)
         for state in ("fresh", "stale", "unusable"):
             states.add_metric([state], tally[state])
         yield from (outcomes, states)

@@ -67,7 +67,7 @@ class Node:
     def __init__(
         self, placement: Placement | None = None, namespace_labels: NamespaceLabels = _no_labels
     ) -> None:
-        self.doubt = NO_STATE
+        self.unusable = NO_STATE
         """Why the node cannot be asked, if so."""
         self.arrivals: dict[str, Arrival] = {}  # by UID, in the order in which they were bound
         self._namespace_labels = namespace_labels
@@ -130,7 +130,7 @@ class Node:
 
     def review(self, now: float) -> bool:
         """Let time pass. Returns whether the node may now take a pod that it did not."""
-        before, overdue = (self.doubt, len(self.arrivals)), False
+        before, overdue = (self.unusable, len(self.arrivals)), False
         for uid, arrival in list(self.arrivals.items()):
             late = arrival.running_since is not None and now - arrival.running_since > REPORT_SECONDS
             lost = arrival.unconfirmed_since is not None and now - arrival.unconfirmed_since > CONFIRM_SECONDS
@@ -140,30 +140,30 @@ class Node:
             else:
                 overdue |= late
         if not self._placement:
-            self.doubt = NO_STATE
+            self.unusable = NO_STATE
         elif self._placement.version > VERSION:
-            self.doubt = "the node's NodePlacement has a newer version; upgrade the extender"
+            self.unusable = "the node's NodePlacement has a newer version; upgrade the extender"
         elif overdue or now - self._heard_at > STALE_SECONDS:
-            self.doubt = STALE
+            self.unusable = STALE
         elif self._placement.mode != ACTIVE:
-            self.doubt = f"the node places nothing: its mode is {self._placement.mode[:32]}"
+            self.unusable = f"the node places nothing: its mode is {self._placement.mode[:32]}"
         else:
-            self.doubt = self._unreadable
-        return before != (self.doubt, len(self.arrivals))
+            self.unusable = self._unreadable
+        return before != (self.unusable, len(self.arrivals))
 
     # What the scheduler asks
 
     def known_verdict(self, candidate: Candidate) -> Verdict | None:
         """None if it would take a trial."""
-        if self.doubt:
-            return unknown(candidate, self.doubt)
+        if self.unusable:
+            return unknown(candidate, self.unusable)
         return self._view.verdicts.get(candidate.shape) if self._view and not self._unstarted else None
 
     def verdict(self, candidate: Candidate) -> Verdict:
         if known := self.known_verdict(candidate):
             return known
         if not self.prepare() or not self._view:
-            return unknown(candidate, self.doubt)
+            return unknown(candidate, self.unusable)
         verdicts = self._view.verdicts
         if candidate.shape not in verdicts:
             if len(verdicts) >= MAX_VERDICTS:
@@ -174,7 +174,7 @@ class Node:
     def trial(self, candidate: Candidate, without: Collection[str] = ()) -> tuple[Verdict, Fit | None]:
         """A fresh verdict, as if the pods in `without` had gone. No fit if it cannot be asked."""
         if not self.prepare() or not self._view:
-            return unknown(candidate, self.doubt), None
+            return unknown(candidate, self.unusable), None
         try:
             view = self._build(without) if without else self._view
             fit = view.model.trial(candidate.manifest, candidate.runtime_handler)
@@ -193,7 +193,7 @@ class Node:
 
     def prepare(self) -> bool:
         """Bring its model up to date. Returns whether it has one."""
-        if self.doubt or not self._placement:
+        if self.unusable or not self._placement:
             return False
         try:
             if self._view and self._own_view and self._unstarted:
@@ -207,7 +207,9 @@ class Node:
         except Exception as error:  # one node's state must not stop the scheduling of the others
             log.warning("%s cannot be asked: %s", self._name, error, exc_info=not isinstance(error, BadState))
             self._view = None
-            self.doubt = self._unreadable = "the node's NodePlacement cannot be read; see the extender's log"
+            self.unusable = self._unreadable = (
+                "the node's NodePlacement cannot be read; see the extender's log"
+            )
         self._unstarted = []
         return self._view is not None
 

@@ -36,6 +36,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(slots=True)
 class _Waiting:
+    """A Pending pod, and when to look for a node again."""
+
     candidate: Candidate
     refused_by: frozenset[str]
     pause: float

@@ -68,7 +68,7 @@ class Lookahead:
         request, future = grant.request, self._future
         if not (future or self._ledger.claims.waiting):
             return
-        unplanned = (each for each in self._ledger.claims.hopefuls() if _key(each) not in self._expected)
+        unplanned = (each for each in self._ledger.claims.made_way_for() if _key(each) not in self._expected)
         if any(_drawn_to(each, request) for each in unplanned) or self.busy:
             self.start_over()
         elif future and grant.cpus and grant.place == request.expected:
@@ -79,10 +79,10 @@ class Lookahead:
     def _plan(self) -> Iterator[bool]:
         """Tries one order after another, each with those that the last left out at its head."""
         before, self._expected = self._expected, {}
-        hopefuls = list(self._ledger.claims.hopefuls())
+        waiting = list(self._ledger.claims.made_way_for())
         order = []
-        for request in hopefuls:
-            if _can_be_refused(request, self._ledger) or any(_bears_on(each, request) for each in hopefuls):
+        for request in waiting:
+            if _can_be_refused(request, self._ledger) or any(_bears_on(each, request) for each in waiting):
                 order.append(request)
             yield True
         order.sort(key=lambda each: (_key(each) not in before, *self._urgency(each)))

@@ -9,7 +9,7 @@ from nri_plugin.policy.pools import Kubelet
 
 @dataclass(frozen=True, slots=True)
 class Permissions:
-    """Worked out once, from `dryRun`, kubelet's CPU policy and the way that we reach the runtime."""
+    """What may be changed, as `dryRun`, kubelet's CPU policy and our way to the runtime allow."""
 
     dry_run: bool  # decisions are only reported; this one is for wording, and the rest for acting
     cpusets: bool  # set containers' CPUs

@@ -31,7 +31,7 @@ from nri_plugin.engine.roster import Live, Roster
 from nri_plugin.engine.sandboxes import Sandboxes, one_each
 from nri_plugin.engine.settings import ContainerSettings
 from nri_plugin.policy._rules.joiners import claim_room_for_replicas
-from nri_plugin.policy.claims import MAX_HOPEFULS, Claims, LastPlace
+from nri_plugin.policy.claims import MAX_WAITING, Claims, LastPlace
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.describe import better_places
 from nri_plugin.policy.ledger import Grant, Ledger
@@ -114,7 +114,7 @@ class Engine:
             news = request.expected or container.name not in self._claims.waiting.get(pod.uid, ())
             request.expected = EMPTY
             note_waiting(self._claims, request)
-            if news and len(self._claims.waiting) <= MAX_HOPEFULS:
+            if news and len(self._claims.waiting) <= MAX_WAITING:
                 self._lookahead.start_over()
             raise
 

@@ -22,6 +22,8 @@ ACTIVE, DRY_RUN, DISABLED = "active", "dry-run", "disabled"
 
 
 class _Status(msgspec.Struct, rename="camel"):
+    """A NodePlacement's `status`, as the API server has it."""
+
     version: int
     updated: datetime
     mode: str = ACTIVE

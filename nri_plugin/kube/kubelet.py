@@ -52,6 +52,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class KubeletFacts:
+    """What was found of kubelet's settings, and where."""
+
     reserved_cpus: CpuSet = EMPTY  # reservedSystemCPUs
     reserved_millicpu: int = 0  # kubeReserved and systemReserved together
     static_cpu_policy: bool = False

@@ -11,7 +11,7 @@ from nri_plugin.policy.workload import Pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
 
-_MAX_COURTESIES = 8
+_MAX_OTHERS_PREFERENCES = 8
 
 
 @dataclass
@@ -87,4 +87,4 @@ def _add_others_terms(bounds: Bounds, pod: Pod, ledger: Ledger) -> None:
             preferences[there if effect.attracts else online - there] += weight
     if barred:
         bounds.rules.append(RequiredTerm(online - barred, barring, None))
-    bounds.courtesies = preferences.most_common(_MAX_COURTESIES)
+    bounds.courtesies = preferences.most_common(_MAX_OTHERS_PREFERENCES)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from nri_plugin.policy._request import Request
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
-MAX_HOPEFULS = 128
-_MAX_HOPEFUL_TERMS = 8
+MAX_WAITING = 128
+_MAX_WAITING_TERMS = 8
 
 
 class LastPlace(NamedTuple):
@@ -54,15 +54,15 @@ class Claims:
         """A replica has come to this domain, so the room that was kept there has served."""
         self._for_replicas = {uid: cpus for uid, cpus in self._for_replicas.items() if not cpus & domain}
 
-    def hopefuls(self) -> Iterator[Request]:
+    def made_way_for(self) -> Iterator[Request]:
         """The waiting containers that others make way for. Limits keep a tenant from slowing every start."""
         waiting = (request for pod in self.waiting.values() for request in pod.values())
-        return (each for each in islice(waiting, MAX_HOPEFULS) if len(each.terms) <= _MAX_HOPEFUL_TERMS)
+        return (each for each in islice(waiting, MAX_WAITING) if len(each.terms) <= _MAX_WAITING_TERMS)
 
     def wait(self, uid: str, requests: Iterable[Request]) -> None:
         """These are all of a pod's containers that were refused or are yet to start. Empty clears it."""
-        if hopeful := {each.name: each for each in requests if each.located and not each.problems}:
-            self.waiting[uid] = hopeful
+        if placeable := {each.name: each for each in requests if each.located and not each.problems}:
+            self.waiting[uid] = placeable
         else:
             self.waiting.pop(uid, None)
 

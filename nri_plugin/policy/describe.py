@@ -169,7 +169,7 @@ class _Judge:
             return f"one domain would not do for {spread[0].key}: {grant.request.options['spread']}"
         if not free & domains.numa.around(grant.cpus) and not demand.fits_memory_beside(free):
             return "too little unpromised memory or too few huge pages beside it"
-        if any(grant.cpus <= wish and not free <= wish for wish in demand.bounds.wishes):
+        if any(grant.cpus <= wanted and not free <= wanted for wanted in demand.bounds.wishes):
             return "meets fewer of its preferred terms"
         if grant.request.expected or grant.request.planned == grant.place:
             return (

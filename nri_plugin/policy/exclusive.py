@@ -17,7 +17,7 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Partition
 
 # Meeting the heaviest set of preferred terms is NP-hard, so only this many sets are followed at a time.
-_WISH_SETS = 16
+_PREFERENCE_SETS = 16
 
 
 class _Option(NamedTuple):
@@ -177,9 +177,9 @@ class _Chooser:
             for region, option in ((near, beside), (of_kind, anywhere)):
                 if option:
                     yield option
-                    for wished in self._wished(region, option):
+                    for preferred in self._preferred_parts(region, option):
                         if better := self._option(
-                            wished, seed if option is anywhere else EMPTY, kind, memory
+                            preferred, seed if option is anywhere else EMPTY, kind, memory
                         ):
                             yield better
 
@@ -188,14 +188,14 @@ class _Chooser:
         if not fit:
             return None
         demand, shape = self._demand, fit.shape
-        previous, wishes = self._previous, demand.bounds.wishes
-        cpus = self._search.take(fit) if demand.devices or wishes else EMPTY
+        previous, preferences = self._previous, demand.bounds.wishes
+        cpus = self._search.take(fit) if demand.devices or preferences else EMPTY
         rank = Rank(
             len(previous) - min(len(previous & region), self._count) if previous else 0,
             len(cpus - demand.devices) if demand.devices else 0,
             kind,
             shape.nodes,
-            sum(weight for wish, weight in wishes.items() if not cpus <= wish) if wishes else 0,
+            sum(weight for wanted, weight in preferences.items() if not cpus <= wanted) if preferences else 0,
             *shape[1:],
         )
         return _Option(rank, fit, memory, region)
@@ -213,17 +213,17 @@ class _Chooser:
         narrow = supply.usable(request, ledger, region, self._own)
         return narrow, self._search.best(narrow.mask, (kept & narrow).mask, memory)
 
-    def _wished(self, region: CpuSet, plain: _Option) -> list[CpuSet]:
+    def _preferred_parts(self, region: CpuSet, plain: _Option) -> list[CpuSet]:
         """Parts of `region` that meet the most preferred terms and still have room on as few nodes."""
         if not plain.rank.wishes_missed:
             return []
         weights = {region.mask: 0}
-        for wish, weight in self._demand.bounds.wishes.most_common():
+        for wanted, weight in self._demand.bounds.wishes.most_common():
             for mask, total in list(weights.items()):
-                inner = mask & wish.mask
+                inner = mask & wanted.mask
                 if inner in weights or self._has_room(inner, plain.rank.nodes):
                     weights[inner] = max(weights.get(inner, 0), total + weight)
-            heaviest = sorted(weights, key=weights.__getitem__, reverse=True)[:_WISH_SETS]
+            heaviest = sorted(weights, key=weights.__getitem__, reverse=True)[:_PREFERENCE_SETS]
             weights = {mask: weights[mask] for mask in (*heaviest, region.mask)}
         return [CpuSet(mask) for mask in weights if mask != region.mask]
 

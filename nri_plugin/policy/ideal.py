@@ -4,7 +4,7 @@ from functools import lru_cache
 
 from nri_plugin.policy._request import Request
 from nri_plugin.policy.ledger import Grant, Ledger
-from nri_plugin.policy.openness import Prospects
+from nri_plugin.policy.openness import FutureRoom
 from nri_plugin.policy.search import Budget, Search, Shape
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domains
@@ -12,7 +12,7 @@ from nri_plugin.topology.domains import Domains
 # The roomiest domains come first, and on an empty machine there is little else to find.
 _STEPS = 2_000
 
-_prospects = lru_cache(maxsize=2)(Prospects)
+_future_room = lru_cache(maxsize=2)(FutureRoom)
 
 
 def ideal_shape(request: Request, ledger: Ledger, pool: CpuSet) -> Shape:
@@ -31,7 +31,7 @@ def restricted_nodes(request: Request, ledger: Ledger) -> int:
 
 @lru_cache(maxsize=512)
 def ideal_for_cpus(domains: Domains, pool: CpuSet, count: int) -> Shape:
-    search = Search(domains, count, Budget(_STEPS), _prospects(domains, pool))
+    search = Search(domains, count, Budget(_STEPS), _future_room(domains, pool))
     for cpus in (*(pool & kind for kind in domains.machine.kinds), pool):
         if fit := search.best(cpus.mask):
             return fit.shape

@@ -10,7 +10,7 @@ from nri_plugin.policy._request import Mode, Request
 from nri_plugin.policy._selections import Selections
 from nri_plugin.policy.claims import Claims
 from nri_plugin.policy.memory import MemoryBook
-from nri_plugin.policy.openness import Prospects
+from nri_plugin.policy.openness import FutureRoom
 from nri_plugin.policy.pools import Pools
 from nri_plugin.policy.reasons import Reason
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -49,7 +49,7 @@ class Ledger:
         self.pools = pools
         self._headroom = headroom
         self.memory = MemoryBook(domains, headroom)
-        self.prospects = Prospects(domains, pools.allocatable)
+        self.prospects = FutureRoom(domains, pools.allocatable)
         self.held = EMPTY
         self.withheld = EMPTY
         """Nobody holds these, but they cannot become exclusive yet."""

@@ -17,6 +17,8 @@ _UNIT = 1 << 20  # logarithms are kept as integers, so that a departure exactly 
 
 
 class Openness:
+    """What each domain of one level is worth to later pods, given its tenants."""
+
     def __init__(self, level: Partition, allocatable: CpuSet, weight: float) -> None:
         self._level, self._weight = level, weight
         self._sizes = [len(domain.cpus) for domain in level]
@@ -36,7 +38,9 @@ class Openness:
         return (1 - exp(-_STEEPNESS * cpus / self._sizes[index])) / 2
 
 
-class Prospects:
+class FutureRoom:
+    """What each L3 cache and NUMA node is worth to later pods."""
+
     def __init__(self, domains: Domains, allocatable: CpuSet) -> None:
         # An L3 that spans several nodes is never what a pod runs short of.
         self.l3 = Openness(domains.l3, allocatable, 1 if len(domains.l3) >= len(domains.numa) else 0)
@@ -45,3 +49,6 @@ class Prospects:
     def count(self, held: CpuSet, sign: int) -> None:
         self.l3.count(held, sign)
         self.numa.count(held, sign)
+
+
+Prospects = FutureRoom

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from nri_plugin.policy.covers import covers, fewest
 from nri_plugin.policy.memory import MemoryNeed, Nodes
-from nri_plugin.policy.openness import Prospects
+from nri_plugin.policy.openness import FutureRoom
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import ALL_LEVELS, Domain, Domains, Partition
 
@@ -36,7 +36,7 @@ class Ties(NamedTuple):
     cpu_nodes: int
     distance: int
     away_from_pod: int
-    discourtesy: int
+    discourtesy: int  # the weight of running pods' preferences that it goes against
     leaves_a_gap: bool
     harm: float  # to the room for later pods
     breaks_a_core: bool
@@ -44,6 +44,8 @@ class Ties(NamedTuple):
 
 
 class Fit(NamedTuple):
+    """One candidate of the search, before its CPUs are picked."""
+
     shape: Shape
     ties: Ties
     region: int  # the CPUs to choose from
@@ -52,6 +54,8 @@ class Fit(NamedTuple):
 
 @dataclass
 class Budget:
+    """The steps that are left to all the searches for one container."""
+
     steps: int = STEPS
 
 
@@ -84,12 +88,14 @@ class _Choice:
 
 
 class Search:
+    """Finds the tightest place for a number of CPUs."""
+
     def __init__(
         self,
         domains: Domains,
         count: int,
         budget: Budget,
-        prospects: Prospects,
+        prospects: FutureRoom,
         near: CpuSet = EMPTY,
         courtesies: Sequence[tuple[CpuSet, int]] = (),
     ) -> None:
@@ -100,7 +106,7 @@ class Search:
         self._near = [
             level.around(near).mask for level in (domains.sockets, domains.numa, domains.l3) if near
         ]
-        self._courtesies = [(cpus.mask, weight) for cpus, weight in courtesies]
+        self._others_prefer = [(cpus.mask, weight) for cpus, weight in courtesies]
 
     def best(self, free: int, kept: int = 0, memory: MemoryNeed | None = None) -> Fit | None:
         """The best fit among `free` that has all of `kept`, or as many of them as it can use."""
@@ -173,7 +179,7 @@ class Search:
             if (harm := harms[node]) is not None:
                 offers.append((count > need, harm + self._l3s.worth[l3] * self._l3s.harm(need, l3), inner))
         # With nobody to be near, the order of the offers is that of their ties.
-        in_order, first = not (self._near or self._courtesies), None
+        in_order, first = not (self._near or self._others_prefer), None
         for gap, harm, inner in sorted(offers):
             if first and first < (gap, harm):
                 break
@@ -226,8 +232,12 @@ class Search:
     ) -> None:
         best = self._best
         away = sum([not region & near for near in self._near]) if self._near else 0
-        rude = sum([w for mask, w in self._courtesies if region & mask != region]) if self._courtesies else 0
-        ties = (cpu_nodes, distance, away, rude, region.bit_count() > self._need, harm)
+        unmet = (
+            sum([w for mask, w in self._others_prefer if region & mask != region])
+            if self._others_prefer
+            else 0
+        )
+        ties = (cpu_nodes, distance, away, unmet, region.bit_count() > self._need, harm)
         # Counting cores is the costly part, and cannot help once the fewest possible are in hand.
         if best and best.shape == (*spans, self._fewest_cores) and best.ties[:6] < ties:
             return

@@ -83,6 +83,8 @@ class Term:
 
 
 class _Written(Struct, rename="camel"):
+    """A term as its author wrote it."""
+
     level: Level = Level.NUMA
     match_labels: dict[str, str] | UnsetType = UNSET
     match_expressions: tuple[Expression, ...] | UnsetType = UNSET

@@ -30,10 +30,12 @@ _Protocols = Callable[[], asyncio.Protocol]
 
 
 class StatusRequest(msgspec.Struct, tag="status"):
-    pass
+    """Asks for the whole node."""
 
 
 class ExplainRequest(msgspec.Struct, tag="explain"):
+    """Asks why one pod's containers are where they are."""
+
     namespace: str
     pod: str
 

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 
 
 class Response(NamedTuple):
+    """A page, as it is served."""
+
     status: HTTPStatus
     body: bytes
     content_type: str = "text/plain; charset=utf-8"
@@ -35,6 +37,8 @@ def parse_listen(listen: str) -> tuple[str, int]:
 
 
 class HttpServer:
+    """Serves a few fixed pages."""
+
     def __init__(self, pages: Pages) -> None:
         self._pages = pages
         self._clients: dict[asyncio.StreamWriter, None] = {}  # oldest first

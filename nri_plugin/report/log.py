@@ -61,6 +61,8 @@ class DecisionLog(Listener):
 
 
 class TextFormatter(logging.Formatter):
+    """A log record as one line of text."""
+
     def format(self, record: logging.LogRecord) -> str:
         line = f"{_time(record)} {record.levelname:<7} {plain(record.getMessage())}"
         if record.exc_info:
@@ -71,6 +73,8 @@ class TextFormatter(logging.Formatter):
 
 
 class JsonFormatter(logging.Formatter):
+    """A log record as one line of JSON."""
+
     def format(self, record: logging.LogRecord) -> str:
         entry = {"time": _time(record), "level": record.levelname.lower(), "message": record.getMessage()}
         if record.exc_info:

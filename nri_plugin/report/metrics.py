@@ -213,6 +213,8 @@ def _render(families: list[Family], replies: Mapping[str, tuple[list[int], float
         metrics.append(metric)
 
     class Snapshot:
+        """A collector of metrics that are already gathered."""
+
         def collect(self) -> list[core.Metric]:
             return metrics
 

@@ -20,12 +20,16 @@ _SCOPE_PREFIXES = ("cri-containerd-", "crio-")
 
 
 class Outcome(StrEnum):
+    """Whether the kernel agrees with our record."""
+
     MATCH = "match"
     MISMATCH = "mismatch"
     UNSEEN = "unseen"
 
 
 class Check(Struct, frozen=True):
+    """One container, compared with the kernel."""
+
     name: str
     outcome: Outcome
     processes: int  # how many of its processes were seen

@@ -12,6 +12,8 @@ _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}
 
 
 class HugepageLimit(Protocol):
+    """A container's limit on huge pages of one size."""
+
     page_size: str
     limit: int
 

@@ -135,6 +135,8 @@ class Kubelet:
 
 @dataclass
 class SimPod:
+    """A pod on the embedded runtime."""
+
     kubelet: Kubelet
     sandbox: api.PodSandbox
     qos: QoS
@@ -181,6 +183,8 @@ class SimPod:
 
 @dataclass(eq=False)
 class SimContainer:
+    """A container on the embedded runtime."""
+
     pod: SimPod
     spec: api.Container  # the runtime's own record
     size: Size

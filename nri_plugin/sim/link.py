@@ -35,6 +35,8 @@ class PluginLost(Exception):
 
 
 class Link:
+    """The calls that the runtime makes to one plugin."""
+
     def __init__(
         self, connection: Connection, release: Release, timeout: float, timed: Callable[[str, float], None]
     ) -> None:

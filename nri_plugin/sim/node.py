@@ -19,6 +19,8 @@ REAL_WORLD = ("KUBECONFIG", "KUBERNETES_SERVICE_", "NRI_PLUGIN_", "NRI_TOPOLOGY_
 
 
 class SimNode:
+    """A host root, a runtime and a kubelet, ready for a daemon."""
+
     def __init__(self, directory: Path, machine: Machine, release: Release, timeout: float) -> None:
         self.root = directory / "root"
         self.config = directory / "config.yaml"

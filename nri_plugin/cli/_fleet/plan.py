@@ -110,9 +110,9 @@ async def _read_sites(reader: Reader, manifests: Manifests) -> tuple[list[_Site]
         _Site(each.name, Node(each, labels), Totals(each, nodes.get(each.name)), nodes.get(each.name))
         for each in sorted(placements, key=lambda each: -each.free_cpus)
     ]
-    doubts = Counter(site.model.doubt for site in sites if site.model.doubt)
-    warnings += (f"{counted(number, 'node')} left out: {doubt}" for doubt, number in doubts.items())
-    return [site for site in sites if not site.model.doubt], warnings
+    causes = Counter(site.model.unusable for site in sites if site.model.unusable)
+    warnings += (f"{counted(number, 'node')} left out: {cause}" for cause, number in causes.items())
+    return [site for site in sites if not site.model.unusable], warnings
 
 
 def _trimmed(found: Object) -> Object:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Align(Rule):
-    """The search offers it one domain of its `aligned_levels` at a time."""
+    """Keeps a container in one domain. The search offers it one of its `aligned_levels` at a time."""
 
     key = "align"
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class SpareClaims(Rule):
-    """Those of stopped containers, of the rest of a `scope: pod` pod, and of a first replica's peers."""
+    """Spares the CPUs of stopped containers, of the rest of a `scope: pod` pod, and of replicas to come."""
 
     passed_over = "another pod has a claim on them"
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class BesideDevices(Rule):
-    """A preference, unless `align` or the node's `alignment` makes it a requirement."""
+    """Puts a container beside its devices: a preference, which `align` or `alignment` makes a requirement."""
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return bool(request.devices or request.unlocated_devices)

@@ -25,7 +25,7 @@ _AND_INSIDE = {Level.L3: [Level.L3], Level.NUMA: [Level.L3, Level.NUMA], Level.S
 
 
 class RoomForJoiners(Rule):
-    """Left alone, the search would put it in the smallest hole, where nothing could follow."""
+    """Leaves room for the pods that will join a container, which would else get the smallest hole."""
 
     gives_way_to = "nodes"
     passed_over = "too few for the pods that will join it"
@@ -45,7 +45,7 @@ def room_wanted(request: Request, ledger: Ledger) -> list[dict[Level, int]]:
     """The millicpu that should be free in its domain at each level, its own included: the most, then less."""
     own, pod = request.resources.millicpu, request.pod
     joiners: defaultdict[Level, list[int]] = defaultdict(list)  # their millicpu
-    for other in ledger.claims.hopefuls():
+    for other in ledger.claims.made_way_for():
         drawn = (term for term in other.terms if other.pod.uid != pod.uid and term.selects(pod, other.pod))
         for level in {term.level for term in _unmet(drawn, other.pod, ledger)}:
             joiners[level].append(other.resources.millicpu)

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class LocalMemory(Rule):
-    """Memory nodes are a hard limit, so it goes only where its memory fits, and spares others' only node."""
+    """Keeps a container where its memory fits, and off others' only node: memory nodes are a hard limit."""
 
     key = "memory"
     gives_way_to = "core_kind"  # a looser place is better than a neighbour's OOM kill

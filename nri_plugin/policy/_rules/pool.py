@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class Pool(Rule):
-    """The one rule that cannot be lifted. The shared pool keeps one CPU, and its containers' requests."""
+    """Leaves the shared pool one CPU, and its containers' requests. It is the one rule never lifted."""
 
     key = "cpus"
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class Restricted(Rule):
-    """As under kubelet's topology manager, the nodes of its memory count too."""
+    """Keeps a container to the fewest NUMA nodes. As in kubelet, those of its memory count too."""
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.alignment is Alignment.RESTRICTED

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class PodScope(Rule):
-    """The first container to start picks the domain, and earmarks CPUs there for the rest."""
+    """Keeps a pod in one domain. Its first container picks that, and earmarks CPUs there for the rest."""
 
     key = "scope"
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class SpreadOverL3(Rule):
-    """Each cache has its own link to memory. Cores stay whole, so it uses at most one cache for each core."""
+    """Deals whole cores out over L3 caches, each of which has its own link to memory."""
 
     key = "spread"  # read with `spread: numa`
 

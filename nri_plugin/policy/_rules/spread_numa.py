@@ -24,7 +24,7 @@ _MAX_SETS = 256
 
 
 class SpreadOverNuma(Rule):
-    """It takes more nodes where that is the only way to equal shares. With no way at all, it is packed."""
+    """Deals equal shares out over NUMA nodes, over more if need be. With no way at all, it packs."""
 
     key = "spread"
 

@@ -19,6 +19,8 @@ class CriError(Exception):
 
 
 class Channel(Protocol):
+    """A gRPC connection that carries bytes."""
+
     async def call(self, method: str, request: Message, response: type[Response], timeout: float) -> Response:
         """Raises CriError."""
 

@@ -13,6 +13,8 @@ _TCP = re.compile(r"(?:tcp://)?((?:[\w.-]+|\[[0-9a-f:]+\]):\d{1,5})", re.IGNOREC
 
 @dataclass(frozen=True)
 class Endpoint:
+    """The address of a runtime's CRI."""
+
     address: str  # a gRPC target, or the path of a named pipe
     pipe: bool = False
 

@@ -17,6 +17,8 @@ _OPTIONS = (
 
 
 class SocketChannel:
+    """A channel over a unix socket or TCP."""
+
     def __init__(self, target: str) -> None:
         self._channel = grpc.aio.insecure_channel(target, _OPTIONS)
 

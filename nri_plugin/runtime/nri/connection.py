@@ -25,6 +25,8 @@ STALL_TIMEOUT = 5.0  # seconds of silence in the middle of a message
 
 
 class Service(NamedTuple):
+    """One of NRI's two ttrpc services, and its channel of the multiplexer."""
+
     name: str
     channel: int
 
@@ -34,6 +36,8 @@ RUNTIME = Service("nri.pkg.api.v1alpha1.Runtime", RUNTIME_CHANNEL)
 
 
 class Status(IntEnum):
+    """The gRPC status codes that we answer with."""
+
     UNKNOWN = 2
     UNIMPLEMENTED = 12
 

@@ -20,6 +20,8 @@ class ProtocolError(Exception):
 
 
 class Message(NamedTuple):
+    """One ttrpc request or response."""
+
     channel: int
     stream: int  # pairs a response with its request
     kind: int
