@@ -17,6 +17,13 @@ LAB_DIR = Path(
     os.environ.get("LAB_DIR") or Path(os.environ.get("XDG_CACHE_HOME", "~/.cache"), "nri-lab")
 ).expanduser()
 WORKLOADS = ("DaemonSet", "Deployment", "ConfigMap")
+EMPTIED = (
+    "/apis/apps/v1/namespaces/default/deployments",
+    "/apis/apps/v1/namespaces/default/replicasets",
+    "/api/v1/namespaces/default/pods",
+    "/api/v1/nodes",
+    "/apis/topology.nri.io/v1alpha1/nodeplacements",
+)
 
 
 class Missing(Exception):
@@ -110,6 +117,11 @@ class ControlPlane:
         shipped = [each for file in files for each in yaml.safe_load_all((DEPLOY / file).read_text())]
         self.apply(*(each for each in shipped if each and each["kind"] not in WORKLOADS))
         self.kubectl("wait", "--for=condition=Established", "crd", "--all", check=False)
+
+    def empty(self):
+        """Deletes each kind in one call, where kubectl would make one for each object."""
+        for path in EMPTIED:
+            self.kubectl("delete", "--raw", f"{path}?gracePeriodSeconds=0")
 
     def kill(self, name="kube-apiserver"):
         process = self.processes.pop(name)

@@ -140,9 +140,7 @@ async def cluster(plane, machines, config=""):
     found = Cluster(plane, tasks)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(found.api.aclose)
-        stack.callback(
-            plane.kubectl, "delete", "deployments,replicasets,pods,nodes,nodeplacements", "--all", "--force"
-        )
+        stack.callback(plane.empty)
         for name, machine in machines.items():
             await found.api.create(NODES, objects.node(name, machine, reserved(machine)))
             node = found.nodes[name] = await stack.enter_async_context(sim_node(machine))

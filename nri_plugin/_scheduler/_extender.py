@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 # looks at a sample: we stop trying new nodes once enough are as good as can be, or when time is up.
 SMALL_CLUSTER = 100
 ENOUGH_NODES = 20
-LEAST_SECONDS, MOST_SECONDS = 0.002, 0.25
+LEAST_TRIALS = 1  # so that the sample grows
+MOST_SECONDS = 0.25
 # The protocol has no reserve call, so a filter waits this long for the pod before it to be bound.
 BIND_WAIT_SECONDS = 0.01
 # Within kube-scheduler's timeout of 5 s, so that it hears why.
@@ -75,7 +76,8 @@ class Extender:
             self._requeuer.wait(
                 candidate, verdicts, len(names) >= SMALL_CLUSTER or len(verdicts) < len(names)
             )
-        failed = _reasons(verdicts) if len(passed) < len(verdicts) else {}
+        # kube-scheduler shows reasons only if no node passed, and hundreds take it long to read.
+        failed = {} if passed and len(names) > SMALL_CLUSTER else _reasons(verdicts)
         untried = () if passed else (name for name in names if name not in verdicts)
         return list(passed), failed | dict.fromkeys(untried, f"{PREFIX}there was no time to try the node")
 
@@ -157,21 +159,20 @@ class Extender:
 
     def _ask(self, candidate: Candidate, names: Sequence[str]) -> dict[str, Verdict]:
         """The verdicts that are known already, and as many more as it is worth trying for."""
-        verdicts, untried, node = {}, [], self._fleet.node
+        verdicts, node = {}, self._fleet.node
+        roomy: list[str] = []
+        tight: list[str] = []
         for name in names:
-            if verdict := node(name).known_verdict(candidate):
+            if verdict := (each := node(name)).known_verdict(candidate):
                 verdicts[name] = verdict
             else:
-                untried.append(name)
-        best = sum(verdict.score == BEST_SCORE for verdict in verdicts.values())
-        start = time.monotonic()
-        for name in untried:
-            spent = time.monotonic() - start
-            if len(names) <= SMALL_CLUSTER:
-                done = spent > 8 * MOST_SECONDS
-            else:
-                done = spent > (LEAST_SECONDS if best >= ENOUGH_NODES else MOST_SECONDS)
-            if done:
+                (roomy if each.looks_roomy(candidate) else tight).append(name)
+        small = len(names) <= SMALL_CLUSTER
+        deadline = time.monotonic() + (8 if small else 1) * MOST_SECONDS
+        best = sum([verdict.score == BEST_SCORE for verdict in verdicts.values()])
+        for tried, name in enumerate(roomy + tight):
+            enough = tried >= LEAST_TRIALS and best >= (ENOUGH_NODES if tried < len(roomy) else 1)
+            if (enough and not small) or time.monotonic() > deadline:
                 break
             verdict = verdicts[name] = node(name).verdict(candidate)
             best += verdict.score == BEST_SCORE

@@ -41,6 +41,7 @@ class Fleet:
     def __init__(self) -> None:
         self.nodes: dict[str, Node] = {}
         self.ready = asyncio.Event()  # set once the whole cluster has been listed
+        self.prepared = False  # whether each node has had its model built since
         self.on_room: Callable[[str], None] = lambda node_name: None
         """Hears of each node that may now take a pod that it did not."""
         self.on_settled: Callable[[str], None] = lambda uid: None
@@ -86,6 +87,7 @@ class Fleet:
             self.ready.set()
             while True:
                 await self._prepare()
+                self.prepared = True
                 await asyncio.sleep(REVIEW_SECONDS)
                 self._review()
 

@@ -43,6 +43,10 @@ class _View:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.verdicts: dict[bytes, Verdict] = {}
+        self._reads_labels = True
+
+    def key(self, candidate: Candidate) -> bytes:
+        return candidate.shape if self._reads_labels else candidate.unlabelled_shape
 
     def add(self, arrivals: Iterable[Arrival]) -> None:
         engine = self.model.engine
@@ -51,6 +55,8 @@ class _View:
             if transient := self.model.start(arrival.manifest, arrival.runtime_handler).transient:
                 engine.withhold(engine.ledger.withheld | transient)
         self.verdicts.clear()
+        platform = any(each.match_labels for each in engine.config.platform.pods)
+        self._reads_labels = bool(platform or engine.ledger.selections or engine.ledger.claims.waiting)
 
 
 # Nodes whose states are equal, as those of empty servers of one model are, share a view.
@@ -157,19 +163,24 @@ class Node:
         """None if it would take a trial."""
         if self.unusable:
             return unknown(candidate, self.unusable)
-        return self._view.verdicts.get(candidate.shape) if self._view and not self._unstarted else None
+        view = self._view
+        return view.verdicts.get(view.key(candidate)) if view and not self._unstarted else None
+
+    def looks_roomy(self, candidate: Candidate) -> bool:
+        """By its published figure alone, which says where to try first."""
+        return self._placement is not None and self._placement.largest_aligned_cpus >= candidate.largest
 
     def verdict(self, candidate: Candidate) -> Verdict:
         if known := self.known_verdict(candidate):
             return known
         if not self.prepare() or not self._view:
             return unknown(candidate, self.unusable)
-        verdicts = self._view.verdicts
-        if candidate.shape not in verdicts:
+        verdicts, key = self._view.verdicts, self._view.key(candidate)
+        if key not in verdicts:
             if len(verdicts) >= MAX_VERDICTS:
                 del verdicts[next(iter(verdicts))]
-            verdicts[candidate.shape] = self.trial(candidate)[0]
-        return verdicts[candidate.shape]
+            verdicts[key] = self.trial(candidate)[0]
+        return verdicts[key]
 
     def trial(self, candidate: Candidate, without: Collection[str] = ()) -> tuple[Verdict, Fit | None]:
         """A fresh verdict, as if the pods in `without` had gone. No fit if it cannot be asked."""

@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Raw, Struct, field
 
-from nri_plugin._scheduler._extender import Extender, Failure
+from nri_plugin._scheduler._extender import SMALL_CLUSTER, Extender, Failure
 from nri_plugin._scheduler._verdicts import PREFIX
 from nri_plugin.kube._resources import Object
 from nri_plugin.policy.documents import BadInput, describe_size
@@ -112,7 +112,9 @@ class Verbs:
     async def _prioritize(self, args: _Args) -> list[_Priority]:
         names = list(args.offered())
         scores = await self._extender.prioritize(_uid(args.pod), args.pod, names)
-        return [_Priority(name, scores.get(name, 0)) for name in names]
+        # A node that is left out scores 0, which spares kube-scheduler a long list.
+        listed = names if len(names) <= SMALL_CLUSTER else scores
+        return [_Priority(name, scores.get(name, 0)) for name in listed]
 
     async def _preempt(self, args: _PreemptArgs) -> Object:
         victims = args.node_name_to_meta_victims or args.node_name_to_victims or {}

@@ -73,7 +73,8 @@ def _health_routes(fleet: Fleet, metrics: Metrics) -> list[web.RouteDef]:
         return web.Response(text="ok\n")
 
     async def ready(request: web.Request) -> web.Response:
-        return web.Response(text=f"{fleet.trouble or 'ok'}\n", status=503 if fleet.trouble else 200)
+        why_not = fleet.trouble or ("" if fleet.prepared else "it is still building its models of the nodes")
+        return web.Response(text=f"{why_not or 'ok'}\n", status=503 if why_not else 200)
 
     async def scrape(request: web.Request) -> web.Response:
         return web.Response(body=metrics.page(), headers={"Content-Type": "text/plain; version=0.0.4"})

@@ -1,5 +1,6 @@
 """A pod to be scheduled, and what a node's engine says of it."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache
 from hashlib import blake2b
@@ -11,7 +12,7 @@ from nri_plugin.policy._plan import PLAN_KEY, RETRY_KEY, write_plan
 from nri_plugin.policy._spec import PodManifest
 from nri_plugin.policy.annotations import concerning_us
 from nri_plugin.policy.config import Config
-from nri_plugin.policy.request import Request, read_request
+from nri_plugin.policy.request import Mode, Request, read_request
 
 PREFIX = "nri-topology: "  # of all that we say through kube-scheduler
 BEST_SCORE = 10  # kube-scheduler's own limit
@@ -44,15 +45,28 @@ class Candidate:
     @cached_property
     def shape(self) -> bytes:
         """Equal for pods that every node treats alike, such as a Deployment's replicas."""
-        pod = self.manifest
-        traits = pod.namespace, sorted(pod.labels.items()), sorted(pod.annotations.items()), pod.spec
-        return blake2b(ascii((traits, self.runtime_handler)).encode(), digest_size=16).digest()
+        return self._digest(self.manifest.labels)
+
+    @cached_property
+    def unlabelled_shape(self) -> bytes:
+        """The same, for a node on which nothing selects by label. Many more pods then count as alike."""
+        return self.shape if any(each.terms for each in self._requests) else self._digest({})
+
+    @cached_property
+    def largest(self) -> int:
+        """The most CPUs that one of its containers would have to itself."""
+        return max((each.count for each in self._requests if each.mode is Mode.EXCLUSIVE), default=0)
 
     def plan(self, fit: Fit) -> str:
         """The value of the plan annotation. Containers with devices are left to the node, which sees them."""
         specs = self.manifest.spec.containers
         names = [each.name for each in specs if each.name in fit.plan and not (each.devices or each.claims)]
         return write_plan({name: fit.plan[name] for name in names}) if names else ""
+
+    def _digest(self, labels: Mapping[str, str]) -> bytes:
+        pod = self.manifest
+        traits = pod.namespace, sorted(labels.items()), sorted(pod.annotations.items()), pod.spec
+        return blake2b(ascii((traits, self.runtime_handler)).encode(), digest_size=16).digest()
 
     @cached_property
     def _requests(self) -> list[Request]:

@@ -92,6 +92,10 @@ class Selections:
         self._selections: dict[Hashable, _Selection] = {}
         self._selections_by_tag: defaultdict[_Tag, dict[_Selection, None]] = defaultdict(dict)
 
+    def __bool__(self) -> bool:
+        """Whether any running pod has a term."""
+        return bool(self._selections)
+
     def selected(self, term: Term, owner: Pod) -> Others:
         selection = self._selections.get(term.identity(owner)) or _Selection(term, owner)
         if selection.selected is None:

@@ -245,10 +245,16 @@ async def test_a_pod_list_past_four_megabytes_is_collected_whole(boot):
     # To decide on a part of the list would give these the CPUs of pinned containers in a later part.
     adopted = [await node.start(f"adopted-{index}", 1) for index in range(6)]
     await node.start_daemon()
+
+    def taken():
+        return CpuSet.union(each.cpus for each in pinned + adopted)
+
+    # On a busy machine the reply goes first, and the updates follow.
+    await eventually(
+        lambda: len(taken()) == 12 and {each.cpus for each in shared} == {cpus("0-15") - taken()}
+    )
     assert len((await node.status()).containers) == 162
     assert [each.cpus for each in pinned] == were
-    taken = CpuSet.union(each.cpus for each in pinned + adopted)
-    assert (len(taken), {each.cpus for each in shared}) == (12, {cpus("0-15") - taken})
 
 
 async def test_an_oversized_message_is_named_and_loses_nothing(boot, notices):
