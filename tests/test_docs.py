@@ -1,8 +1,13 @@
 """The manual's examples load, and its links lead somewhere."""
 
+import json
 import re
+import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import jsonschema
 import pytest
 import yaml
 
@@ -12,6 +17,7 @@ from nri_plugin.policy.workload import Pod, QoS, Resources
 from tests.support.command import command
 
 PROJECT = Path(__file__).parents[1]
+CHART = PROJECT / "deploy/helm/nri-topology"
 PAGES = [
     *PROJECT.glob("*.md"),
     *PROJECT.glob("docs/*.md"),
@@ -32,7 +38,10 @@ EXAMPLES = [
 @pytest.mark.parametrize("text", EXAMPLES)
 def test_a_yaml_example_loads(text):
     document = yaml.safe_load(text)
-    if document.get("kind") == "KubeletConfiguration":
+    if text.startswith("# values.yaml"):
+        defaults = yaml.safe_load((CHART / "values.yaml").read_text())
+        jsonschema.validate(defaults | document, json.loads((CHART / "values.schema.json").read_text()))
+    elif document.get("kind") == "KubeletConfiguration":
         assert document["apiVersion"].startswith("kubelet.config.k8s.io/")
     elif "kind" in document:
         result = command("plan", "-", "--machine", "epyc-9654-2p-nps1", "-o", "json", stdin=text)
@@ -60,3 +69,22 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+def test_the_example_rule_places_and_refuses(tmp_path):
+    (source,) = blocks(PROJECT / "docs/architecture.md", "python")
+    package = shutil.copytree(PROJECT / "nri_plugin", tmp_path / "nri_plugin")
+    with (package / "policy/_rules/__init__.py").open("a") as rules:
+        rules.write(
+            f"from nri_plugin.policy.reasons import Code, Reason\n{source}RULES += (FirstSocket(),)\n"
+        )
+    pod = {
+        "metadata": {"annotations": {"first-socket.topology.nri.io": "true"}},
+        "spec": {"containers": [{"name": "main", "resources": {"limits": {"cpu": 120, "memory": "1Gi"}}}]},
+    }
+    manifest = {"kind": "Deployment", "metadata": {"name": "db"}, "spec": {"replicas": 2, "template": pod}}
+    plan = [sys.executable, "-m", "nri_plugin", "plan", "-", "--machine", "epyc-9654-2p-nps1", "-o", "json"]
+    done = subprocess.run(plan, input=json.dumps(manifest), cwd=tmp_path, capture_output=True, text=True)
+    first, second = json.loads(done.stdout)["containers"]
+    assert (first["class"], first["mems"]) == ("exclusive", "0")
+    assert second["class"] == "shared" and "the first socket has 70 CPUs free" in str(second["reasons"])
