@@ -11,7 +11,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from nri_plugin._scheduler._fleet import Fleet
-from nri_plugin.engine._state import PodState
+from nri_plugin.engine._state import PodState, requests_of
 from nri_plugin.kube._node_filter import NodeFilter
 from nri_plugin.kube._pods import read_pod
 from nri_plugin.kube._resources import EVENTS, NODES, PODS, Object, Resource
@@ -29,6 +29,7 @@ MAX_FRUITLESS = 2
 MAX_PAUSE_SECONDS = 3600.0
 _NODES_LOOKED_UP = 20
 
+_LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases")
 _EVICTIONS = Resource("v1", "Eviction", "pods", "eviction")
 # A DaemonSet's pod would come back to the same node, and a Job counts an eviction as a failure.
 _REPLACERS = ("ReplicaSet", "ReplicationController", "StatefulSet")
@@ -48,14 +49,19 @@ class _Refusal:
 class _Record:
     """What has been done to one controller's pods."""
 
-    first: float  # its first eviction, in seconds since the epoch
+    first: float  # its first eviction and its last, in seconds since the epoch
+    last: float
     fruitless: int = 0
 
 
 class Evictor:
-    """Looks at each refused pod after `patience` seconds, and then at doubling intervals."""
+    """Looks at each refused pod after `patience` seconds, and then at doubling intervals.
 
-    def __init__(self, api: Api, fleet: Fleet, patience: float) -> None:
+    With a `lease`, as NAMESPACE/NAME, it evicts only while the kube-scheduler on its own host holds that.
+    """
+
+    def __init__(self, api: Api, fleet: Fleet, patience: float, lease: str = "") -> None:
+        self._lease = lease
         self.evicted = 0
         self._api, self._fleet, self._patience = api, fleet, patience
         self._refusals: dict[str, _Refusal] = {}  # by pod UID
@@ -79,10 +85,17 @@ class Evictor:
             refusal.due, refusal.pause = now + refusal.pause, min(2 * refusal.pause, MAX_PAUSE_SECONDS)
             state = refused[uid]
             try:
-                if await self._consider(state):
+                if await self._leads() and await self._consider(state):
                     return  # the next one is judged once this one's replacement has taken its room
             except (ApiFailure, BadInput) as failure:
                 log.warning("%s/%s is not evicted for now: %s", state.namespace, state.name, failure)
+
+    async def _leads(self) -> bool:
+        if not self._lease:
+            return True
+        namespace, _, name = self._lease.rpartition("/")
+        holder = (await self._api.get(_LEASES, name, namespace))["spec"].get("holderIdentity") or ""
+        return holder.startswith(f"{socket.gethostname()}_")
 
     async def _consider(self, state: PodState) -> bool:
         pod = await self._api.get(PODS, state.name, state.namespace)
@@ -97,9 +110,13 @@ class Evictor:
             return False
         record = self._records.get(owner["uid"])
         created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
+        if record and created > record.last + MAX_PAUSE_SECONDS:
+            record = None  # so late a pod replaces none that we evicted
         replacement = record is not None and created >= int(record.first)
-        if record and replacement and record.fruitless >= MAX_FRUITLESS:
-            return False
+        if record and replacement:
+            pause = min(self._patience * 2 ** (record.fruitless + 1), MAX_PAUSE_SECONDS)
+            if record.fruitless >= MAX_FRUITLESS or time.time() < record.last + pause:
+                return False
         if not (elsewhere := await self._other_node(pod)):
             return False
 
@@ -109,19 +126,22 @@ class Evictor:
             _EVICTIONS, {"apiVersion": "policy/v1", "metadata": names, "deleteOptions": only_it}
         )
         self.evicted += 1
-        self._records.setdefault(owner["uid"], _Record(time.time() - 1)).fruitless += replacement
+        record = self._records[owner["uid"]] = record or _Record(time.time() - 1, 0)
+        record.last, record.fruitless = time.time(), record.fruitless + replacement
         await self._tell(state, pod["spec"]["nodeName"], elsewhere)
         return True
 
     async def _other_node(self, pod: Object) -> str:
-        """One that would start it, and that its selectors and tolerations allow. Empty if there is none."""
+        """One that would start it, and that its selectors, tolerations and requests allow. Empty if none."""
         spec = {key: value for key, value in pod["spec"].items() if key != "nodeName"}
         node_filter, candidate = NodeFilter.of(Fields(spec)), self._fleet.candidate(read_pod(pod))
         looked_up = 0
         for name, node in list(self._fleet.nodes.items()):
             await asyncio.sleep(0)  # requests come first
             if name != pod["spec"]["nodeName"] and node.verdict(candidate).score:
-                if node_filter.admits(await self._api.get(NODES, name)):
+                found = await self._api.get(NODES, name)
+                totals = node.totals((found.get("status") or {}).get("allocatable"))
+                if node_filter.admits(found) and not totals.lack(requests_of(candidate.manifest.spec)):
                     return name
                 if (looked_up := looked_up + 1) == _NODES_LOOKED_UP:
                     break

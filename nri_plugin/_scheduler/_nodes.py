@@ -7,13 +7,15 @@ from dataclasses import dataclass
 from itertools import takewhile
 from weakref import WeakValueDictionary
 
+from nri_plugin._scheduler._totals import Totals
 from nri_plugin._scheduler._verdicts import Candidate, Verdict, judge, unknown
 from nri_plugin.engine._fit import Fit, Model
-from nri_plugin.engine._state import VERSION, BadState, NodeState, PodState, restore
+from nri_plugin.engine._state import VERSION, BadState, NodeState, PodState, requests_of, restore
 from nri_plugin.kube._placements import ACTIVE, STALE_SECONDS, Placement
+from nri_plugin.kube._resources import Object
 from nri_plugin.policy._spec import PodManifest
 
-# A node that has not reported a running pod after this long is not being heard from.
+# A node that has written nothing for this long since one of its pods began to run is not being heard from.
 REPORT_SECONDS = 30.0
 # A pod that we bound and that the API server has not shown us after this long has gone.
 CONFIRM_SECONDS = 60.0
@@ -91,6 +93,13 @@ class Node:
     def published(self) -> bool:
         return self._placement is not None
 
+    def totals(self, allocatable: Object | None) -> Totals:
+        """`allocatable` is its Node's. Pods that are on their way count too."""
+        totals = Totals(self._placement, allocatable)
+        for arrival in self.arrivals.values():
+            totals.take(requests_of(arrival.manifest.spec))
+        return totals
+
     def lists(self, uid: str) -> bool:
         """Whether its state has this pod. A search of the text spares decoding it at each pod event."""
         return self._placement is not None and f'"uid":"{uid}"' in self._placement.text
@@ -144,7 +153,7 @@ class Node:
             if lost or (late and (self.lists(uid) or not self._placement)):
                 self.uncount(uid)
             else:
-                overdue |= late
+                overdue |= late and self._heard_at < (arrival.running_since or 0)
         if not self._placement:
             self.unusable = NO_STATE
         elif self._placement.version > VERSION:
@@ -192,7 +201,7 @@ class Node:
         except Exception:
             log.exception("a bug in trying %s on %s", candidate.manifest.name, self._name)
             return unknown(candidate, "the pod could not be tried here; see the extender's log"), None
-        return judge(fit), fit
+        return judge(fit, candidate), fit
 
     def takes(self, pods: Iterable[PodManifest], runtime_handler: str = "") -> int:
         """How many of these it would start, one after another, before one is refused or runs shared."""

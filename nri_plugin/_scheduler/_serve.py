@@ -25,11 +25,11 @@ _SHUTDOWN_SECONDS = 5.0
 log = logging.getLogger(__name__)
 
 
-def run(api: Api, listen: Address, health_listen: Address | None, evict_after: float) -> None:
+def run(api: Api, listen: Address, health_listen: Address | None, evict_after: float, lease: str) -> None:
     """Serve until SIGTERM or SIGINT. Raises BadInput if an address cannot be listened on."""
 
     async def until_signalled() -> None:
-        task = asyncio.ensure_future(serve(api, listen, health_listen, evict_after))
+        task = asyncio.ensure_future(serve(api, listen, health_listen, evict_after, lease))
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         with suppress(asyncio.CancelledError):
@@ -43,13 +43,13 @@ def run(api: Api, listen: Address, health_listen: Address | None, evict_after: f
 
 
 async def serve(
-    api: Api, listen: Address, health_listen: Address | None = None, evict_after: float = 0
+    api: Api, listen: Address, health_listen: Address | None = None, evict_after: float = 0, lease: str = ""
 ) -> None:
     """Until cancelled. `evict_after` is in seconds, and 0 is never."""
     fleet = Fleet()
     requeuer = Requeuer(fleet)
     extender = Extender(api, fleet, requeuer)
-    evictor = Evictor(api, fleet, evict_after)
+    evictor = Evictor(api, fleet, evict_after, lease)
     metrics = Metrics(extender, fleet, requeuer, lambda: evictor.evicted)
     health = _health_routes(fleet, metrics)
 

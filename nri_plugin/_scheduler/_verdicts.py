@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from nri_plugin.engine._fit import Fit
 from nri_plugin.engine._waiting import as_pod
+from nri_plugin.engine.changes import Class
 from nri_plugin.policy._plan import PLAN_KEY, RETRY_KEY, write_plan
 from nri_plugin.policy._spec import PodManifest
 from nri_plugin.policy.annotations import concerning_us
@@ -57,6 +58,12 @@ class Candidate:
         """The most CPUs that one of its containers would have to itself."""
         return max((each.count for each in self._requests if each.mode is Mode.EXCLUSIVE), default=0)
 
+    @cached_property
+    def pinnable(self) -> set[str]:
+        """The containers that a node with the default config would pin. Another config may not."""
+        specs = {each.name for each in self.manifest.spec.containers if each.fixed_cpu}
+        return {each.name for each in self._requests if each.mode is Mode.EXCLUSIVE} & specs
+
     def plan(self, fit: Fit) -> str:
         """The value of the plan annotation. Containers with devices are left to the node, which sees them."""
         specs = self.manifest.spec.containers
@@ -96,11 +103,12 @@ _TERMS = BEST_SCORE - _ALIGNED
 _shared = lru_cache(maxsize=4096)(Verdict)  # thousands of nodes keep a few dozen verdicts each
 
 
-def judge(fit: Fit) -> Verdict:
+def judge(fit: Fit, candidate: Candidate) -> Verdict:
     if fit.refusals:
         first = fit.refusals[0]
         return _shared(0, first.text, first.code.value)
-    if fit.fell_back:
+    shared = {each.container for each in fit.decisions if each.class_ is Class.SHARED}
+    if fit.fell_back or shared & candidate.pinnable:
         return _shared(_FELL_BACK)
     total = fit.met_weight + fit.missed_weight
     # Any weight met is worth a point, and only all of it the last.

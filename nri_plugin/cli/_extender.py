@@ -31,6 +31,13 @@ def extender(
             help="Such as 5m: evict a pod that has stood refused that long, if another node fits it.",
         ),
     ] = "off",
+    evict_lease: Annotated[
+        str,
+        typer.Option(
+            metavar="NAMESPACE/NAME",
+            help="kube-scheduler's Lease. Of several replicas, only the one beside its holder then evicts.",
+        ),
+    ] = "",
     log_format: Annotated[LogFormat, typer.Option(case_sensitive=False)] = LogFormat.TEXT,
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
 ) -> None:
@@ -48,6 +55,8 @@ def extender(
     except ValueError as error:
         raise BadInput(str(error)) from None
     patience = _seconds(evict_after)
+    if not re.fullmatch(r"\s*([^/\s]+/[^/\s]+)?\s*", evict_lease):
+        raise BadInput(f"--evict-lease {quote(evict_lease)}: write it as NAMESPACE/NAME")
     if not api_is_configured():
         raise BadInput("the extender needs the Kubernetes API: run it in a pod, or set KUBECONFIG")
     try:
@@ -58,7 +67,7 @@ def extender(
     from nri_plugin._scheduler._serve import run
 
     configure_logging(log_format.value, log_level.value)
-    run(api, address, health, patience)
+    run(api, address, health, patience, evict_lease.strip())
 
 
 def _seconds(duration: str) -> float:

@@ -70,6 +70,8 @@ def plan(
 
         if machine or device or topology_policy:
             raise BadInput("--cluster takes the machines and their devices from the nodes, so give none")
+        if config:
+            raise BadInput("--cluster plans with each node's own config, so give none")
         manifests = read_manifests(map(_read, files or [STDIN]))
         raise typer.Exit(plan_on_cluster(Access(kubeconfig, context), manifests, output))
 

@@ -41,7 +41,7 @@ def by_spec(name: str, seen: Resources, spec: PodSpec) -> Size:
     lasting = [each for each in spec.containers if not each.finishes]
     if not spec.pod_level and spec.qos is QoS.GUARANTEED:
         return Size(_past_the_cap(seen, own.requested_millicpu))
-    if spec.qos is QoS.GUARANTEED and lasting == [own] and not own.requested_millicpu:
+    if spec.qos is QoS.GUARANTEED and lasting == [own] and own.requested_millicpu in (0, spec.total.millicpu):
         return Size(_past_the_cap(seen, spec.total.millicpu))  # the pod's only container is the pod
 
     millicpu = _past_the_cap(seen, own.requested_millicpu).millicpu if own.requested_millicpu else 0

@@ -60,6 +60,7 @@ class QuietCpus:
     cgroups_path: str  # the container's own, as the runtime spells it
     cpus: CpuSet
     kinds: frozenset[str]
+    idle_siblings: CpuSet = EMPTY  # other threads of its cores that it holds
 
 
 @dataclass(frozen=True)
@@ -114,6 +115,7 @@ class Decision:
     aligned: bool | None = None  # as tight as on an empty machine; None unless exclusive
     refused_resize: frozenset[Code] = frozenset()  # why, if this is news of a resize that was refused
     place: CpuSet = EMPTY  # what it would return to: the CPUs that it took, or the domain that confines it
+    counted: tuple[int, int] = (0, 0)  # the millicpu and the bytes that it counts for there
 
 
 class Topic(StrEnum):

@@ -54,6 +54,7 @@ def decide(live: Live, trigger: Trigger, ledger: Ledger, intake: Intake, fenced:
         grant.confined,
         aligned,
         place=grant.place,
+        counted=grant.last_place[2:],
     )
 
 

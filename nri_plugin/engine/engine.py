@@ -31,7 +31,7 @@ from nri_plugin.engine.roster import Live, Roster
 from nri_plugin.engine.sandboxes import Sandboxes, one_each
 from nri_plugin.engine.settings import ContainerSettings
 from nri_plugin.policy._rules.joiners import claim_room_for_replicas
-from nri_plugin.policy.claims import MAX_WAITING, Claims, LastPlace
+from nri_plugin.policy.claims import MAX_WAITING, Claims
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.describe import better_places
 from nri_plugin.policy.ledger import Grant, Ledger
@@ -139,6 +139,7 @@ class Engine:
         if new.same_size(old) and (new.quota <= 0 or has_room_to_burst(new) == has_room_to_burst(old)):
             live.container = replace(container, resources=replace(old, quota=new.quota))
             self._roster.dirty[live] = None
+            self._withdraw_resize(live)
             return
         try:
             self._resize(live, container, out_of_time)
@@ -221,6 +222,9 @@ class Engine:
         self._waiting.read_later([uid])
         known = self.probes.manifest(uid)
         for live in self._roster.of_pod(uid):
+            spec = known and known.spec.container(live.container.name)
+            if spec and spec.resources.same_size(live.container.resources):
+                self._withdraw_resize(live)
             resized = known and not _counts_alike(self._intake.size(live.pod, live.container), live.size)
             if resized or live.grant.request.unlocated_devices:
                 self.found(self._sandboxes.by_id[live.pod.id], live.container)
@@ -456,6 +460,11 @@ class Engine:
         self._totals.set(pod, total)
         self._adoption.retry()
 
+    def _withdraw_resize(self, live: Live) -> None:
+        if live.refused_resize:
+            live.refused_resize = ()
+            self.journal.placed(live, Trigger.CHANGED)
+
     def _adopted(self, live: Live, trigger: Trigger) -> None:
         self._started(live, trigger)
         self._lookahead.start_over()
@@ -484,8 +493,7 @@ class Engine:
         self._roster.remove(live)
         self._notes.pop(live.container.id, None)
         if live.grant.cpus:
-            last = LastPlace(live.grant.place, live.grant.held, live.grant.request.resources.millicpu)
-            self._claims.stopped(live.pod.uid, live.container.name, last)
+            self._claims.stopped(live.pod.uid, live.container.name, live.grant.last_place)
             self._lookahead.start_over()
         self._note_quota(live.pod.uid)
         self._note_room()

@@ -119,6 +119,8 @@ class Intake:
         request = read_request(
             pod, name, size.resources, self.config, terms=terms, obstacle=size.obstacle, containers=names
         )
+        if manifest and request.pod_scope:
+            request.lasting = manifest.spec.lasting_from(name)
         if size.notes:
             # What is only a detail of its place is noise for a container that has none.
             relevant = request.located or request.terms_unread

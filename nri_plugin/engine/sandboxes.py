@@ -80,14 +80,15 @@ class Sandboxes:
             ledger.shared | ledger.pools.reserved if config.fence_host_services else None,
             platform,
             self._unthrottled,
-            tuple(map(_quiet_cpus, quiet)) if quiet else (),
+            tuple([_quiet_cpus(live, ledger) for live in quiet]) if quiet else (),
         )
 
 
-def _quiet_cpus(live: Live) -> QuietCpus:
+def _quiet_cpus(live: Live, ledger: Ledger) -> QuietCpus:
     container, grant, cgroup = live.container, live.grant, parse_pod_cgroup(live.pod.cgroup_parent)
     path = cgroup.path if cgroup else ""
-    return QuietCpus(container.id, path, container.cgroup_path, grant.cpus, grant.request.quiet)
+    idle = (ledger.domains.cores.around(grant.cpus) & grant.held) - grant.cpus
+    return QuietCpus(container.id, path, container.cgroup_path, grant.cpus, grant.request.quiet, idle)
 
 
 def one_each(sandboxes: Iterable[Pod]) -> list[Pod]:

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 _FOLDER = "run/nri-topology/places"
 
-_Containers = dict[str, tuple[str, str]]  # by name, two cpulists: its place, and what it held
+_Containers = dict[str, tuple[str, str, int, int]]  # by name, the fields of LastPlace
 
 
 class _File(msgspec.Struct):
@@ -46,8 +46,8 @@ class Places(Listener):
             with suppress(OSError, ValueError, msgspec.DecodeError):
                 file = msgspec.json.decode(path.read_bytes(), type=_File)
                 self._found[file.uid] = {
-                    name: LastPlace(CpuSet.parse(place), CpuSet.parse(held))
-                    for name, (place, held) in file.containers.items()
+                    name: LastPlace(CpuSet.parse(place), CpuSet.parse(held), millicpu, memory)
+                    for name, (place, held, millicpu, memory) in file.containers.items()
                 }
                 self._pods[file.uid] = file.containers
 
@@ -62,10 +62,10 @@ class Places(Listener):
     def decided(self, decision: Decision) -> None:
         if not decision.place or not self._may_write():
             return
-        uid, lists = decision.pod.uid, (str(decision.place), str(decision.held))
+        uid, last = decision.pod.uid, (str(decision.place), str(decision.held), *decision.counted)
         containers = self._pods.setdefault(uid, {})
-        if containers.get(decision.container) != lists:
-            containers[decision.container] = lists
+        if containers.get(decision.container) != last:
+            containers[decision.container] = last
             self._write(_File(uid, containers))
 
     def pod_ended(self, pod: Pod) -> None:

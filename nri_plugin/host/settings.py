@@ -8,7 +8,7 @@ from nri_plugin.host.bus import SystemdBus
 from nri_plugin.host.drivers import Cgroupfs, Systemd
 from nri_plugin.host.notes import Notes, Purpose
 from nri_plugin.host.tree import CPUS, QUOTA, WEIGHT, CgroupTree, HostError, TurnedDown
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 FILES = {
     Purpose.FENCE: CPUS,
@@ -34,6 +34,7 @@ class CgroupSettings:
         # A call that timed out may yet land, so for these the file proves nothing.
         self._unconfirmed: set[tuple[Purpose, str]] = set()
         self._last_set: dict[tuple[Purpose, str], str] = {}
+        self._in_force: dict[tuple[Purpose, str], CpuSet] = {}
 
     def close(self) -> None:
         self.bus.close()
@@ -48,10 +49,10 @@ class CgroupSettings:
         wanted = str(cpus)
         for cgroup in cgroups:
             await self._set(purpose, cgroup, wanted)
-            # A cpuset with nothing inside its parent's silently gets all of the parent's.
-            effective = self.tree.read(cgroup, f"{CPUS}.effective")
-            if effective not in (wanted, "") and not CpuSet.parse(effective) <= cpus:
-                raise HostError(f"the cpuset of a parent of {cgroup} has none of the shared CPUs")
+            before = self._in_force.pop((purpose, cgroup), EMPTY)
+            # A part of what was wholly in force is so too, which spares a pinned container's reply the look.
+            if (cpus != before and cpus <= before) or self._has_all(cgroup, wanted, cpus):
+                self._in_force[purpose, cgroup] = cpus
 
     async def lift_quota(self, cgroup: str) -> None:
         current = self.tree.read(cgroup, QUOTA)
@@ -92,6 +93,14 @@ class CgroupSettings:
         self._forget(purpose, cgroup)
         return done
 
+    def _has_all(self, cgroup: str, wanted: str, cpus: CpuSet) -> bool:
+        """Raises HostError if it has others, as a cpuset with nothing inside its parent's silently does."""
+        if (effective := self.tree.read(cgroup, f"{CPUS}.effective")) in (wanted, ""):
+            return True
+        if not CpuSet.parse(effective) <= cpus:
+            raise HostError(f"the cpuset of a parent of {cgroup} has none of the shared CPUs")
+        return False
+
     def _is_new_quota(self, cgroup: str, current: str) -> bool:
         return not current.startswith("max") and current != self.notes.of(Purpose.QUOTA)[cgroup]
 
@@ -129,6 +138,7 @@ class CgroupSettings:
         self.notes.drop(purpose, cgroup)
         self._unconfirmed.discard((purpose, cgroup))
         self._last_set.pop((purpose, cgroup), None)
+        self._in_force.pop((purpose, cgroup), None)
 
     async def _write(self, purpose: Purpose, cgroup: str, value: str) -> None:
         self._unconfirmed.add((purpose, cgroup))

@@ -28,6 +28,11 @@ class NodeFiles:
     def exists(self, path: str) -> bool:
         return os.access(under(self._root, path), os.F_OK)
 
+    def expect(self, path: str) -> None:
+        """Another file names this one, so its absence hides settings."""
+        if not os.path.lexists(under(self._root, path)):
+            self.problems.append(f"{path} is in use, but is not to be seen")
+
     def matching(self, directory: str, pattern: str) -> list[str]:
         with suppress(OSError):
             found = sorted(under(self._root, directory).glob(pattern))

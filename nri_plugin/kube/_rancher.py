@@ -6,6 +6,7 @@ from nri_plugin.kube._kubelet_files import NodeFiles
 
 _DISTRIBUTIONS = ("k3s", "rke2")
 _UNIT_ARG = re.compile(r"--kubelet-arg(?:=|[\s\\\"']+)[\"']?([^\s\"']+)")
+_UNIT_CONFIG = re.compile(r"--config(?:=|[\s\\\"']+)[\"']?(/[^\s\"'$]+)")
 
 
 def is_rancher(files: NodeFiles) -> bool:
@@ -17,7 +18,12 @@ def kubelet_args(files: NodeFiles) -> list[str] | None:
     seen_before = len(files.sources)
     args: list[str] = []
     for name in _DISTRIBUTIONS:
+        patterns = f"{name}*.service", f"{name}*.service.d/*.conf"
+        paths = [path for pattern in patterns for path in files.matching("/etc/systemd/system", pattern)]
+        units = [re.sub(r"#.*", "", files.read(path).decode(errors="replace")) for path in paths]
         config = f"/etc/rancher/{name}/config.yaml"
+        if named := _UNIT_CONFIG.findall("\n".join(units)):
+            files.expect(config := named[-1])
         drop_ins = [each for each in files.matching(f"{config}.d", "*") if each.endswith((".yaml", ".yml"))]
         for path in config, *drop_ins:
             for key, value in files.mapping(path).items():
@@ -25,6 +31,6 @@ def kubelet_args(files: NodeFiles) -> list[str] | None:
                     listed = value if isinstance(value, list) else [value]
                     args = [*(args if key.endswith("+") else ()), *map(str, filter(None, listed))]
         # Those on its command line replace the file's.
-        for unit in files.matching("/etc/systemd/system", f"{name}*.service"):
-            args = _UNIT_ARG.findall(re.sub(r"#.*", "", files.read(unit).decode(errors="replace"))) or args
+        for unit in units:
+            args = _UNIT_ARG.findall(unit) or args
     return [arg.strip().lstrip("-") for arg in args] if len(files.sources) > seen_before else None

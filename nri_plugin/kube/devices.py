@@ -165,7 +165,7 @@ class Devices(DeviceLookup):
             await asyncio.wait([call], timeout=timeout)
 
     def _has_socket(self) -> bool:
-        return os.path.exists(self._socket)  # noqa: PTH110 (Path.exists can raise)
+        return os.access(self._socket, os.F_OK)  # Path.exists can raise
 
     def _ask(self) -> asyncio.Task[None] | None:
         """A call that has yet to be sent, and so will know every pod that has started by now."""

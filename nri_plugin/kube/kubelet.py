@@ -32,6 +32,7 @@ _DROP_IN_DIRS = (
     "/var/lib/rancher/k3s/agent/etc/kubelet.conf.d",
     "/var/lib/rancher/rke2/agent/etc/kubelet.conf.d",
 )
+_UNIT_DIRS = ("/usr/lib/systemd/system", "/etc/systemd/system")
 _FLAG_FILES = ("/var/lib/kubelet/kubeadm-flags.env", "/etc/default/kubelet", "/etc/sysconfig/kubelet")
 
 _FLAG = re.compile(r"--([a-z_-]+)(?:=|\s+(?!-))[\"']?([^\s\"']*)")
@@ -183,13 +184,17 @@ def _flags(files: NodeFiles, command_line: str) -> dict[str, str]:
     if command_line:
         files.sources.append("kubelet's command line")
         return _parse_flags(command_line)
-    text = b"\n".join(map(files.read, _FLAG_FILES)).decode(errors="replace")
-    return _parse_flags(re.sub(r"#.*", "", text))
+    patterns = "kubelet.service", "kubelet.service.d/*.conf"
+    units = [path for pattern in patterns for each in _UNIT_DIRS for path in files.matching(each, pattern)]
+    text = b"\n".join(map(files.read, [*units, *_FLAG_FILES])).decode(errors="replace")
+    return {name: value for name, value in _parse_flags(re.sub(r"#.*", "", text)).items() if "$" not in value}
 
 
 def _config(files: NodeFiles, flags: dict[str, str]) -> dict[str, str]:
     paths = [flags["config"]] if flags.get("config") else CONFIG_FILES
     settings = next(filter(None, map(files.settings, paths)), {})
+    if flags.get("config"):
+        files.expect(flags["config"])
     for directory in [flags["config-dir"]] if flags.get("config-dir") else _DROP_IN_DIRS:
         for drop_in in files.matching(directory, "**/*.conf"):
             settings |= files.settings(drop_in)

@@ -31,6 +31,7 @@ class Manifests:
     skipped: Counter[str] = field(default_factory=Counter)  # by kind
     skipped_names: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # by kind and reason
     node_filters: list[NodeFilter] = field(default_factory=list)  # one for each of `pods`
+    daemon_sets: list[str] = field(default_factory=list)  # their names; each gives one pod
 
     def namespace_labels(self, namespace: str) -> Mapping[str, str]:
         return {**self.namespaces.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
@@ -101,6 +102,7 @@ def read_manifests(files: Iterable[tuple[str, bytes]]) -> Manifests:
                 found.skipped[each.written_kind] += 1
                 found.skipped_names.setdefault((each.written_kind, why), []).append(each.name)
             else:
+                found.daemon_sets += [each.name] * (each.type == ("", "daemonset"))
                 for pod, node_filter in _pods(each):
                     containers += len(pod.spec.containers)
                     if containers > MAX_CONTAINERS:

@@ -63,6 +63,7 @@ class Request:
     lends_spares: bool = False  # its idle spares go to other pods that would otherwise have no room
     expected: CpuSet = EMPTY  # where it fits in with the pods that are waiting; the engine fills it in
     options: dict[str, str] = field(default_factory=dict)  # by key, the annotations that only one rule reads
+    lasting: Resources | None = None  # its pod's size, if the spec shows that its init containers are done
 
     @property
     def count(self) -> int:

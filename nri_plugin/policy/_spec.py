@@ -1,7 +1,7 @@
 """A pod as its author wrote it, which says more than the cgroup values that the runtime passes on."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from nri_plugin.policy.workload import QoS, Resources
 
@@ -41,6 +41,17 @@ class PodSpec:
     def container(self, name: str) -> ContainerSpec | None:
         """None for an ephemeral container, as `kubectl debug` adds: no other kind can join a pod."""
         return next((each for each in self.containers if each.name == name), None)
+
+    def lasting_from(self, name: str) -> Resources | None:
+        """What the pod needs from this container's start on, if init containers have finished by then."""
+        finishing = [index for index, each in enumerate(self.containers) if each.finishes]
+        if self.pod_level or not finishing:
+            return None
+        if name not in [each.name for each in self.containers[finishing[-1] + 1 :]]:
+            return None
+        lasting = [each.resources for each in self.containers if not each.finishes]
+        memory = min(sum(each.memory for each in lasting), self.total.memory)
+        return replace(self.total, millicpu=sum(each.millicpu for each in lasting), memory=memory)
 
 
 @dataclass(frozen=True)

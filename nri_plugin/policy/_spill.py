@@ -11,13 +11,20 @@ Promises = dict[tuple[int, _Allowed], int]  # bytes, by the node beside their CP
 
 
 def room_after(
-    promises: Promises, capacities: Sequence[int], distances: Sequence[Sequence[int]]
+    promises: Promises,
+    capacities: Sequence[int],
+    distances: Sequence[Sequence[int]],
+    home: Sequence[int] = (),
+    wanted: int = 0,
 ) -> list[int]:
-    """Bytes left on each node. Like the kernel, it fills a container's own node, and then the nearest."""
+    """Bytes left on each node. Like the kernel, it fills a container's own node, and then the nearest.
+
+    Promises that may be kept elsewhere then move out of `home`, until that has `wanted` bytes left.
+    """
     room = list(capacities)
     for (node, _), size in promises.items():
         room[node] -= size
-    if min(room) >= 0:
+    if min(room) >= 0 and not home:
         return room
 
     room = list(capacities)
@@ -39,6 +46,9 @@ def room_after(
             size -= put(other, allowed, size)
         while size and (freed := _make_room(nearest_first, size, room, placed)) is not None:
             size -= put(freed, allowed, size)
+    while (short := wanted - sum([room[node] for node in home])) > 0:
+        if _make_room(home, short, room, placed) is None:
+            break
     return room
 
 

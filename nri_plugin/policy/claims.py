@@ -17,6 +17,7 @@ class LastPlace(NamedTuple):
     place: CpuSet = EMPTY  # the CPUs that it took, or the domain that it was confined to
     held: CpuSet = EMPTY  # what it kept from others
     millicpu: int = 0  # its request
+    memory: int = 0  # the bytes that it was promised beside that place
 
 
 Former = LastPlace
@@ -90,9 +91,11 @@ class Claims:
     def earmarked_by_others(self, uid: str) -> CpuSet:
         return CpuSet.union(cpus for other, cpus in self._earmarked.items() if other != uid)
 
+    def stopped_of_others(self, uid: str) -> Iterator[LastPlace]:
+        return (last for other, stopped in self._stopped.items() if other != uid for last in stopped.values())
+
     def of_others(self, uid: str) -> CpuSet:
-        others = (stopped for other, stopped in self._stopped.items() if other != uid)
-        held = CpuSet.union(former.held for stopped in others for former in stopped.values())
+        held = CpuSet.union(former.held for former in self.stopped_of_others(uid))
         return CpuSet.union([held, self.earmarked_by_others(uid), *self._for_replicas.values()])
 
 

@@ -47,6 +47,8 @@ def _confine(demand: Demand, levels: frozenset[Level], running: CpuSet) -> Grant
             bool(demand.would_fill(cpus)),
             sum([weight for wanted, weight in demand.bounds.wishes.items() if cpus.mask & ~wanted.mask]),
             not demand.fits_memory_beside(cpus),
+            bool(cpus & demand.claimed_for_memory),
+            bool(demand.memory) and ledger.memory.overcommits(request.resources, cpus),
             bool(claimed) and load > 1000 * len((cpus & ledger.shared) - claimed),
             sum([not cpus & each for each in roomy]),
             not cpus & demand.near,

@@ -1,5 +1,6 @@
 """A request together with all that bears on it now."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -15,7 +16,7 @@ from nri_plugin.policy.ledger import Ledger
 from nri_plugin.policy.memory import ORDINARY, FreePages, MemoryNeed, Nodes
 from nri_plugin.policy.search import Budget
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
-from nri_plugin.topology.domains import Level
+from nri_plugin.topology.domains import Domain, Level
 
 
 @dataclass
@@ -57,12 +58,17 @@ class Demand:
             ]
         if uid in ledger.located or ledger.claims.stopped_of(uid):
             near = CpuSet.union([near, ledger.cpus_of(uid), ledger.claims.places_of(uid)])
+        home: Nodes = ()
+        if before := previous or ledger.claims.former(uid, request.name).place:
+            levels = request.aligned_levels
+            around = ledger.domains.cells(levels).around(before) if levels else before
+            home = tuple([node.index for node in ledger.domains.numa.touching(around)])
         return cls(
             request,
             ledger,
             free_pages,
             find_bounds(request, ledger),
-            ledger.memory.need(request.resources, free_pages) if request.local_memory else None,
+            ledger.memory.need(request.resources, free_pages, home) if request.local_memory else None,
             sides,
             CpuSet.union(sides) if sides else EMPTY,
             near,
@@ -147,6 +153,18 @@ class Demand:
         local, wanted = self.ledger.domains.numa.touching(cpus), self.memory.wants[ORDINARY]
         short = [node for node in local if self.memory.rooms[0][node.index] * len(local) < wanted]
         return CpuSet.union(node.cpus for node in short if node.index in self.memory.only_nodes)
+
+    @cached_property
+    def claimed_for_memory(self) -> CpuSet:
+        """The CPUs of the nodes where it would take the memory that a stopped container will want back."""
+        if not self.memory:
+            return EMPTY
+        numa, claimed = self.ledger.domains.numa, Counter[Domain]()
+        for last in self.ledger.claims.stopped_of_others(self.request.pod.uid):
+            for node in (nodes := numa.touching(last.place)):
+                claimed[node] += last.memory // len(nodes)
+        room, wanted = self.memory.rooms[0], self.memory.wants[ORDINARY]
+        return CpuSet.union(node.cpus for node in claimed if 0 <= room[node.index] - claimed[node] < wanted)
 
     def fits_pod(self, cell: CpuSet) -> bool:
         return fits_pod(self, cell)

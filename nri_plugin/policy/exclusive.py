@@ -40,13 +40,24 @@ def pin(demand: Demand, previous: CpuSet = EMPTY) -> Grant | None:
 
     for pool in pools:
         free = CpuSet(pool.mask & ~ledger.held.mask & (previous.mask | ~ledger.withheld.mask))
+        former = None
         if len(claim) == request.count and claim <= free and not previous:
             grant = _Chooser(replace(demand, previous=claim), running=False).grant(free)
-            if grant and grant.taken == claim:
-                return grant
-        if grant := _Chooser(demand, running=True).grant(free):
+            former = grant if grant and grant.taken == claim else None
+            if former and not any(_remoteness(demand, claim)):
+                return former
+        grant = _Chooser(demand, running=True).grant(free)
+        if grant and not (former and _remoteness(demand, claim) <= _remoteness(demand, grant.taken)):
             return grant
+        if former:
+            return former
     return None
+
+
+def _remoteness(demand: Demand, cpus: CpuSet) -> tuple[int, int]:
+    """How many of these are not beside its devices, and how many of the devices' nodes have none of them."""
+    away = len(cpus - demand.devices) if demand.devices else 0
+    return away, sum([not cpus & side for side in demand.device_sides])
 
 
 class _Chooser:

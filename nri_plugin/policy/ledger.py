@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from nri_plugin.policy._request import Mode, Request
 from nri_plugin.policy._selections import Selections
-from nri_plugin.policy.claims import Claims
+from nri_plugin.policy.claims import Claims, LastPlace
 from nri_plugin.policy.memory import MemoryBook
 from nri_plugin.policy.openness import FutureRoom
 from nri_plugin.policy.pools import Pools
@@ -35,6 +35,12 @@ class Grant:
     @property
     def place(self) -> CpuSet:
         return self.taken or self.cpus
+
+    @property
+    def last_place(self) -> LastPlace:
+        """What it will want back if it stops."""
+        size = self.request.resources
+        return LastPlace(self.place, self.held, size.millicpu, size.counted_memory if self.mems else 0)
 
     @property
     def confined(self) -> bool:
@@ -123,6 +129,22 @@ class Ledger:
         finally:
             for lender, held in before.items():
                 self._hold(lender, held)
+
+    @contextmanager
+    def small_preferences_waived(self) -> Iterator[None]:
+        """In the block, a domain holds no CPU back for less than one, if nobody there requires to stay."""
+        confined = [grant for grant in self.grants() if grant.confined] if self.tenants else []
+        required = {grant.cpus for grant in confined if grant.request.demands_place}
+        waived = {
+            home: load for home, load in self.own_demand.items() if load < 1000 and home not in required
+        }
+        try:
+            for home, load in waived.items():
+                self._confine(home, -load, 0)
+            yield
+        finally:
+            for home, load in waived.items():
+                self._confine(home, load, 0)
 
     @contextmanager
     def without(self, grant: Grant) -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Memory and huge pages promised on each NUMA node, and the fewest nodes that can serve a request."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -45,6 +46,7 @@ class MemoryBook:
         self.allocatable[ORDINARY] = [int(each * (1 - headroom)) for each in self.allocatable[ORDINARY]]
         self._promised: dict[int, Promises] = {size: {} for size in self.allocatable}
         self._rooms: dict[int, list[int]] = {}  # by page size, until the next charge
+        self._beyond_requests: Counter[Nodes] = Counter()  # limits that nobody counted, by the nodes allowed
         self._nodes_of_mems: dict[CpuSet, Nodes] = {}
 
     def wants(self, resources: Resources) -> dict[int, int]:
@@ -59,6 +61,8 @@ class MemoryBook:
         """Promise it what the scheduler counted. Pages are first touched beside the CPUs, so there first."""
         local = self._domains.numa.touching(cpus)
         allowed = self._allowed(mems)
+        if resources.memory > resources.counted_memory:
+            self._beyond_requests[allowed] += sign * (resources.memory - resources.counted_memory)
         for size, wanted in (self.wants(resources) | {ORDINARY: max(resources.counted_memory, 1)}).items():
             self._rooms.pop(size, None)
             promised = self._promised[size]
@@ -79,9 +83,25 @@ class MemoryBook:
             self._nodes_of_mems[mems] = tuple(n for n, own in enumerate(self._domains.mems_of) if own & mems)
         return self._nodes_of_mems[mems]
 
-    def need(self, resources: Resources, free_pages: FreePages) -> "MemoryNeed":
+    def _room_on_return(self, page_size: int, home: Nodes, wanted: int) -> list[int]:
+        """What was counted on its other nodes while it ran does not shut a container out of its own."""
+        room = self.room(page_size)
+        if sum([room[node] for node in home]) >= wanted:
+            return room
+        capacities, distances = self.allocatable[page_size], self._domains.distances
+        vacated = room_after(self._promised[page_size], capacities, distances, home, wanted)
+        return vacated if sum([vacated[node] for node in home]) >= wanted else room
+
+    def overcommits(self, resources: Resources, cpus: CpuSet) -> bool:
+        """Whether the limits that are bound to the nodes of `cpus`, with this one, exceed their memory."""
+        nodes, room = {node.index for node in self._domains.numa.touching(cpus)}, self.room(ORDINARY)
+        beyond = sum([size for allowed, size in self._beyond_requests.items() if nodes.issuperset(allowed)])
+        return beyond + resources.memory > sum([room[node] for node in nodes])
+
+    def need(self, resources: Resources, free_pages: FreePages, home: Nodes = ()) -> "MemoryNeed":
+        """`home` has the nodes that it ran on, if it restarts or is resized."""
         wants = self.wants(resources)
-        rooms = [self.room(size) for size in wants]
+        rooms = [self._room_on_return(size, home, wants[size]) if home else self.room(size) for size in wants]
         for size, room in zip(wants, rooms, strict=True):
             # Containers that we do not place use huge pages too, and only the kernel knows where.
             for index, own in enumerate(self._domains.nodes_of if size != ORDINARY else ()):

@@ -23,9 +23,8 @@ def place(
     if request.located:
         demand = Demand.of(request, ledger, free_pages, near, previous)
         found = _find(demand)
-        if not found and ledger.lenders:
-            with ledger.spares_lent():
-                found = _find(demand) or _fall_back(demand)
+        if not found and (ledger.lenders or ledger.tenants):
+            found = _find_at_others_cost(demand)
         grant = found or _fall_back(demand)
     if request.problems:
         raise Refused(request.problems)
@@ -54,6 +53,16 @@ def _find(demand: Demand) -> Grant | None:
     return grant
 
 
+def _find_at_others_cost(demand: Demand) -> Grant:
+    """What nobody counted gives way: idle spares, and then the CPU that is held back for a few millicpu."""
+    with demand.ledger.spares_lent():
+        grant = _find(demand) if demand.ledger.lenders else None
+        if not grant and demand.request.mode is Mode.EXCLUSIVE and demand.ledger.tenants:
+            with demand.ledger.small_preferences_waived():
+                return _find(demand) or _fall_back(demand)
+        return grant or _fall_back(demand)
+
+
 def run_shared(request: Request, *notes: Reason) -> Grant:
     return Grant(request, Mode.SHARED if request.mode is Mode.EXCLUSIVE else request.mode, notes=notes)
 
@@ -62,11 +71,19 @@ def _fall_back(demand: Demand) -> Grant:
     request = demand.request
     reasons = diagnose(demand)
     insists = request.insists or (request.node_insists and demand.ledger.pools.allocatable)
+    insists = insists or _awaits_return(demand)
     if request.problems or insists or request.demands_place or _barred_by_others(demand):
         raise Refused([*request.problems, *reasons])
 
     how = "shared" if request.mode is Mode.EXCLUSIVE else "unconfined"
     return run_shared(request, *(Reason(Code.FELL_BACK, f"it runs {how}: {r.text}") for r in reasons))
+
+
+def _awaits_return(demand: Demand) -> bool:
+    """A quiet container needs its CPUs from its start, and a former partition's are back within seconds."""
+    request, ledger = demand.request, demand.ledger
+    returning = (demand.pool & ledger.withheld) - ledger.held
+    return bool(request.quiet and returning) and len(demand.free | returning) >= request.count
 
 
 def _barred_by_others(demand: Demand) -> bool:

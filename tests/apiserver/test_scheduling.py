@@ -120,7 +120,7 @@ async def test_a_pod_that_stands_refused_is_evicted_only_if_it_will_be_replaced(
     rule = {"apiGroups": [""], "resources": ["pods/eviction"], "verbs": ["create"]}
     patch = json.dumps([{"op": "add", "path": "/rules/-", "value": rule}])
     cluster_plane.kubectl("patch", "clusterrole", "nri-topology-scheduler", "--type=json", f"--patch={patch}")
-    async with scheduled(2, "--evict-after=2s") as found:
+    async with scheduled(2, "--evict-after=2s", "--evict-lease=kube-system/nri-topology-scheduler") as found:
         await fragment(found, "node-0")
         # Its template names the node, so that each replacement is refused in its turn.
         cluster_plane.apply(deployment("db", 1, pod("db", 12, NUMA, nodeName="node-0")))

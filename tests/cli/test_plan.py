@@ -1,4 +1,6 @@
 import json
+import os
+import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -232,3 +234,11 @@ def test_every_recipe_is_pinned_with_no_warning(path, tmp_path):
         path, "--device=nvidia.com/gpu=0:4,1:4", "--device=example.com/vf=1", on=("--machine", file)
     )
     assert entries and all((each.kind, each.warnings) == ("exclusive", []) for each in entries)
+
+
+def test_the_dpdk_recipe_numbers_its_lcores_from_zero():
+    (main,) = yaml.safe_load((EXAMPLES / "recipes/dpdk.yaml").read_text())["spec"]["containers"]
+    script = main["args"][0].replace("exec dpdk-testpmd", "echo")
+    environment = os.environ | {"NRI_TOPOLOGY_CPUS": "1-2,7,129-130"}
+    said = subprocess.check_output([*main["command"], script], env=environment, text=True)
+    assert said.startswith("--lcores 0@1,1@2,2@7,3@129,4@130 ")

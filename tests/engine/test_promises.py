@@ -173,3 +173,77 @@ def test_an_annotation_that_has_no_effect_is_a_warning(annotations, named):
     rig = Rig()
     id_ = rig.create(rig.pod("db", annotations=annotations, total=resources(2)), 2, "postgres")
     assert named in rig.warnings(id_)[Code.IGNORED]
+
+
+def test_a_container_keeps_its_memory_through_a_restart_and_a_resize():
+    rig = Rig(TWO_BY_32, TWO_CORES)
+    db = rig.start("db", 4, memory=100 * GIB, wants=NUMA)
+    pod, before = rig.pod_of(db), rig.cpus(db)
+    assert rig.mems(rig.start("wide", 40, memory=60 * GIB, namespace="other")) == "0-1"
+    rig.stop(db)
+    db = rig.create(pod, 4, memory=100 * GIB)
+    assert rig.cpus(db) == before
+    rig.resize(db, 2, memory=100 * GIB)
+    assert len(rig.cpus(db)) == 2
+
+
+@pytest.mark.parametrize("size", [2, 0.5], ids=["pinned", "confined"])
+def test_a_crashed_containers_memory_is_taken_last(size):
+    rig = Rig(TWO_BY_32, TWO_CORES)
+    db, other = (rig.start("db", 4, memory=gib * GIB, wants=NUMA) for gib in (100, 80))
+    pod, before = rig.pod_of(db), rig.cpus(db)
+    rig.stop(db)
+    assert rig.mems(rig.start("new", size, memory=30 * GIB, wants=NUMA)) == rig.mems(other)
+    assert rig.cpus(rig.create(pod, 4, memory=100 * GIB)) == before
+
+
+def test_confined_containers_gather_only_while_their_limits_fit():
+    rig = Rig(TWO_BY_32, TWO_CORES)
+    ids = [rig.start("web", 0.1, BURSTABLE, 100 * GIB, wants=NUMA) for _ in range(3)]
+    assert {rig.mems(ids[0]), rig.mems(ids[1])} == {"0", "1"}
+    assert [Code.UNKNOWN in rig.warnings(id_) for id_ in ids] == [False, False, True]
+
+
+def test_a_few_millicpu_that_only_prefer_a_cache_give_way():
+    rig, apart = Rig(EIGHT_L3S, TWO_CORES), {"anti-affinity": terms("l3", "web", required=False)}
+    small = [rig.start("web", 0.01, BURSTABLE, wants=apart, labels={"app": "web"}) for _ in range(8)]
+    pinned = rig.cpus(rig.start("db", 16, namespace="other", wants=L3))
+    assert len(pinned) == 16 and not any(rig.cpus(id_) & pinned for id_ in small)
+    assert sum(Code.OVERFLOWED in rig.warnings(id_) for id_ in small) == 1
+
+
+def test_the_rest_of_a_pod_fits_after_an_init_container_as_large():
+    rig = Rig(Shape(2, 1, 4, 16, 2, 128).build(), TWO_CORES)
+    ids = [rig.start("other", size) for size in (6, 6, 2, 4, 6, 6, 4, 6, 4, 3, 3, 4, 3, 2)]
+    for index in 9, 12, 4, 8, 13, 2:
+        rig.delete(ids[index])
+    pod = rig.pod("db", wants=NUMA | {"scope": "pod"}, total=resources(12))
+    rig.stop(rig.create(pod, 12, "init"))
+    assert rig.mems(rig.create(pod, 6, "a")) == rig.mems(rig.create(pod, 6, "b"))
+
+
+def test_a_refused_resize_is_forgotten_once_it_is_withdrawn():
+    rig = Rig()
+    db, _ = rig.start("db", 4, wants=NUMA), rig.start("other", 7, wants=NUMA)
+    with pytest.raises(Refused):
+        rig.resize(db, 8)
+    assert Code.UNMET in rig.warnings(db)
+    rig.resize(db, 4)
+    assert not rig.warnings(db)
+
+
+def test_a_quiet_container_waits_for_cpus_that_are_on_their_way_back():
+    rig = Rig()
+    rig.engine.withhold(cpus("8-15"))
+    pod = rig.pod("poller", namespace="kube-system", wants={"quiet": "balancing"})
+    with pytest.raises(Refused, match="cannot be given out yet"):
+        rig.create(pod, 8)
+    rig.engine.withhold(cpus(""))
+    assert rig.cpus(rig.create(pod, 8)) == cpus("8-15")
+
+
+def test_a_quiet_containers_idle_siblings_are_quiet_too():
+    rig = Rig(SMALL)
+    rig.start("poller", 4, namespace="kube-system", wants={"quiet": "all", "smt": "single-thread"})
+    (quiet,) = rig.engine.host_plan().quiet
+    assert (quiet.cpus, quiet.idle_siblings) == (cpus("2-3"), cpus("10-11"))

@@ -181,3 +181,12 @@ def test_a_pinned_container_is_told_what_it_has():
         rig.engine.create(pod, Container(n, pod.id, n, resources(cpu))) for n, cpu in (("a", 4), ("b", 0.5))
     )
     assert (pinned.env, shared.env) == ({"NRI_TOPOLOGY_CPUS": "4-7", "NRI_TOPOLOGY_MEMS": "0"}, {})
+
+
+def test_a_pods_only_container_may_request_all_of_it():
+    node = Node(api=True)
+    (only,) = node.run(resources=fixed(4, "4Gi"), containers=[container("main", {"requests": {"cpu": "4"}})])
+    assert len(before := node.cpus(only)) == 4
+    node.api = False
+    node.restart_plugin()
+    assert node.cpus(only) == before

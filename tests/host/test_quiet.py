@@ -14,6 +14,7 @@ from nri_plugin.host._quiet.masks import format_mask, parse_mask
 from nri_plugin.host._quiet.parts import Parts
 from nri_plugin.host.reset import ResetFailed, reset
 from nri_plugin.policy._quiet import KINDS
+from nri_plugin.sim.hostroot import write_files
 from nri_plugin.topology.cpuset import CpuSet
 from tests.support.cgroups import CGROUPFS, Files
 from tests.support.quiet import Kernel
@@ -376,3 +377,16 @@ def test_whenever_the_plugin_is_killed_all_comes_back(tmp_path, on_write, seed):
 def test_masks_keep_their_width(mask, cpus):
     assert parse_mask(mask) == CpuSet.parse(cpus)
     assert format_mask(CpuSet.parse(cpus), like=mask) == mask
+
+
+@one_driver
+@pytest.mark.parametrize(("node_id", "given", "earlier"), [("1", "6-7", "4-7"), ("-1", "0-3,6-7", "0-7")])
+def test_an_interrupt_that_appears_meanwhile_gets_its_usual_cpus_back(node, kernel, node_id, given, earlier):
+    parts, quiet = Parts(node.files.root), container(node.files, "a1", "4-5", "interrupts")
+    write_files(node.files.root / "sys/devices/system/node/node1", {"cpulist": "4-7"})
+    (kernel.irq_dir / "default_smp_affinity").write_text("ffff\n")  # with room for CPUs that are not there
+    parts.keep(HostPlan(CGROUPFS, quiet=(quiet,)), KINDS)
+    kernel.set_irq(9, given)
+    write_files(kernel.irq_dir, {"9/node": node_id})
+    parts.keep(None, KINDS)
+    assert kernel.irqs[9] == earlier

@@ -146,9 +146,20 @@ def test_flags_hold_while_kubelet_restarts(tmp_path):
     [
         {"var/lib/kubelet/config.yaml": "maxPods: 1\nmaxPods: 2\nreservedSystemCPUs: 0-1,8-9"},
         {"etc/rancher/k3s/config.yaml": 'kubelet-arg: ["reserved-cpus=0-1,8-9"]'},
+        {"etc/systemd/system/kubelet.service.d/20.conf": 'Environment="ARGS=--reserved-cpus=0-1,8-9"'},
+        {"etc/systemd/system/k3s.service.d/20.conf": "ExecStart=k3s --kubelet-arg=reserved-cpus=0-1,8-9"},
+        {
+            "etc/systemd/system/k3s.service": "ExecStart=k3s server --config /opt/k3s.yaml",
+            "opt/k3s.yaml": 'kubelet-arg: ["reserved-cpus=0-1,8-9"]',
+        },
     ],
-    ids=["a key twice", "k3s"],
+    ids=["a key twice", "k3s", "a drop-in", "k3s's drop-in", "k3s's config elsewhere"],
 )
 def test_other_tools_files_are_read_as_those_tools_read_them(tmp_path, files):
     write_files(tmp_path, files)
     assert str(read_kubelet(tmp_path).reserved_cpus) == "0-1,8-9"
+
+
+def test_a_config_that_is_named_and_cannot_be_seen_is_a_problem(tmp_path):
+    write_files(tmp_path, {"etc/rancher/k3s/config.yaml": "kubelet-arg: [config=/opt/kubelet.yaml]"})
+    assert read_kubelet(tmp_path).problems == ("/opt/kubelet.yaml is in use, but is not to be seen",)

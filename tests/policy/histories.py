@@ -25,7 +25,7 @@ STEPS = 16
 LEVELS = ("l3", "numa", "socket")
 
 # What each kind adds to plain pinned and shared pods that start, crash, resize and end. Left out is what the
-# release decided wrongly: affinity, busy confined pods, memory that spills, several devices and full nodes.
+# release decided wrongly: affinity, busy confined pods, spilt memory, several or remote devices, full nodes.
 KINDS = {
     "plain": (),
     "align": ("align",),
@@ -54,6 +54,7 @@ class History:
         self.random, self.has = Random(f"{kind} {seed}"), set(KINDS[kind])
         self.machine = machines()[seed % len(machines())]
         self.devices, self.log, self.over = {}, [], False
+        self.latest = ""  # the pod that last asked for something
         config = {"strictReservation": self.chance(0.2), "reservedCores": self.random.choice([0, 1, 1, 2])}
         if "strict" in self.has:
             config["alignment"] = self.random.choice(["restricted", "restricted", "single-numa-node"])
@@ -73,13 +74,19 @@ class History:
                 (self.random.choice(steps) if self.rig.containers else self.start)()
                 self.log.append(self.state())
             except Refused:
-                self.log.append("refused")
+                self.log.append(self.remote() if self.latest in self.devices else "refused")
         return self.log
+
+    def remote(self):
+        self.over = True
+        return "no room beside its devices"
 
     def state(self):
         rig, state = self.rig, []
         for id_ in rig.containers:
             decision = rig.decision(id_)
+            if any("not beside its devices" in each.text for each in decision.reasons):
+                return self.remote()
             # The release forgot a refused resize at the next look.
             lasting = [each for each in decision.reasons if not each.text.startswith("a resize was refused")]
             warnings = sorted({str(reason.code) for reason in lasting if reason.warning})
@@ -151,6 +158,7 @@ class History:
         self.state()  # a fall-back ends the history, even if the next step makes room
 
     def create(self, pod, size, name, memory):
+        self.latest = pod.name
         try:
             self.rig.create(pod, size, name, memory=memory)
         except Refused:
@@ -175,6 +183,7 @@ class History:
     def resize(self):
         container = self.any_container()
         pod = self.rig.pod_of(container.id)
+        self.latest = pod.name
         if pod.qos is QoS.GUARANTEED:
             size = self.size({key.partition(".")[0] for key in pod.annotations})
             self.rig.resize(container.id, size, memory=container.resources.memory)

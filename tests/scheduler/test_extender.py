@@ -1,6 +1,7 @@
 """The extender over HTTP, against a stand-in API server. tests/apiserver has it under the real scheduler."""
 
 import json
+import time
 from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
@@ -9,12 +10,13 @@ import pytest
 
 from bench.cluster.control_plane import free_port
 from bench.cluster.objects import pod
+from nri_plugin._scheduler._nodes import STALE, Arrival, Node
 from nri_plugin._scheduler._protocol import MAX_REQUEST_BYTES
 from nri_plugin._scheduler._serve import serve
 from nri_plugin.engine._fit import Model
 from nri_plugin.engine._state import encode, export
 from nri_plugin.engine.ports import Abilities
-from nri_plugin.kube._placements import PLACEMENTS, describe
+from nri_plugin.kube._placements import PLACEMENTS, describe, read_placement
 from nri_plugin.kube._pods import read_pod
 from nri_plugin.kube.api import Api
 from nri_plugin.policy.config import parse_config
@@ -47,6 +49,7 @@ async def ask(tmp_path, monkeypatch):
         placement("stale", updated=(datetime.now(UTC) - timedelta(minutes=6)).isoformat()),
         placement("newer", version=2),
         placement("garbled", state="{}"),
+        placement("choosy", config="exclusive: annotated"),
         placement("dry", config="dryRun: true"),
     ):
         server.put(each)
@@ -125,3 +128,21 @@ async def test_whole_nodes_come_back_as_they_were_sent(ask):
 )
 async def test_a_bad_request_gets_a_clear_error(ask, body, status, why):
     assert why in (await ask("filter", body, status))["Error"]
+
+
+async def test_a_node_that_would_not_pin_it_scores_as_one_with_no_room(ask):
+    answer = await ask("prioritize", {"Pod": pod("db", 6), "NodeNames": ["empty", "choosy", "full"]})
+    assert [each["Score"] for each in answer] == [10, 1, 1]
+
+
+def test_a_pod_that_its_node_never_lists_does_not_make_that_stale():
+    def published(seconds_ago):
+        when = datetime.now(UTC) - timedelta(seconds=seconds_ago)
+        return read_placement(placement("node", updated=when.isoformat()))
+
+    node = Node(published(100))
+    node.count(Arrival(replace(read_pod(pod("db", 2)), uid="db"), running_since=time.time() - 60))
+    node.review(time.time())
+    assert node.unusable == STALE
+    node.update(published(0))
+    assert not node.unusable and node.arrivals

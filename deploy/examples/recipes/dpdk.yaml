@@ -12,7 +12,11 @@ spec:
   containers:
     - name: main
       image: registry.example.com/dpdk
-      command: [sh, -c, 'exec dpdk-testpmd -l "$NRI_TOPOLOGY_CPUS" -a "$PCIDEVICE_EXAMPLE_COM_VF" -- --stats-period 10']
+      command: [sh, -c]
+      args:
+        - |
+          lcores=$(echo "$NRI_TOPOLOGY_CPUS" | awk -v RS=, -F- '{for (c = +$1; c <= +$NF; c++) print n++ "@" c}' | paste -sd,)
+          exec dpdk-testpmd --lcores "$lcores" -a "$PCIDEVICE_EXAMPLE_COM_VF" -- --stats-period 10
       securityContext:
         capabilities: {add: [IPC_LOCK]}
       resources:

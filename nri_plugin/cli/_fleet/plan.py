@@ -9,11 +9,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from nri_plugin._scheduler._fleet import RUNTIME_CLASSES
 from nri_plugin._scheduler._nodes import Arrival, Node
+from nri_plugin._scheduler._totals import Totals
 from nri_plugin._scheduler._verdicts import BEST_SCORE, Candidate
 from nri_plugin.cli._fleet.reading import Access, Reader
 from nri_plugin.cli._fleet.rooms import NONE_PUBLISHED, print_table
-from nri_plugin.cli._fleet.totals import Totals
 from nri_plugin.cli.options import Output
 from nri_plugin.cli.rehearsal import _refused, _views
 from nri_plugin.engine._state import requests_of
@@ -21,7 +22,7 @@ from nri_plugin.engine.changes import Class
 from nri_plugin.kube._node_filter import NodeFilter
 from nri_plugin.kube._resources import NAMESPACES, NODES, Object, Resource
 from nri_plugin.kube.manifests import Manifests
-from nri_plugin.policy.documents import BadInput
+from nri_plugin.policy.documents import BadInput, quote
 from nri_plugin.policy.wording import counted
 from nri_plugin.report.terminal import console, plain, print_json, wrap
 from nri_plugin.report.views import ContainerView
@@ -76,6 +77,7 @@ def plan_on_cluster(access: Access, manifests: Manifests, output: Output) -> int
     kinds = list({(pod.candidate.shape, pod.node_filter): pod for pod in pods}.values())[:_MOST_COUNTED]
     rooms = [_count_more(pod, sites, COUNTING_SECONDS / len(kinds)) for pod in kinds]
     warnings += [*manifests.describe_skipped(), *(["the input starts no pod"] * (not pods))]
+    warnings += (f"DaemonSet {quote(name)} is planned as one pod" for name in manifests.daemon_sets)
     if any(spec.devices or spec.claims for pod in manifests.pods for spec in pod.spec.containers):
         warnings.append("kubelet chooses devices later, so a container with devices may get other CPUs")
 
@@ -102,23 +104,28 @@ async def _read_sites(reader: Reader, manifests: Manifests) -> tuple[list[_Site]
     nodes = await by_name(NODES, "taints, node selectors and allocatable totals")
     namespaces = await by_name(NAMESPACES, "namespaces' labels")
 
+    classes = await by_name(RUNTIME_CLASSES, "RuntimeClasses")
+    manifests.handlers = {name: each["handler"] for name, each in classes.items()} | manifests.handlers
+
     def labels(namespace: str) -> Mapping[str, str]:
         found = namespaces.get(namespace)
         return found["metadata"]["labels"] if found else manifests.namespace_labels(namespace)
 
+    models = {each.name: Node(each, labels) for each in sorted(placements, key=lambda each: -each.free_cpus)}
+    models |= {name: Node() for name in nodes if name not in models}
     sites = [
-        _Site(each.name, Node(each, labels), Totals(each, nodes.get(each.name)), nodes.get(each.name))
-        for each in sorted(placements, key=lambda each: -each.free_cpus)
+        _Site(name, model, model.totals(nodes.get(name, {}).get("allocatable")), nodes.get(name))
+        for name, model in models.items()
     ]
     causes = Counter(site.model.unusable for site in sites if site.model.unusable)
-    warnings += (f"{counted(number, 'node')} left out: {cause}" for cause, number in causes.items())
-    return [site for site in sites if not site.model.unusable], warnings
+    warnings += (f"{counted(number, 'node')} cannot be asked: {cause}" for cause, number in causes.items())
+    return sites, warnings
 
 
 def _trimmed(found: Object) -> Object:
     metadata = {"name": found["metadata"]["name"], "labels": found["metadata"].get("labels") or {}}
-    allocatable = (found.get("status") or {}).get("allocatable")
-    return {"metadata": metadata, "spec": found.get("spec"), "allocatable": allocatable}
+    kept = {key: found.get(key) for key in ("spec", "handler")}
+    return kept | {"metadata": metadata, "allocatable": (found.get("status") or {}).get("allocatable")}
 
 
 def _objection(pod: _Pod, site: _Site) -> str:
@@ -130,7 +137,7 @@ def _objection(pod: _Pod, site: _Site) -> str:
 
 def _land(pod: _Pod, sites: list[_Site]) -> Iterator[tuple[str, ContainerView]]:
     """Among equals the first wins, and then goes to the back: the stock scheduler too spreads pods."""
-    best, top, refusals = None, 0, Counter[str]()
+    best, top, refusals = None, -1, Counter[str]()
     for site in sites:
         if why := _objection(pod, site) or site.model.verdict(pod.candidate).refusal:
             refusals[why] += 1
@@ -138,16 +145,23 @@ def _land(pod: _Pod, sites: list[_Site]) -> Iterator[tuple[str, ContainerView]]:
             best, top = site, score
             if score == BEST_SCORE:
                 break
-    if not (best and (fit := best.model.trial(pod.candidate)[1])):
+    if not best:
         reasons = [f"{counted(n, 'node')}: {why}" for why, n in refusals.most_common(_MOST_REASONS)]
         yield from (
             ("", view) for view in _refused(pod.candidate.manifest, ("no node would take it", *reasons))
         )
         return
+    fit = best.model.trial(pod.candidate)[1]
     best.model.count(Arrival(pod.candidate.manifest, pod.candidate.runtime_handler))
     best.totals.take(pod.requests)
     sites.append(sites.pop(next(index for index, site in enumerate(sites) if site is best)))
-    yield from ((best.name, view) for view in _views(fit))
+    views = _views(fit) if fit else _unplaced(pod, best.model.unusable)
+    yield from ((best.name, view) for view in views)
+
+
+def _unplaced(pod: _Pod, why: str) -> list[ContainerView]:
+    views = _refused(pod.candidate.manifest, (f"its CPUs there are not known: {why}",))
+    return [msgspec.structs.replace(view, class_=Class.UNTOUCHED) for view in views]
 
 
 def _count_more(pod: _Pod, sites: Sequence[_Site], seconds: float) -> _Room:

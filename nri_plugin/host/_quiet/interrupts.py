@@ -26,11 +26,12 @@ class Interrupts:
         self._root = host_root / "proc/irq"
         self._default_file = self._root / "default_smp_affinity"
         self._online_file = host_root / "sys/devices/system/cpu/online"
+        self._nodes = host_root / "sys/devices/system/node"
         self._notes = notes
         self._irqbalance = Irqbalance(host_root, notes)
 
     def keep(self, containers: Sequence[QuietCpus], plan: HostPlan | None) -> Outcome:
-        outcome, quiet = Outcome(), CpuSet.union(container.cpus for container in containers)
+        outcome, quiet = Outcome(), CpuSet.union(each.cpus | each.idle_siblings for each in containers)
         undoer = ""
         try:
             self._irqbalance.ban(quiet)
@@ -121,9 +122,18 @@ class Interrupts:
         if note and (drifted or str(now) in note.ours):
             return CpuSet.parse(note.earlier)
         default = notes.get(_DEFAULT)
-        if not note and default and str(now) in default.ours:
-            return CpuSet.parse(default.earlier)  # a new one, which took our default
+        if not note and default:
+            # A new one takes what our default has on its device's node, or else on any.
+            for within in filter(None, (online & self._node_cpus(irq), now | online)):
+                if any(now == CpuSet.parse(ours) & within for ours in default.ours):
+                    return CpuSet.parse(default.earlier) & within
         return now
+
+    def _node_cpus(self, irq: str) -> CpuSet:
+        with suppress(OSError, ValueError):
+            node = int(read_file(f"{self._root}/{irq}/node"))
+            return CpuSet.parse(read_file(f"{self._nodes}/node{node}/cpulist"))
+        return EMPTY
 
     def _target(self, irq: str) -> CpuSet:
         """Where it really arrives, which is often one CPU of those that it may use."""

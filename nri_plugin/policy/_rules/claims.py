@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class SpareClaims(Rule):
-    """Spares the CPUs of stopped containers, of the rest of a `scope: pod` pod, and of replicas to come."""
+    """Spares what stopped containers had, and the CPUs of the rest of a pod or of replicas to come."""
 
     passed_over = "another pod has a claim on them"
 
@@ -23,5 +23,8 @@ class SpareClaims(Rule):
         return bool(ledger.claims)
 
     def alternatives(self, demand: Demand, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
-        if taken & (claimed := demand.ledger.claims.of_others(demand.request.pod.uid)):
+        claimed = demand.ledger.claims.of_others(demand.request.pod.uid)
+        if taken & (claimed | demand.claimed_for_memory) and demand.claimed_for_memory:
+            yield free - claimed - demand.claimed_for_memory
+        if taken & claimed:
             yield free - claimed

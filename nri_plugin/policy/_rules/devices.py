@@ -24,6 +24,9 @@ if TYPE_CHECKING:
 class BesideDevices(Rule):
     """Puts a container beside its devices: a preference, which `align` or `alignment` makes a requirement."""
 
+    gives_way_to = "nodes"
+    passed_over = "its devices are on another socket"
+
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return bool(request.devices or request.unlocated_devices)
 
@@ -32,12 +35,19 @@ class BesideDevices(Rule):
             return EMPTY
         if not demand.needs_devices:
             return free
-        if demand.request.mode is Mode.EXCLUSIVE:
+        if _full_sides(demand, free):
+            return EMPTY
+        outgrows = demand.aligned_levels and demand.request.count > len(demand.devices & demand.pool)
+        if demand.request.mode is Mode.EXCLUSIVE and not outgrows:
             return free & demand.devices
         return free & demand.ledger.domains.cells(demand.aligned_levels).around(demand.devices)
 
     def admits(self, demand: Demand, domain: CpuSet) -> bool:
         return demand.reaches_devices(domain)
+
+    def alternatives(self, demand: Demand, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+        if demand.devices and not taken <= (sockets := demand.ledger.domains.sockets.around(demand.devices)):
+            yield free & sockets
 
     def divide(self, demand: Demand, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
         domains, sides = demand.ledger.domains, _sides(demand.request, demand.ledger.domains)
@@ -66,6 +76,9 @@ class BesideDevices(Rule):
         elif not any(demand.reaches_devices(cell.cpus) for cell in cells):
             text = f"{where}, and no one {noun_of(demand.aligned_levels)} is beside them all"
             yield Reason(Code.DEVICES, f"{text}; {_kubelet_fix(ledger)}, or widen its alignment")
+        elif full := _full_sides(demand, free):
+            text = f"{where}, and one of those has no CPU to give{holders(ledger, full, request.pod)}"
+            yield Reason(Code.DEVICES, f"{text}; make room there, or relax its alignment")
         elif not free <= demand.devices:
             text = f"{where}, with {on_offer(request, free & demand.devices)}"
             text += holders(ledger, demand.devices, request.pod)
@@ -80,11 +93,16 @@ class BesideDevices(Rule):
         nodes = listed("NUMA node", request.devices)
         remote = CpuSet.of(n for n in request.devices if not grant.cpus & domains.cpus_near(CpuSet(1 << n)))
         if grant.held and (away := grant.cpus - beside):
-            text = f"{len(away)} of its CPUs are not beside its devices on {nodes}, which had no more to give"
-            yield Reason(Code.MISALIGNED, text)
+            text = f"{len(away)} of its CPUs are not beside its devices on {nodes}"
+            were_full = grant.free_before is not None and not (grant.free_before & beside) - grant.held
+            yield Reason(Code.MISALIGNED, f"{text}, which had no more to give" if were_full else text)
         elif remote:
             fix = "ask for a CPU for each node, or make room there" if grant.held else "give it align"
             text = f"its devices on {listed('NUMA node', remote)} are remote, as it has no CPU there; {fix}"
+            yield Reason(Code.MISALIGNED, text)
+        elif _is_lopsided(grant, ledger):
+            shares = " + ".join(str(len(grant.taken & side)) for side in _sides(request, domains))
+            text = f"its CPUs are not in proportion to its devices on {nodes}: {shares}; make room there"
             yield Reason(Code.MISALIGNED, text)
         else:
             yield Reason(Code.DETAIL, f"beside its devices on {nodes}")
@@ -105,6 +123,24 @@ def _sides(request: Request, domains: Domains) -> dict[CpuSet, int]:
             side = next((other for other in sides if other & side), side)
             sides[side] = sides.get(side, 0) + request.device_counts.get(node, 1)
     return sides
+
+
+def _full_sides(demand: Demand, free: CpuSet) -> CpuSet:
+    """Those that have no CPU for a new container that should have some on each."""
+    sides, request = _sides(demand.request, demand.ledger.domains), demand.request
+    if request.mode is not Mode.EXCLUSIVE or demand.previous or not 1 < len(sides) <= request.count:
+        return EMPTY
+    return CpuSet.union(side for side in sides if not side & free)
+
+
+def _is_lopsided(grant: Grant, ledger: Ledger) -> bool:
+    """Whether one side has more than a core less than its share."""
+    sides, width = _sides(grant.request, ledger.domains), ledger.domains.cores.width
+    for side, devices in sides.items():
+        share = len(grant.taken) * devices // sum(sides.values())
+        if len(grant.taken & side) + width < min(share, len(side & ledger.pools.allocatable)):
+            return True
+    return False
 
 
 def _unknown_and_needed(demand: Demand) -> bool:

@@ -46,6 +46,9 @@ class LocalMemory(Rule):
         if demand.memory and not demand.memory.fits_anywhere:
             text = f"its memory may come from any node: {short_of(demand.memory, 'the machine has')}"
             grant.notes += (Reason(Code.MISALIGNED, text),)
+        elif _may_run_short(grant, demand.ledger):
+            text = "it has no known request, and the limits that are bound to its nodes exceed their memory"
+            grant.notes += (Reason(Code.UNKNOWN, f"it may run out of memory: {text}"),)
 
     def setting(self, demand: Demand, free: CpuSet) -> str:
         return "too little unpromised memory or too few huge pages beside it"
@@ -62,3 +65,10 @@ class LocalMemory(Rule):
             text = f"{alignment_setting(request)} wants its memory beside one {noun_of(levels)}"
             fix = f"ask for less, or set memory{OURS}: any"
             yield Reason(Code.NO_MEMORY, f"{text}: {short_of(best, 'the roomiest has')}; {fix}")
+
+
+def _may_run_short(grant: Grant, ledger: Ledger) -> bool:
+    size, domains = grant.request.resources, ledger.domains
+    if size.counted_memory or not size.memory or grant.mems == domains.memory_nodes:
+        return False
+    return ledger.memory.overcommits(size, domains.cpus_near(grant.mems))

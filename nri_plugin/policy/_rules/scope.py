@@ -24,6 +24,8 @@ class PodScope(Rule):
     """Keeps a pod in one domain. Its first container picks that, and earmarks CPUs there for the rest."""
 
     key = "scope"
+    gives_way_to = "nodes"
+    passed_over = "the rest of its pod might not fit there"
 
     def read(self, request: Request, annotations: Annotations) -> None:
         request.pod_scope = annotations.choice(self.key, "container", "pod") == "pod"
@@ -38,6 +40,15 @@ class PodScope(Rule):
         if not demand.opens_pod or demand.previous:
             return True
         return fits_pod(demand, demand.ledger.domains.cells(demand.aligned_levels).around(domain))
+
+    def alternatives(self, demand: Demand, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+        """After an init container as large as the pod, the rest may be as large again."""
+        request, ledger, total = demand.request, demand.ledger, demand.request.pod.total
+        if demand.opens_pod and not request.lasting and _still_to_run(request, ledger) != total:
+            cells = ledger.domains.cells(demand.aligned_levels).touching(free)
+            roomy = CpuSet.union(cell.cpus for cell in cells if fits_pod(demand, cell.cpus, total))
+            if not taken <= roomy:
+                yield free & roomy
 
     def setting(self, demand: Demand, free: CpuSet) -> str:
         what = "its pod is elsewhere" if demand.pod_domain else "the whole pod does not fit there"
@@ -65,10 +76,10 @@ class PodScope(Rule):
         yield Reason(Code.ALIGNMENT, f"{text}; ask for less, or use scope: container")
 
 
-def fits_pod(demand: Demand, cell: CpuSet) -> bool:
+def fits_pod(demand: Demand, cell: CpuSet, total: Resources | None = None) -> bool:
     """Whether the whole pod would fit in `cell`, beside other such pods that are still starting."""
     request, ledger, pod = demand.request, demand.ledger, demand.request.pod
-    total = _still_to_run(request, ledger)
+    total = total or _still_to_run(request, ledger)
     isolated = ledger.pools.isolated - ledger.held if request.isolated else EMPTY
     cpus = ((ledger.shared | isolated) & cell) - ledger.claims.earmarked_by_others(pod.uid)
     if len(cpus) * 1000 - ledger.demand_in(cell) < total.millicpu:
@@ -97,6 +108,8 @@ def rest_of_pod(grant: Grant, ledger: Ledger) -> CpuSet:
 
 def _still_to_run(request: Request, ledger: Ledger) -> Resources:
     """The pod's total, unless that was the size of an init container, which has finished."""
+    if request.lasting:
+        return request.lasting
     pod = request.pod
     finished = [
         last.millicpu for name, last in ledger.claims.stopped_of(pod.uid).items() if name != request.name

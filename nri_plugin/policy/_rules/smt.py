@@ -11,7 +11,7 @@ from nri_plugin.policy._rules.base import Rule
 from nri_plugin.policy.annotations import OURS, Annotations
 from nri_plugin.policy.ledger import Grant, Ledger
 from nri_plugin.policy.reasons import Code, Reason
-from nri_plugin.policy.wording import counted, listed
+from nri_plugin.policy.wording import counted, holders, listed
 from nri_plugin.topology.cpuset import CpuSet
 
 if TYPE_CHECKING:
@@ -70,6 +70,7 @@ def too_few_whole(
     wants, rounded = f"it needs {counted(request.count, 'exclusive CPU')}", -(-request.count // size) * size
     if len(whole) < request.count:
         text = f"{wants} in {units}, but only {len(whole)} of the {len(free)} free CPUs qualify"
+        text += holders(ledger, ledger.domains.cores.around(free) - free, request.pod)
     elif request.count <= ledger.spare < rounded:
         text = f"{wants} ({rounded} with idle spares), but only {ledger.spare} can leave the shared pool"
     else:

@@ -74,6 +74,7 @@ spec:
             - --health-listen=:9849
             {{- with $scheduler.evictAfter }}
             - --evict-after={{ . }}
+            - --evict-lease={{ $.Release.Namespace }}/nri-topology-scheduler
             {{- end }}
           env:
             {{- include "nri-topology.env" . | nindent 12 }}

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 
 from nri_plugin.engine._state import BadState, machine_of
@@ -17,8 +18,8 @@ _MAX_PODS = 110  # kubelet's default
 class Totals:
     """One node's unrequested resources. With no Node to read, the whole machine counts as allocatable."""
 
-    def __init__(self, placement: Placement, node: Object | None) -> None:
-        self._placement, self._allocatable = placement, node and node["allocatable"]
+    def __init__(self, placement: Placement | None, allocatable: Object | None) -> None:
+        self._placement, self._allocatable = placement, allocatable
 
     def lack(self, requests: Mapping[str, int]) -> str:
         """Empty if the pod fits."""
@@ -39,20 +40,20 @@ class Totals:
 
     @cached_property
     def _left(self) -> Counter[str]:
-        try:
-            state = self._placement.state()
-            machine = machine_of(state)
-        except BadState:
-            return Counter()
-        left = Counter(cpu=1000 * len(machine.online), pods=_MAX_PODS)
-        for node in machine.nodes:
-            left.update({f"{_PAGES}{size}": size * pages for size, pages in node.hugepages.items()})
-            left["memory"] += node.memory_bytes or 0
+        left = Counter(pods=_MAX_PODS)
+        requested: Mapping[str, int] = {}
+        if self._placement:
+            with suppress(BadState):
+                machine = machine_of(state := self._placement.state())
+                left["cpu"], requested = 1000 * len(machine.online), state.requested
+                for node in machine.nodes:
+                    left.update({f"{_PAGES}{size}": size * pages for size, pages in node.hugepages.items()})
+                    left["memory"] += node.memory_bytes or 0
         for name, text in (self._allocatable or {}).items():
             if name.startswith(_PAGES):
                 name = f"{_PAGES}{whole(parse_thousandths(name.removeprefix(_PAGES)))}"
             left[name] = (
                 parse_thousandths(str(text)) if name == "cpu" else whole(parse_thousandths(str(text)))
             )
-        left.subtract(state.requested)
+        left.subtract(requested)
         return left
