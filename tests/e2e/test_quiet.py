@@ -118,3 +118,14 @@ def test_twenty_quiet_pods_and_a_reset_leave_no_trace(node, cluster, stopped_plu
 
     stopped_plugin.uninstall()
     eventually(lambda: settings(node) == before)
+
+
+@pytest.mark.both_drivers
+def test_a_quiet_container_that_restarts_gets_its_partition_back(node, cluster, plugin):
+    before = cluster.start(quiet("large", "balancing", cpu=8))
+    eventually(lambda: is_isolated(node, before))
+    node.run(f"kill -9 {before.pid}")
+    after = eventually(lambda: (now := node.container("large")).pid != before.pid and now)
+    assert len(after.cpus) == 8
+    assert f"NRI_TOPOLOGY_CPUS={after.cpus}" in node.read(f"/proc/{after.pid}/environ").split("\0")
+    eventually(lambda: is_isolated(node, after))
