@@ -31,7 +31,7 @@ from nri_plugin.topology.shapes import MACHINES
 
 SIZES = (1, 2, 2, 4, 4, 6, 8, 8, 12, 16, 24, 32)
 TIMEOUT_MS = 5000  # kube-scheduler's, for the extender
-QPS = 5000  # or the stock scheduler's own rate limit, 50 a second, would be all that is measured
+LIFTED_QPS = 5000  # kube-scheduler's own limit on calls to the API server is 50 a second
 
 
 def _pod(name: str, chance: random.Random) -> Object:
@@ -78,14 +78,16 @@ async def _publish(api: Api, count: int, seed: int, with_nodes: bool = False) ->
     await _all(one(f"node-{number}") for number in progress(range(count), f"Publishing {count} nodes"))
 
 
-async def _binds_a_second(plane: ControlPlane, api: Api, count: int, seed: int, stock: bool) -> float:
+async def _binds_a_second(
+    plane: ControlPlane, api: Api, count: int, seed: int, stock: bool, qps: int
+) -> float:
     """The pods wait before the scheduler starts, so that making them is not part of the time."""
     chance, times = random.Random(seed), []
     await _all(api.create(PODS, _pod(f"pod-{number}", chance)) for number in range(count))
     bound = Cache(PODS, bool, fields="spec.nodeName!=", on_change=lambda *_: times.append(time.monotonic()))
     watching = asyncio.create_task(bound.run(api))
     kubeconfig = plane.kubeconfig_of("kube-system", "nri-topology-scheduler")
-    with scheduler(kubeconfig, plane.folder, stock=stock, qps=QPS):
+    with scheduler(kubeconfig, plane.folder, stock=stock, qps=qps):
         await until(lambda: len(times) == count, 600)
     watching.cancel()
     await asyncio.gather(watching, return_exceptions=True)
@@ -124,15 +126,19 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
         await _publish(api, few, seed)
         small = _filtering(plane, few, seed)
         await _publish(api, some, seed, with_nodes=True)
-        stock, ours = [await _binds_a_second(plane, api, some, seed, stock) for stock in (True, False)]
+        rates = {}
+        for limit, qps in ("default", 0), ("lifted", LIFTED_QPS):
+            await _publish(api, some, seed)  # or the states would go stale
+            rates[limit] = [
+                await _binds_a_second(plane, api, some, seed, stock, qps) for stock in (True, False)
+            ]
         await _publish(api, many, seed)
         large = _filtering(plane, many, seed)
         await api.aclose()
 
-    note = f"{ours:.0f} against {stock:.0f} pods a second"
-    yield Row(
-        f"Time for each bound pod, {some:,} nodes, against the stock scheduler", stock / ours, "x", 2, note
-    )
+    for limit, (stock, ours) in rates.items():
+        what = f"Time for each bound pod, {some:,} nodes, against the stock scheduler, {limit} rate limit"
+        yield Row(what, stock / ours, "x", 2, f"{ours:.0f} against {stock:.0f} pods a second")
     yield Row(f"Extender: filter p99, {many:,} nodes", large[0], "ms", TIMEOUT_MS / 10)
     yield Row(f"Extender: peak memory, {many:,} nodes", large[1], "MiB", 1024)
     for what, index, unit in ("filter p99", 0, "ms"), ("peak memory", 1, "MiB"):

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 # Up to this many nodes, kube-scheduler offers all that pass its own filters, and we try all. Beyond it, each
 # looks at a sample: we stop trying new nodes once enough are as good as can be, or when time is up.
 SMALL_CLUSTER = 100
-ENOUGH_NODES = 20
+ENOUGH_NODES = 10
 LEAST_TRIALS = 1  # so that the sample grows
 MOST_SECONDS = 0.25
 # The protocol has no reserve call, so a filter waits this long for the pod before it to be bound.

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import takewhile
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from nri_plugin._scheduler._totals import Totals
 from nri_plugin._scheduler._verdicts import Candidate, Verdict, judge, unknown
@@ -45,6 +45,7 @@ class _View:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.verdicts: dict[bytes, Verdict] = {}
+        self.users: WeakSet[Node] = WeakSet()  # all that have shared it
         self._reads_labels = True
 
     def key(self, candidate: Candidate) -> bytes:
@@ -216,7 +217,7 @@ class Node:
         if self.unusable or not self._placement:
             return False
         try:
-            if self._view and self._own_view and self._unstarted:
+            if self._view and self._unstarted and (self._own_view or self._take_over(self._view)):
                 self._view.add(self._unstarted)
             elif not self._view or self._unstarted:
                 self._own_view = bool(self.arrivals or self._ended)
@@ -224,6 +225,7 @@ class Node:
                 self._view = self._build() if self._own_view else _views.get(key)
                 if not self._view:
                     self._view = _views[key] = self._build()
+                self._view.users.add(self)
         except Exception as error:  # one node's state must not stop the scheduling of the others
             log.warning("%s cannot be asked: %s", self._name, error, exc_info=not isinstance(error, BadState))
             self._view = None
@@ -232,6 +234,15 @@ class Node:
             )
         self._unstarted = []
         return self._view is not None
+
+    def _take_over(self, view: _View) -> bool:
+        """Makes a view its own if no other node has it, which is cheaper than building one."""
+        assert self._placement
+        shared = any(other._view is view for other in view.users if other is not self)
+        if not shared and not any(map(self.lists, self.arrivals)):
+            self._own_view = True
+            _views.pop((self._placement.text, self._namespace_labels), None)
+        return self._own_view
 
     @property
     def _name(self) -> str:

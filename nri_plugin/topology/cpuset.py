@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
+from itertools import accumulate
 
 # Well above any kernel's NR_CPUS, and low enough that a typo cannot allocate gigabytes.
 MAX_ID = 65_535
@@ -92,16 +94,19 @@ class CpuSet:
             rest ^= lowest
 
     def __str__(self) -> str:
-        if not self.mask:
-            return ""
-        bits, runs, end = f"0{self.mask:b}"[::-1], [], 0
-        while (start := bits.find("1", end)) >= 0:
-            end = bits.find("0", start)
-            runs.append(f"{start}-{end - 1}" if end - start > 1 else str(start))
-        return ",".join(runs)
+        return _cpulist(self.mask)
 
     def __repr__(self) -> str:
         return f"CpuSet({str(self)!r})"
 
 
 EMPTY = CpuSet()
+
+
+@lru_cache(maxsize=32)  # one reply spells a set several times, and one message the shared pool hundreds
+def _cpulist(mask: int) -> str:
+    # The gaps between a mask's edges are its stretches of absent and of present CPUs, in turn.
+    gaps = f"{mask ^ mask << 1:b}"[::-1].split("1")[:-1]
+    edges = list(accumulate([len(gap) + 1 for gap in gaps], initial=-1))
+    runs = zip(edges[1::2], edges[2::2], strict=True)
+    return ",".join([f"{start}-{end - 1}" if end - start > 1 else str(start) for start, end in runs])

@@ -14,7 +14,6 @@ from nri_plugin.topology.cpuset import CpuSet
 
 # Hundreds of containers in one message can all have the shared pool, whose list may be long.
 _parse_cpulist = lru_cache(maxsize=16)(CpuSet.parse)
-_cpulist = lru_cache(maxsize=16)(CpuSet.__str__)
 
 
 def read_pod(pod: api.PodSandbox) -> Pod:
@@ -108,8 +107,8 @@ def _read_resources(resources: api.LinuxResources) -> Resources:
 
 def _write_resources(change: Change, resources: api.LinuxResources) -> None:
     if change.cpus:
-        resources.cpu.cpus = _cpulist(change.cpus)
+        resources.cpu.cpus = str(change.cpus)
     if change.mems:
-        resources.cpu.mems = _cpulist(change.mems)
+        resources.cpu.mems = str(change.mems)
     if change.quota is not None:
         resources.cpu.quota.value = change.quota
