@@ -35,6 +35,7 @@ def test_churn_under_faults(node, cluster, plugin):
     schedule = [fault for _ in range(ROUNDS) for fault in choose.sample(list(faults), len(faults))]
     anchored = cluster.start(guaranteed("anchor", 2), burstable("web"), best_effort("batch"))
     wanted = {}  # each live pod's exclusive CPUs
+    first_seen = {}
 
     for step, fault in enumerate(schedule):
         name, cpu = f"pod-{step}", choose.choice([1, 2, 2, 3, "500m"])
@@ -56,7 +57,8 @@ def test_churn_under_faults(node, cluster, plugin):
         status = plugin.assert_agrees_with_kernel()
         for pod, count in wanted.items():
             assert (status[pod, "main"]["class"] == "exclusive") == bool(count), status[pod, "main"]
-            assert not count or len(node.container(pod).cpus) == count
+            cpus = node.container(pod).cpus
+            assert not count or (len(cpus), cpus) == (count, first_seen.setdefault(pod, cpus))
         anchor = node.container("anchor")
         assert (anchor.pid, anchor.cpus) == (anchored.pid, anchored.cpus)
         print(

@@ -40,7 +40,9 @@ def test_a_reload_during_a_long_stop(node, cluster, plugin, slow_stop, runtime_e
 
 
 def test_an_upgrade_during_a_long_stop(node, cluster, plugin, slow_stop, runtime_events):
+    cluster.start(guaranteed("first", 4))
     db = cluster.start(guaranteed("db", 4))
+    cluster.delete("first")  # so that db is not where a newcomer would go
     still_stopping = slow_stop()
 
     plugin.kill(wait=False)
@@ -49,7 +51,8 @@ def test_an_upgrade_during_a_long_stop(node, cluster, plugin, slow_stop, runtime
     new = eventually(lambda: (now := node.container("new")).cpus in L3S and now)
 
     assert still_stopping()
-    assert node.container("db").cpus == db.cpus != new.cpus
+    now = node.container("db")
+    assert (now.cpus, now.mems, now.quota) == (db.cpus, db.mems, "max") and db.cpus != new.cpus
     print("starts before and during:", *map(runtime_events.start_seconds, ("db", "new")))
 
     eventually(lambda: not still_stopping(), timeout=2 * GRACE, every=10)

@@ -55,6 +55,7 @@ class FakeContainer:
     listed: cri.Container
     resources: cri.ContainerResources
     cpus: CpuSet = EMPTY  # in the kernel
+    spec: dict | None = None  # its OCI spec, which a verbose status shows
 
     @property
     def id(self):
@@ -204,7 +205,9 @@ class FakeRuntime:
             raise GRPCError(Status.NOT_FOUND, "no such container")
         container = self.containers[request.id]
         status = cri.ContainerStatus(state=container.listed.state, resources=container.resources)
-        return cri.ContainerStatusResponse(status=status)
+        verbose = request.verbose and container.spec
+        info = {"info": json.dumps({"runtimeSpec": container.spec})} if verbose else {}
+        return cri.ContainerStatusResponse(status=status, info=info)
 
     def _update(self, request):
         self.updates.append(request)

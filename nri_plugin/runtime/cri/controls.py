@@ -39,6 +39,7 @@ class Controls:
         self._client = client
         self._jobs = jobs
         self._machine_cpus = machine_cpus
+        self._adjusted: dict[str, cri.LinuxContainerResources] = {}  # by id, what its status leaves out
 
     async def look(self, container: Container, *, whole: bool = False) -> Sighting:
         """`whole` also asks for what never changes: its cgroup, and our record on it."""
@@ -46,6 +47,8 @@ class Controls:
         status = answer.status
         if answer.info:
             container = translate.with_spec(container, answer)
+            if adjusted := translate.adjusted_by_nri(answer):
+                self._adjusted[container.id] = adjusted
         running, sized = status.state == cri.CONTAINER_RUNNING, status.HasField("resources")
         if self._is_windows(status):
             windows = status.resources.windows
@@ -53,7 +56,7 @@ class Controls:
             cpus = self._windows_affinity(container.id, windows)
             container = replace(container, resources=resources, cpus=cpus)
             return Sighting(container, translate.windows_qos(windows), running, sized)
-        linux = status.resources.linux
+        linux = self._linux(container.id, status)
         if sized:
             container = replace(
                 container,
@@ -69,9 +72,15 @@ class Controls:
         if status.state == cri.CONTAINER_EXITED:
             return
         if not self._is_windows(status):
-            await self._apply_linux(change, status.resources.linux)
+            await self._apply_linux(change, self._linux(change.container_id, status))
         elif change.cpus:
             await self._apply_windows(change.container_id, change.cpus, status.resources.windows)
+
+    def _linux(self, id_: str, status: cri.ContainerStatus) -> cri.LinuxContainerResources:
+        linux = status.resources.linux
+        if id_ in self._adjusted and not linux.cpuset_cpus:
+            linux.MergeFrom(self._adjusted[id_])
+        return linux
 
     def _is_windows(self, status: cri.ContainerStatus) -> bool:
         return not status.resources.HasField("linux") and (

@@ -46,6 +46,18 @@ def with_spec(container: Container, answer: cri.ContainerStatusResponse) -> Cont
     return replace(container, cgroup_path=str(path or ""), record=str(record or ""))
 
 
+def adjusted_by_nri(answer: cri.ContainerStatusResponse) -> cri.LinuxContainerResources | None:
+    """The cpuset and quota that a plugin set at creation. containerd's status lacks them until an update."""
+    cpu = _dig(_verbose_info(answer), "runtimeSpec", "linux", "resources", "cpu")
+    if answer.status.resources.linux.cpuset_cpus or not _dig(cpu, "cpus"):
+        return None
+    return cri.LinuxContainerResources(
+        cpuset_cpus=str(cpu["cpus"]),
+        cpuset_mems=str(cpu.get("mems") or ""),
+        cpu_quota=int(cpu.get("quota") or 0),
+    )
+
+
 def _verbose_info(answer: cri.PodSandboxStatusResponse | cri.ContainerStatusResponse) -> Any:
     """CRI leaves its content to each runtime, so what cannot be understood counts as not shown."""
     try:

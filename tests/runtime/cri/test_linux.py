@@ -68,6 +68,14 @@ async def test_a_restart_moves_nothing(runtime, plugin):
     assert runtime.updates == []
 
 
+async def test_a_container_that_was_pinned_through_nri_stays_where_it_is(runtime, plugin):
+    db = runtime.run("db", linux(2))
+    db.spec = {"linux": {"resources": {"cpu": {"cpus": "6,14", "mems": "1", "quota": -1}}}}
+    await plugin.start()
+    await until(lambda: runtime.calls["ContainerStatus"] > 3)
+    assert (str(plugin.engine.decision(db.id).cpus), runtime.updates) == ("6,14", [])
+
+
 @pytest.mark.parametrize("restart", [False, True])
 async def test_an_update_lost_to_the_containers_start_is_sent_again(runtime, plugin, restart):
     await plugin.start()
