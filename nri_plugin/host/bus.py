@@ -97,6 +97,6 @@ class SystemdBus:
                 cause = str(error) or "no answer"
                 raise HostError(f"cannot connect to the system bus at {self._socket}: {cause}") from error
             # Its end is noticed at the next call. Unless it is awaited too, asyncio logs it as a bug.
-            ending = asyncio.ensure_future(self._bus.wait_for_disconnect())
+            ending = asyncio.ensure_future(self._bus.wait_for_disconnect())  # type: ignore[no-untyped-call]
             ending.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
             return self._bus
