@@ -1,7 +1,6 @@
 """One daemon to a node: two that set the same cpuset would make the runtime fail every creation."""
 
 import asyncio
-import fcntl
 import logging
 import os
 import socket
@@ -36,6 +35,8 @@ async def sole_daemon(host_root: Path, notice: Callable[[Notice], None]) -> Asyn
 
 
 def _rival(lock: int, path: Path, host_root: Path) -> str:
+    import fcntl  # Windows has none
+
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
