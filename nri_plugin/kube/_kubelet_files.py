@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -53,6 +54,10 @@ class NodeFiles:
 
     def settings(self, path: str) -> dict[str, str]:
         return dict(_flatten(self.mapping(path)))
+
+    def uncommented(self, path: str) -> str:
+        """The text of a systemd unit or an environment file."""
+        return re.sub(r"#.*", "", self.read(path).decode(errors="replace"))
 
     def read(self, path: str) -> bytes:
         file = Path(os.path.realpath(under(self._root, path)))

@@ -20,7 +20,7 @@ def kubelet_args(files: NodeFiles) -> list[str] | None:
     for name in _DISTRIBUTIONS:
         patterns = f"{name}*.service", f"{name}*.service.d/*.conf"
         paths = [path for pattern in patterns for path in files.matching("/etc/systemd/system", pattern)]
-        units = [re.sub(r"#.*", "", files.read(path).decode(errors="replace")) for path in paths]
+        units = [files.uncommented(path) for path in paths]
         config = f"/etc/rancher/{name}/config.yaml"
         if named := _UNIT_CONFIG.findall("\n".join(units)):
             files.expect(config := named[-1])

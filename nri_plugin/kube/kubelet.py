@@ -186,8 +186,8 @@ def _flags(files: NodeFiles, command_line: str) -> dict[str, str]:
         return _parse_flags(command_line)
     patterns = "kubelet.service", "kubelet.service.d/*.conf"
     units = [path for pattern in patterns for each in _UNIT_DIRS for path in files.matching(each, pattern)]
-    text = b"\n".join(map(files.read, [*units, *_FLAG_FILES])).decode(errors="replace")
-    return {name: value for name, value in _parse_flags(re.sub(r"#.*", "", text)).items() if "$" not in value}
+    text = "\n".join(map(files.uncommented, [*units, *_FLAG_FILES]))
+    return {name: value for name, value in _parse_flags(text).items() if "$" not in value}
 
 
 def _config(files: NodeFiles, flags: dict[str, str]) -> dict[str, str]:

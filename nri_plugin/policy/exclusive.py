@@ -47,10 +47,10 @@ def pin(demand: Demand, previous: CpuSet = EMPTY) -> Grant | None:
             if former and not any(_remoteness(demand, claim)):
                 return former
         grant = _Chooser(demand, running=True).grant(free)
-        if grant and not (former and _remoteness(demand, claim) <= _remoteness(demand, grant.taken)):
-            return grant
-        if former:
-            return former
+        if former and grant:
+            return min(former, grant, key=lambda each: _remoteness(demand, each.taken))
+        if former or grant:
+            return former or grant
     return None
 
 

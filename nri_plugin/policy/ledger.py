@@ -133,8 +133,7 @@ class Ledger:
     @contextmanager
     def small_preferences_waived(self) -> Iterator[None]:
         """In the block, a domain holds no CPU back for less than one, if nobody there requires to stay."""
-        confined = [grant for grant in self.grants() if grant.confined] if self.tenants else []
-        required = {grant.cpus for grant in confined if grant.request.demands_place}
+        required = {grant.cpus for grant in self.grants() if grant.confined and grant.request.demands_place}
         waived = {
             home: load for home, load in self.own_demand.items() if load < 1000 and home not in required
         }

@@ -16,7 +16,7 @@ from nri_plugin.sim.hostroot import write_host_root
 from nri_plugin.sim.link import CONTAINERD_2_1
 from nri_plugin.sim.runtime import Runtime
 from tests.support.cri import FakeRuntime
-from tests.support.kube import TWO_NODES, StandInApi, stand_in_kubelet, write_kubeconfig
+from tests.support.kube import TWO_NODES, configured_api, stand_in_kubelet
 from tests.support.machines import write_files
 
 KUBELET = "var/lib/kubelet/config.yaml"
@@ -35,10 +35,8 @@ def root(monkeypatch):
 
 @pytest.fixture
 def api(root, monkeypatch):
-    server = StandInApi()
-    monkeypatch.setenv("KUBECONFIG", str(write_kubeconfig(root / "kubeconfig", server.url)))
-    yield server
-    server.stop()
+    with configured_api(root, monkeypatch) as server:
+        yield server
 
 
 async def look(root, check=None, files=None):

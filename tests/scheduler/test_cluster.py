@@ -14,16 +14,14 @@ from nri_plugin.kube._resources import NODES, PODS
 from nri_plugin.kube.api import Api
 from tests.scheduler.test_extender import NUMA, placement
 from tests.support.command import command
-from tests.support.kube import StandInApi, running, write_kubeconfig
+from tests.support.kube import configured_api, running
 from tests.support.rig import FLAT, cpus
 
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    server = StandInApi()
-    monkeypatch.setenv("KUBECONFIG", str(write_kubeconfig(tmp_path / "kubeconfig", server.url)))
-    yield server
-    server.stop()
+    with configured_api(tmp_path, monkeypatch) as server:
+        yield server
 
 
 def node(name, **allocatable):

@@ -138,6 +138,17 @@ class StandInApi(ThreadingHTTPServer):
         return [event["reason"] for event in list(self.events.values())]
 
 
+@contextmanager
+def configured_api(folder, monkeypatch):
+    """A stand-in API server, which KUBECONFIG names."""
+    server = StandInApi()
+    monkeypatch.setenv("KUBECONFIG", str(write_kubeconfig(folder / "kubeconfig", server.url)))
+    try:
+        yield server
+    finally:
+        server.stop()
+
+
 def namespace(name, labels):
     return {"metadata": {"name": name, "labels": labels, "resourceVersion": "1"}}
 

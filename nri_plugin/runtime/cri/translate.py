@@ -48,8 +48,10 @@ def with_spec(container: Container, answer: cri.ContainerStatusResponse) -> Cont
 
 def adjusted_by_nri(answer: cri.ContainerStatusResponse) -> cri.LinuxContainerResources | None:
     """The cpuset and quota that a plugin set at creation. containerd's status lacks them until an update."""
+    if answer.status.resources.linux.cpuset_cpus:
+        return None
     cpu = _dig(_verbose_info(answer), "runtimeSpec", "linux", "resources", "cpu")
-    if answer.status.resources.linux.cpuset_cpus or not _dig(cpu, "cpus"):
+    if not _dig(cpu, "cpus"):
         return None
     return cri.LinuxContainerResources(
         cpuset_cpus=str(cpu["cpus"]),
