@@ -4,6 +4,7 @@ All are polled. That sees a ConfigMap's symlink swap like any other edit, and sy
 """
 
 import asyncio
+import io
 import time
 import zlib
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from msgspec.structs import fields
 
+from nri_plugin._polling import next_tick
 from nri_plugin.engine.changes import Notice, Topic
 from nri_plugin.kube.kubelet import KubeletFacts, follow_kubelet
 from nri_plugin.policy.config import MAX_CONFIG_BYTES, Config, parse_config
@@ -42,7 +44,8 @@ class Sources:
         if not self.config_file:
             return b""
         with self.config_file.open("rb") as file:
-            return file.read(MAX_CONFIG_BYTES + 1)
+            start = file.read(io.DEFAULT_BUFFER_SIZE)  # a read allocates all that it asks for
+            return start + file.read(MAX_CONFIG_BYTES + 1 - len(start)) if file.peek() else start
 
     def config(self) -> Config:
         return parse_config(self.config_bytes())
@@ -60,10 +63,14 @@ class Sources:
     def _kubelet_readings(self) -> Iterator[KubeletFacts]:
         return follow_kubelet(self.host_root)
 
+    @cached_property
+    def _online_file(self) -> Path:
+        return self.host_root / "sys/devices/system/cpu/online"
+
     def online_cpus(self) -> bytes:
         """Cheap to read, and changes with every CPU that comes or goes."""
         with suppress(OSError):
-            return (self.host_root / "sys/devices/system/cpu/online").read_bytes()
+            return self._online_file.read_bytes()
         return b""
 
 
@@ -106,7 +113,7 @@ class Watch:
     async def _follow_config(self) -> None:
         loaded: bytes | str | None = None
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await next_tick(POLL_SECONDS)
             if (seen := self._read_config()) != loaded:
                 # An editor empties a file before it writes it, and an empty config is a valid one.
                 await asyncio.sleep(POLL_SECONDS / 4)
@@ -148,7 +155,7 @@ class Watch:
         self._report_on_kubelet(await asyncio.to_thread(self._sources.kubelet_facts))
         online, due = self._sources.online_cpus(), time.monotonic() + _NODE_SECONDS
         while True:
-            await asyncio.sleep(POLL_SECONDS)
+            await next_tick(POLL_SECONDS)
             was_online, online = online, self._sources.online_cpus()
             if online != was_online or time.monotonic() > due:
                 started = time.process_time()

@@ -11,26 +11,34 @@ from nri_plugin.engine.roster import Roster
 T = TypeVar("T")
 
 
-@contextmanager
-def transaction(roster: Roster, *, commit: bool = True) -> Iterator[None]:
-    """If the block raises, or without `commit`, the roster and its ledger go back to what they were."""
-    outer = roster.undo_log
-    log = roster.undo_log = [] if outer is None else outer
-    start, undo = len(log), True
-    try:
-        yield
-        undo = not commit
-    finally:
+class Transaction:
+    """If its block raises, or without `commit`, the roster and its ledger go back to what they were."""
+
+    __slots__ = ("_commit", "_log", "_outer", "_roster", "_start")
+
+    def __init__(self, roster: Roster, *, commit: bool = True) -> None:
+        self._roster, self._commit, self._outer = roster, commit, roster.undo_log
+
+    def __enter__(self) -> None:
+        self._log = self._roster.undo_log = [] if self._outer is None else self._outer
+        self._start = len(self._log)
+
+    def __exit__(self, kind: object, error: object, trace: object) -> None:
+        if kind or not self._commit:
+            self._undo()
+        self._roster.undo_log = self._outer
+
+    def _undo(self) -> None:
+        roster = self._roster
         roster.undo_log = None
-        while undo and len(log) > start:
-            live, was = log.pop()
+        while len(self._log) > self._start:
+            live, was = self._log.pop()
             if was is None:
                 roster.remove(live)
             else:
                 for field in fields(live):
                     setattr(live, field.name, getattr(was, field.name))
                 roster.add(live)
-        roster.undo_log = outer
 
 
 @contextmanager

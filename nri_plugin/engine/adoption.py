@@ -16,7 +16,7 @@ from dataclasses import fields, replace
 from nri_plugin.engine._presets import found_preset, honour_preset
 from nri_plugin.engine._sizing import Size, maybe_pod_level
 from nri_plugin.engine._totals import Totals
-from nri_plugin.engine._transaction import transaction
+from nri_plugin.engine._transaction import Transaction
 from nri_plugin.engine._waiting import note_waiting
 from nri_plugin.engine.changes import NO_QUOTA, Trigger
 from nri_plugin.engine.intake import Intake, copy_devices
@@ -124,7 +124,7 @@ class Adoption:
 
     def check_later(self, live: Live) -> None:
         """It was just placed. If terms that bear on it are still unread, they have their say afterwards."""
-        if live.grant.cpus and self._bearing_on(live.pod.namespace):
+        if self._unread and live.grant.cpus and self._bearing_on(live.pod.namespace):
             self._unplaced.append(live)
 
     def retry(self) -> None:
@@ -150,7 +150,7 @@ class Adoption:
 
     def _step(self, live: Live, step: Callable[[Live], None]) -> None:
         if self._roster.by_id.get(live.container.id) is live:
-            with transaction(self._roster):
+            with Transaction(self._roster):
                 step(live)
 
     def _size(self, pod: Pod, container: Container, record: Record, alone: bool) -> Size:

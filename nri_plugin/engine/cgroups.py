@@ -52,14 +52,17 @@ class PodCgroup:
     path: str
 
 
+_hierarchy = lru_cache(maxsize=4)(Hierarchy)  # one object for all of a node's pods
+
+
 @lru_cache(maxsize=2048)
 def parse_pod_cgroup(cgroup_parent: str) -> PodCgroup | None:
     """None for a cgroup that is not one of kubelet's pods."""
     if match := _SYSTEMD.fullmatch(cgroup_parent):
         path = slice_path(cgroup_parent.rpartition("/")[2])
-        return PodCgroup(Hierarchy(True, slice_path(match[1])), _QOS[match[2]], path)
+        return PodCgroup(_hierarchy(True, slice_path(match[1])), _QOS[match[2]], path)
     if match := _CGROUPFS.fullmatch(cgroup_parent):
-        return PodCgroup(Hierarchy(False, f"/{match[1]}"), _QOS[match[2]], "/" + cgroup_parent.lstrip("/"))
+        return PodCgroup(_hierarchy(False, f"/{match[1]}"), _QOS[match[2]], "/" + cgroup_parent.lstrip("/"))
     return None
 
 

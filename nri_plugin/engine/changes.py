@@ -26,7 +26,7 @@ class Change:
 
     @property
     def sets_resources(self) -> bool:
-        return bool(self.cpus or self.mems or self.quota is not None)
+        return bool(self.cpus.mask or self.mems.mask or self.quota is not None)
 
     def applied_to(self, old: Container) -> Container:
         size = old.resources  # `replace` would take three times as long, and a reply waits for this

@@ -10,7 +10,7 @@ from nri_plugin.engine._permissions import Permissions
 from nri_plugin.engine._presets import honour_preset
 from nri_plugin.engine._sizing import Size, has_room_to_burst
 from nri_plugin.engine._totals import Totals
-from nri_plugin.engine._transaction import replacing_parts, scratch, transaction
+from nri_plugin.engine._transaction import Transaction, replacing_parts, scratch
 from nri_plugin.engine._waiting import Waiting, note_waiting
 from nri_plugin.engine.adoption import Adoption, OutOfTime
 from nri_plugin.engine.cgroups import Hierarchy
@@ -101,7 +101,7 @@ class Engine:
         size = self._size(pod, container, self._totals.of(pod))
         request = self._intake.request(pod, container, size=size)
         self._read_neighbours(request, out_of_time)
-        if request.located and self._claims.waiting and not self._adoption.busy:
+        if self._claims.waiting and request.located and not self._adoption.busy:
             self._intake.find_devices(request, container)
             request.expected = self._lookahead.place_for(request, out_of_time)
         try:
@@ -119,12 +119,13 @@ class Engine:
             raise
 
         live, path = Live(container, grant, size=size), ""
-        if self.permissions.shape_creation:
-            live.preset = container.cpus
-            honour_preset(live, self._ledger)
+        if self._intake.permissions.shape_creation:
+            if container.cpus.mask:
+                live.preset = container.cpus
+                honour_preset(live, self._ledger)
             if grant.mode is Mode.PLATFORM and (path := self._intake.platform_path(pod, container)):
                 live.container = replace(container, cgroup_path=path)
-        with transaction(self._roster):
+        with Transaction(self._roster):
             self._roster.add(live)
             change = self._settings.for_creation(live, path)
             self._admit(live, Trigger.CREATED)
@@ -169,7 +170,7 @@ class Engine:
         unpinned = {
             id_ for id_, live in known.items() if _runs_shared(live) and live.container.cpus == container.cpus
         }
-        with transaction(self._roster):
+        with Transaction(self._roster):
             if old:
                 self._roster.remove(old)
             self._adoption.start([(pod, container)], unpinned, known)
@@ -387,7 +388,7 @@ class Engine:
             scratch(self._waiting),
             scratch(self._totals),
             scratch(self._sandboxes),
-            transaction(self._roster, commit=False),
+            Transaction(self._roster, commit=False),
         ):
             afterwards.callback(self._ledger.balance_spares)
             self.journal, self._lookahead = Journal(self._decide), Lookahead(self._ledger)
@@ -447,7 +448,7 @@ class Engine:
         request.problems = tuple(
             p for p in request.problems if could_be_pinned and p.code is Code.NOT_ELIGIBLE
         )
-        with transaction(self._roster):
+        with Transaction(self._roster):
             self._roster.remove(live)
             previous = old.taken if request.mode is Mode.EXCLUSIVE else old.cpus
             grant = self._intake.resize(request, container, self._ledger, previous)
@@ -473,10 +474,10 @@ class Engine:
 
     def _admit(self, live: Live, trigger: Trigger) -> None:
         """For one that has just entered the roster. What could fail comes first."""
-        grant, uid = live.grant, live.pod.uid
-        if grant.request.pod_scope:
-            self._claims.earmark(uid, rest_of_pod(grant, self._ledger))
-        if grant.cpus and grant.request.terms:
+        grant, request = live.grant, live.grant.request
+        if request.pod_scope:
+            self._claims.earmark(request.pod.uid, rest_of_pod(grant, self._ledger))
+        if request.terms and grant.cpus:
             claim_room_for_replicas(grant, self._ledger)
         self._adoption.check_later(live)
         self._started(live, trigger)

@@ -72,7 +72,7 @@ class Intake:
 
     def place(self, request: Request, container: Container, ledger: Ledger) -> Grant:
         """For a new container. Raises Refused, where we can refuse."""
-        wants_pages = request.located and any(request.resources.hugepages.values())
+        wants_pages = any(request.resources.hugepages.values()) and request.located
         free_pages = self.probes.free_hugepages() if wants_pages else {}
         return self._place(request, container, self.abilities.intercept, ledger, free_pages)
 
@@ -146,7 +146,7 @@ class Intake:
         previous: CpuSet = EMPTY,
         near: CpuSet = EMPTY,
     ) -> Grant:
-        if request.located and not request.devices:
+        if request.located and not request.devices.mask:
             self.find_devices(request, container)
         try:
             return place(request, ledger, free_pages, previous, near)

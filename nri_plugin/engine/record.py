@@ -56,10 +56,10 @@ _decoder = msgspec.json.Decoder(Record)
 
 def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
     request = grant.request
+    if grant.taken.mask and not (request.devices.mask or request.unlocated_devices):
+        return _of_pinned(len(grant.taken))
     if not request.located:
         return msgspec.json.encode(Record(VERSION, preset=str(preset))).decode() if preset else ""
-    if grant.taken and not (request.devices or request.unlocated_devices):
-        return _of_pinned(len(grant.taken))
     record = Record(
         VERSION,
         exclusive=len(grant.taken),

@@ -68,9 +68,9 @@ class Roster:
             self.outside_fence[live] = None
         if grant.confined:
             self.confined[live] = None
-        elif grant.held and grant.request.quiet:
+        elif grant.request.quiet and grant.held:
             self.quiet[live] = None
-        elif not grant.cpus and grant.request.located:
+        elif not grant.cpus.mask and grant.request.located:
             self.without_room[live] = None
         if self.undo_log is not None:
             self.undo_log.append((live, None))

@@ -57,7 +57,7 @@ class Sandboxes:
             and self._intake.config.lift_quota
             and (cgroup := parse_pod_cgroup(lives[0].pod.cgroup_parent))
         ):
-            if any(live.grant.mode is Mode.EXCLUSIVE for live in lives):
+            if Mode.EXCLUSIVE in [live.grant.mode for live in lives]:
                 self._unthrottled.add(cgroup.path)
             else:
                 self._unthrottled.discard(cgroup.path)

@@ -14,7 +14,7 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 def cpus_of(live: Live, ledger: Ledger) -> CpuSet:
     """Where it is to run."""
     cpus = runs_on(live.grant, ledger)
-    return (live.preset & cpus or cpus) if live.preset else cpus
+    return (live.preset & cpus or cpus) if live.preset.mask else cpus
 
 
 class ContainerSettings:
@@ -27,7 +27,8 @@ class ContainerSettings:
 
     @property
     def fence(self) -> CpuSet:
-        return self._ledger.shared | self._let_through
+        shared, also = self._ledger.shared, self._let_through
+        return shared | also if also.mask else shared
 
     def for_creation(self, live: Live, cgroup_path: str, record: str | None = None) -> Change:
         may, grant, env = self._intake.permissions, live.grant, {}
@@ -35,11 +36,10 @@ class ContainerSettings:
             return Change(live.container.id)
         if record is None:
             record = write_record(grant, live.preset) if may.shape_creation else ""
-        if grant.held and may.shape_creation:
+        if grant.held.mask and may.shape_creation:
             mems = grant.mems or live.container.mems or self._ledger.domains.memory_nodes
             env = {"NRI_TOPOLOGY_CPUS": str(grant.cpus), "NRI_TOPOLOGY_MEMS": str(mems)}
-        plain = self._change(live, creating=True)
-        change = Change(plain.container_id, plain.cpus, plain.mems, plain.quota, cgroup_path, record, env)
+        change = Change(live.container.id, *self._differences(live, creating=True), cgroup_path, record, env)
         live.container = change.applied_to(live.container)
         del self._roster.dirty[live]
         return change
@@ -59,7 +59,9 @@ class ContainerSettings:
 
     def take(self) -> list[Change]:
         """Those that give up CPUs come first, so that an exclusive container never gains a neighbour."""
-        needed = sorted(self.pending(), key=lambda pair: pair[0].grant.mode is Mode.EXCLUSIVE)
+        if not (needed := self.pending()):
+            return []
+        needed.sort(key=lambda pair: pair[0].grant.mode is Mode.EXCLUSIVE)
         for live, change in needed:
             live.container, live.doubted = change.applied_to(live.container), False
         self._roster.dirty.clear()
@@ -73,8 +75,8 @@ class ContainerSettings:
             return EMPTY
         return pools.reserved - pools.shareable if modes[Mode.PLATFORM] or modes[Mode.RESERVED] else EMPTY
 
-    def _outlook(self) -> tuple[bool, bool, CpuSet]:
-        return self.fenced, bool(self._let_through), self._ledger.shared
+    def _outlook(self) -> tuple[bool, bool, int]:
+        return self.fenced, bool(self._let_through.mask), self._ledger.shared.mask
 
     def _notice_pool_changes(self) -> None:
         seen, self._seen = self._seen, self._outlook()
@@ -86,33 +88,35 @@ class ContainerSettings:
             self._roster.dirty.update(dict.fromkeys(self._roster.by_id.values()))
 
     def _update(self, live: Live) -> Change:
-        change, container = self._change(live, creating=False), live.container
+        container = live.container
+        change = Change(container.id, *self._differences(live, creating=False))
         if not live.doubted or live.grant.mode is Mode.UNTOUCHED:
             return change
         quota = NO_QUOTA if container.resources.quota == NO_QUOTA else None
         return Change(container.id, container.cpus, container.mems, quota).then(change)
 
-    def _change(self, live: Live, creating: bool) -> Change:
-        container, grant = live.container, live.grant
-        if grant.mode is Mode.UNTOUCHED or not self._intake.permissions.cpusets:
-            return Change(container.id)
+    def _differences(self, live: Live, creating: bool) -> tuple[CpuSet, CpuSet, int | None]:
+        """Its CPUs, memory nodes and quota, as far as they are to change."""
+        container, grant, may = live.container, live.grant, self._intake.permissions
+        if grant.mode is Mode.UNTOUCHED or not may.cpusets:
+            return EMPTY, EMPTY, None
         if live.waiting:
             # Its cpuset is the evidence of where it belongs, so it only makes way for pinned containers.
             rest = container.cpus - (self._ledger.held - grant.held)
             if (self.fenced and live.behind_fence) or (rest and rest == container.cpus):
-                return Change(container.id)
+                return EMPTY, EMPTY, None
             if rest:
-                return Change(container.id, rest)
-        cpus = self._cpus(live)
-        now = container.cpus or (EMPTY if creating or grant.cpus else self._ledger.domains.machine.online)
-        if not self._intake.permissions.memory_nodes:
-            return Change(container.id, EMPTY if cpus == now else cpus)
+                return rest, EMPTY, None
+        cpus, now = self._cpus(live), container.cpus.mask
+        if not (now or creating or grant.cpus):
+            now = self._ledger.domains.machine.online.mask
+        cpus = EMPTY if cpus.mask == now else cpus
+        if not may.memory_nodes:
+            return cpus, EMPTY, None
         # One that we bound to a node and that now runs anywhere needs memory anywhere.
-        roams = container.mems and container.record and not grant.cpus and grant.request.local_memory
-        roams = roams and not live.preset
-        mems = self._ledger.domains.memory_nodes if roams else grant.mems
-        mems = EMPTY if mems == container.mems else mems
-        return Change(container.id, EMPTY if cpus == now else cpus, mems, self._quota(live))
+        roams = container.record and container.mems and not grant.cpus and grant.request.local_memory
+        mems = self._ledger.domains.memory_nodes if roams and not live.preset else grant.mems
+        return cpus, EMPTY if mems.mask == container.mems.mask else mems, self._quota(live)
 
     def _cpus(self, live: Live) -> CpuSet:
         """Empty if whatever it has will do."""

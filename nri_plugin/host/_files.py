@@ -24,3 +24,18 @@ def write_file(path: str, value: str, *, create: bool = False) -> None:
             os.ftruncate(descriptor, written)
     finally:
         os.close(descriptor)
+
+
+class OpenFile:
+    """A file that stays open, for a value that changes with every pinned container. Raises OSError."""
+
+    def __init__(self, path: str) -> None:
+        self._descriptor = os.open(path, os.O_WRONLY | _CAREFULLY)
+
+    def write(self, line: bytes) -> None:
+        # The kernel's files have no size, but a simulated host's must lose what is left of the last line.
+        if os.pwrite(self._descriptor, line, 0) < os.lseek(self._descriptor, 0, os.SEEK_END):
+            os.ftruncate(self._descriptor, len(line))
+
+    def close(self) -> None:
+        os.close(self._descriptor)

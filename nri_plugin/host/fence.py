@@ -41,13 +41,15 @@ class Fence:
 
     async def move(self, hierarchy: Hierarchy, cpus: CpuSet | None, timeout: float) -> None:
         """Put the fence around `cpus`, or take it down. Afterwards `holds` is up to date."""
-        new_tree = hierarchy != self._hierarchy
+        new_tree = hierarchy is not self._hierarchy and hierarchy != self._hierarchy
         if new_tree:
             self._hierarchy, self._parents = hierarchy, hierarchy.qos_parents
         if new_tree or cpus != self._cpus:
-            self._cpus = cpus
-            if cpus is None or new_tree or hierarchy.systemd or self._degraded or self.worker.busy:
+            held, self._cpus = self.holds, cpus
+            if cpus is None or new_tree or hierarchy.systemd or not held or self.worker.busy:
                 self.worker.wake()
+            elif self._settings.narrow(Purpose.FENCE, self._parents, cpus):
+                return
             else:
                 await self._converge()  # a few file operations, which cost less than a task would
         if cpus is not None and not self._degraded and not await self.worker.settle(timeout):

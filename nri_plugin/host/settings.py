@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from nri_plugin.host._files import OpenFile
 from nri_plugin.host.bus import SystemdBus
 from nri_plugin.host.drivers import Cgroupfs, Systemd
 from nri_plugin.host.notes import Notes, Purpose
@@ -34,11 +35,14 @@ class CgroupSettings:
         # A call that timed out may yet land, so for these the file proves nothing.
         self._unconfirmed: set[tuple[Purpose, str]] = set()
         self._last_set: dict[tuple[Purpose, str], str] = {}
-        self._in_force: dict[tuple[Purpose, str], CpuSet] = {}
+        self._in_force: dict[tuple[Purpose, str], CpuSet] = {}  # cpusets that no parent narrows further
+        self._open: dict[str, OpenFile] = {}  # by cgroup, the cpusets that `narrow` has written
 
     def close(self) -> None:
         self.bus.close()
         self.notes.close()
+        for cgroup in list(self._open):
+            self._open.pop(cgroup).close()
 
     def earlier(self, purpose: Purpose, cgroup: str) -> str:
         """The value without us."""
@@ -48,11 +52,31 @@ class CgroupSettings:
     async def confine(self, purpose: Purpose, cgroups: Iterable[str], cpus: CpuSet) -> None:
         wanted = str(cpus)
         for cgroup in cgroups:
+            self._in_force.pop((purpose, cgroup), None)
             await self._set(purpose, cgroup, wanted)
-            before = self._in_force.pop((purpose, cgroup), EMPTY)
-            # A part of what was wholly in force is so too, which spares a pinned container's reply the look.
-            if (cpus != before and cpus <= before) or self._has_all(cgroup, wanted, cpus):
+            if self._has_all(cgroup, wanted, cpus):
                 self._in_force[purpose, cgroup] = cpus
+
+    def narrow(self, purpose: Purpose, cgroups: Iterable[str], cpus: CpuSet) -> bool:
+        """A quick `confine` under the cgroupfs driver, for a reply that waits. If it says no, use that.
+
+        A part of what was wholly in force is so too, so this neither looks first nor reads back.
+        """
+        wanted = str(cpus)
+        line = f"{wanted}\n".encode()
+        for cgroup in cgroups:
+            key = purpose, cgroup
+            if cpus.mask & ~self._in_force.pop(key, EMPTY).mask:
+                return False
+            try:
+                if cgroup not in self._open:
+                    self._open[cgroup] = OpenFile(f"{self.tree.root}{cgroup}/{CPUS}")
+                self._open[cgroup].write(line)
+            except OSError:  # the kernel's answer if the cgroup has been made anew
+                self._close_file(cgroup)
+                return False
+            self._in_force[key], self._last_set[key] = cpus, wanted
+        return True
 
     async def lift_quota(self, cgroup: str) -> None:
         current = self.tree.read(cgroup, QUOTA)
@@ -114,6 +138,7 @@ class CgroupSettings:
             current = self.tree.read(cgroup, FILES[purpose])
             if sure and current == value:
                 return
+            self._close_file(cgroup)
             async with self._noted(purpose, cgroup, current):
                 if not current:
                     await self._driver(cgroup).enable(cgroup, FILES[purpose])
@@ -139,6 +164,11 @@ class CgroupSettings:
         self._unconfirmed.discard((purpose, cgroup))
         self._last_set.pop((purpose, cgroup), None)
         self._in_force.pop((purpose, cgroup), None)
+        self._close_file(cgroup)
+
+    def _close_file(self, cgroup: str) -> None:
+        if file := self._open.pop(cgroup, None):
+            file.close()
 
     async def _write(self, purpose: Purpose, cgroup: str, value: str) -> None:
         self._unconfirmed.add((purpose, cgroup))

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from nri_plugin._polling import next_tick
 from nri_plugin.engine.changes import Decision, Notice, Topic
 from nri_plugin.engine.ports import Listener
 from nri_plugin.kube import nrt
@@ -130,7 +131,7 @@ class Cluster(Listener):
 
 async def _until(condition: Callable[[], bool]) -> None:
     while not condition():
-        await asyncio.sleep(CONFIG_POLL_SECONDS)
+        await next_tick(CONFIG_POLL_SECONDS)
 
 
 async def _while(wanted: Callable[[], bool], job: Callable[[], Coroutine[Any, Any, None]]) -> None:

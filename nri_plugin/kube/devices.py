@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -57,6 +58,7 @@ class Devices(DeviceLookup):
     ) -> None:
         self._host_root, self._manifest, self._on_found = host_root, manifest, on_found
         self._socket = under(host_root, f"{read_kubelet(host_root).root_dir}/{SOCKET}")
+        self._socket_name = str(self._socket)
         self._listing: dict[PodName, Allocations] = {}
         self._checkpoint: dict[str, dict[str, tuple[PluginDevice, ...]]] = {}
         self._slices = Slices(host_root, self._look_again)
@@ -78,18 +80,20 @@ class Devices(DeviceLookup):
 
     def start(self, pod: Pod) -> None:
         self._listing.pop(_name(pod), None)  # that was an earlier pod of the same name
-        if call := self._ask():
+        if not self._asks_for_none(pod) and (call := self._ask()):
             self._awaited[_name(pod)] = call
         self._forget_ended()
         self._fetch_claims(pod)
 
     async def wait(self, pod: Pod, timeout: float) -> None:
-        deadline = asyncio.get_running_loop().time() + timeout
-        if _name(pod) not in self._listing and (call := self._awaited.get(_name(pod)) or self._ask()):
+        if self._asks_for_none(pod):
+            return
+        deadline, name = time.monotonic() + timeout, _name(pod)
+        if name not in self._listing and (call := self._awaited.get(name) or self._ask()):
             await self._wait_for(call, timeout)
         if self._may_have_devices(pod) and self._evidence(pod).claims():
             with suppress(TimeoutError):
-                async with asyncio.timeout_at(deadline):
+                async with asyncio.timeout(deadline - time.monotonic()):
                     await self._slices.heard.wait()
                     if call := self._fetch_claims(pod):
                         await asyncio.wait([call])
@@ -111,13 +115,18 @@ class Devices(DeviceLookup):
     def nodes(self, pod: Pod, container: Container) -> CpuSet:
         return self.report(pod, container).nodes
 
+    def _asks_for_none(self, pod: Pod) -> bool:
+        """Whether its spec shows that kubelet has no device for it, so that nobody need ask."""
+        manifest = self._manifest(pod.uid)
+        return manifest is not None and not _asks_for_devices(manifest)
+
     def _may_have_devices(self, pod: Pod) -> bool:
         """A quick test, which most pods fail."""
         manifest = self._manifest(pod.uid)
-        if manifest and (manifest.claims or any(each.devices for each in manifest.spec.containers)):
+        if (manifest and _asks_for_devices(manifest)) or pod.uid in self._checkpoint:
             return True
-        listed = self._listing.get(_name(pod), {}).values()
-        return pod.uid in self._checkpoint or any(each.devices or each.claims for each in listed)
+        listed = self._listing.get((pod.namespace, pod.name))
+        return listed is not None and any(each.devices or each.claims for each in listed.values())
 
     def _evidence(self, pod: Pod) -> Evidence:
         return Evidence(
@@ -165,7 +174,7 @@ class Devices(DeviceLookup):
             await asyncio.wait([call], timeout=timeout)
 
     def _has_socket(self) -> bool:
-        return os.access(self._socket, os.F_OK)  # Path.exists can raise
+        return os.access(self._socket_name, os.F_OK)  # Path.exists can raise
 
     def _ask(self) -> asyncio.Task[None] | None:
         """A call that has yet to be sent, and so will know every pod that has started by now."""
@@ -197,6 +206,10 @@ class Devices(DeviceLookup):
     )
     async def _list(self) -> dict[PodName, Allocations]:
         return await asyncio.to_thread(list_allocations, self._socket, CALL_SECONDS)
+
+
+def _asks_for_devices(manifest: PodManifest) -> bool:
+    return bool(manifest.claims) or any(each.devices for each in manifest.spec.containers)
 
 
 def _name(pod: Pod) -> PodName:

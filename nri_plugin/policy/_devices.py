@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
 @dataclass(frozen=True, slots=True)
@@ -15,4 +15,4 @@ class DeviceReport:
 
     @property
     def nodes(self) -> CpuSet:
-        return CpuSet.of(self.counts)
+        return CpuSet.of(self.counts) if self.counts else EMPTY

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 from nri_plugin.policy._request import Request
 from nri_plugin.policy.ledger import Ledger
@@ -48,12 +49,17 @@ class Bounds:
 
 
 def find_bounds(request: Request, ledger: Ledger) -> Bounds:
+    if not (request.terms or ledger.with_terms):
+        return _unbounded(ledger.domains)
     bounds = Bounds(ledger.domains)
     if request.terms:
         _add_own_terms(bounds, request, ledger)
     if ledger.with_terms:
         _add_others_terms(bounds, request.pod, ledger)
     return bounds
+
+
+_unbounded = lru_cache(maxsize=2)(Bounds)
 
 
 def _add_own_terms(bounds: Bounds, request: Request, ledger: Ledger) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nri_plugin.policy._request import Request
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -42,8 +42,11 @@ class Claims:
         self._stopped.setdefault(uid, {})[name] = former
 
     def started(self, uid: str, name: str) -> None:
-        _drop(self._stopped, uid, name)
-        _drop(self.waiting, uid, name)
+        for pods in self._stopped, self.waiting:
+            if name in pods.get(uid, ()):
+                del pods[uid][name]
+                if not pods[uid]:
+                    del pods[uid]
 
     def earmark(self, uid: str, cpus: CpuSet) -> None:
         self._earmarked[uid] = cpus
@@ -97,8 +100,3 @@ class Claims:
     def of_others(self, uid: str) -> CpuSet:
         held = CpuSet.union(former.held for former in self.stopped_of_others(uid))
         return CpuSet.union([held, self.earmarked_by_others(uid), *self._for_replicas.values()])
-
-
-def _drop(pods: dict[str, dict[str, Any]], uid: str, name: str) -> None:
-    if uid in pods and pods[uid].pop(name, None) and not pods[uid]:
-        del pods[uid]

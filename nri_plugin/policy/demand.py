@@ -41,6 +41,7 @@ class Demand:
         request, ledger = self.request, self.ledger
         self.aligned_levels = request.aligned_levels
         self.rules = tuple([rule for rule in RULES if rule.applies(request, ledger)])
+        self._by_method = _by_method(self.rules)
 
     @classmethod
     def of(
@@ -52,17 +53,18 @@ class Demand:
         previous: CpuSet = EMPTY,
     ) -> "Demand":
         uid, sides = request.pod.uid, []
-        if request.devices:
+        if request.devices.mask:
             sides = [
                 side for node in request.devices if (side := ledger.domains.cpus_near(CpuSet(1 << node)))
             ]
-        if uid in ledger.located or ledger.claims.stopped_of(uid):
+        if (stopped := ledger.claims.stopped_of(uid)) or uid in ledger.located:
             near = CpuSet.union([near, ledger.cpus_of(uid), ledger.claims.places_of(uid)])
         home: Nodes = ()
-        if before := previous or ledger.claims.former(uid, request.name).place:
+        before = ledger.claims.former(uid, request.name).place if stopped and not previous else previous
+        if before.mask:
             levels = request.aligned_levels
             around = ledger.domains.cells(levels).around(before) if levels else before
-            home = tuple([node.index for node in ledger.domains.numa.touching(around)])
+            home = ledger.domains.numa._indexes(around.mask)
         return cls(
             request,
             ledger,
@@ -77,7 +79,7 @@ class Demand:
 
     def rules_that(self, method: Callable[..., object]) -> tuple[Rule, ...]:
         """Those of its rules that have this method of `Rule` in a form of their own."""
-        return _overriding(method.__name__, self.rules)
+        return self._by_method[method]
 
     def asking(self, **changes: Any) -> "Demand":
         """The same, but for these fields of its request."""
@@ -181,5 +183,10 @@ class Demand:
 
 
 @cache
-def _overriding(method: str, rules: tuple[Rule, ...]) -> tuple[Rule, ...]:
-    return tuple(rule for rule in rules if getattr(type(rule), method) is not getattr(Rule, method))
+def _by_method(rules: tuple[Rule, ...]) -> dict[object, tuple[Rule, ...]]:
+    """For each method of `Rule`, those of `rules` that override it."""
+    return {
+        method: tuple(rule for rule in rules if getattr(type(rule), name) is not method)
+        for name, method in vars(Rule).items()
+        if callable(method)
+    }

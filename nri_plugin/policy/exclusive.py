@@ -32,7 +32,7 @@ class _Option(NamedTuple):
 def pin(demand: Demand, previous: CpuSet = EMPTY) -> Grant | None:
     """The best grant, with as many of `previous` as it can keep; None if no CPUs meet its requirements."""
     request, ledger = demand.request, demand.ledger
-    demand = demand if demand.previous == previous else replace(demand, previous=previous)
+    demand = demand if demand.previous is previous else replace(demand, previous=previous)
     pools = [ledger.pools.isolated if request.isolated else ledger.pools.allocatable]
     if request.isolated and not request.only_isolated:
         pools = sorted([*pools, ledger.pools.allocatable], key=lambda pool: not pool & previous)
@@ -41,7 +41,7 @@ def pin(demand: Demand, previous: CpuSet = EMPTY) -> Grant | None:
     for pool in pools:
         free = CpuSet(pool.mask & ~ledger.held.mask & (previous.mask | ~ledger.withheld.mask))
         former = None
-        if len(claim) == request.count and claim <= free and not previous:
+        if claim.mask and len(claim) == request.count and claim <= free and not previous:
             grant = _Chooser(replace(demand, previous=claim), running=False).grant(free)
             former = grant if grant and grant.taken == claim else None
             if former and not any(_remoteness(demand, claim)):
@@ -68,11 +68,14 @@ class _Chooser:
         self._request, self._ledger, self._domains = demand.request, demand.ledger, demand.ledger.domains
         self._previous, self._own = demand.previous, demand.previous if running else EMPTY
         self._count = demand.request.count
+        # Devices, kinds of cores and preferred terms each make some CPUs better than others.
+        self._has_regions = bool(demand.devices.mask or self._domains.machine.kinds or demand.bounds.wishes)
         self._search = self._search_for(self._count)
         self._taken: tuple[_Option | None, CpuSet] = None, EMPTY  # the last answer of `_take`
 
     def grant(self, free: CpuSet) -> Grant | None:
-        option = self._at(self._request.expected, free) or self._choose(free)
+        expected = self._request.expected
+        option = (expected.mask and self._at(expected, free)) or self._choose(free)
         if not option:
             return None
         cpus, taken, held = self._footprint(self._take(option))
@@ -88,13 +91,13 @@ class _Chooser:
         if not (option := self._best(free)):
             return None
         for rule in self._demand.rules_that(Rule.alternatives):
-            depth = Rank._fields.index(rule.gives_way_to) + 1
             for fewer in rule.alternatives(self._demand, free, self._take(option)):
+                depth = Rank._fields.index(rule.gives_way_to) + 1
                 if (other := self._best(fewer)) and other.rank[:depth] <= option.rank[:depth]:
                     option, free = other, fewer
                     break
         # Anyone can write a plan, so it is followed only where it is as good as our own choice.
-        planned = self._at(self._request.planned, free)
+        planned = self._request.planned.mask and self._at(self._request.planned, free)
         if planned and self._as_good(planned, option):
             return planned
         return option
@@ -153,25 +156,34 @@ class _Chooser:
 
     def _footprint(self, chosen: CpuSet) -> tuple[CpuSet, CpuSet, CpuSet]:
         """What it would run on, take and hold."""
+        if self._request.smt is Smt.AUTO and not self._request.own_l3:
+            return chosen, chosen, chosen
         cpus = supply.threads_used(self._request, self._domains, chosen)
         taken = supply.takes(self._request, self._domains, cpus)
         return cpus, taken, supply.holds(self._request, self._domains, taken)
 
     def _best(self, free: CpuSet) -> _Option | None:
         demand, best = self._demand, None
-        judges = demand.rules_that(Rule.accepts)
-        for cell, memory in self._cells(demand.narrow(free)):
+        allowed, judges = demand.narrow(free), demand.rules_that(Rule.accepts)
+        if not (judges or demand.aligned_levels or self._has_regions):
+            return self._option(allowed, EMPTY, 0, self._loose_memory())
+        for cell, memory in self._cells(allowed):
             for option in self._options(cell, memory):
                 better = not best or (option.rank, option.fit.ties) < (best.rank, best.fit.ties)
-                if better and (not judges or all(rule.accepts(demand, option.rank) for rule in judges)):
+                if better and all(rule.accepts(demand, option.rank) for rule in judges):
                     best = option
         return best
+
+    def _loose_memory(self) -> MemoryNeed | None:
+        """What it needs, if it is not kept to one domain. None if it fits nowhere."""
+        memory = self._demand.memory
+        return memory if memory and memory.fits_anywhere else None
 
     def _cells(self, allowed: CpuSet) -> Iterator[tuple[CpuSet, MemoryNeed | None]]:
         """The CPUs on offer, one aligned domain at a time, and the memory that goes with them."""
         demand = self._demand
         if not demand.aligned_levels:
-            yield allowed, demand.memory if demand.memory and demand.memory.fits_anywhere else None
+            yield allowed, self._loose_memory()
             return
         for cell, part in self._domains.cells(demand.aligned_levels).split(allowed.mask):
             if part.bit_count() >= self._count and demand.admits(cell.cpus):
@@ -195,15 +207,15 @@ class _Chooser:
                             yield better
 
     def _option(self, region: CpuSet, seed: CpuSet, kind: int, memory: MemoryNeed | None) -> _Option | None:
-        region, fit = self._fit(region, self._previous or seed, memory)
+        region, fit = self._fit(region, self._previous if self._previous.mask else seed, memory)
         if not fit:
             return None
         demand, shape = self._demand, fit.shape
         previous, preferences = self._previous, demand.bounds.wishes
-        cpus = self._search.take(fit) if demand.devices or preferences else EMPTY
+        cpus = self._search.take(fit) if self._has_regions else EMPTY
         rank = Rank(
-            len(previous) - min(len(previous & region), self._count) if previous else 0,
-            len(cpus - demand.devices) if demand.devices else 0,
+            len(previous) - min(len(previous & region), self._count) if previous.mask else 0,
+            len(cpus - demand.devices) if demand.devices.mask else 0,
             kind,
             shape.nodes,
             sum(weight for wanted, weight in preferences.items() if not cpus <= wanted) if preferences else 0,

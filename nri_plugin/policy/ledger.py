@@ -91,11 +91,11 @@ class Ledger:
         return twin
 
     def add(self, grant: Grant) -> None:
-        for lender in [each for each in self.lenders if each.held & grant.held]:
+        for lender in [each for each in self.lenders if each.held & grant.held] if self.lenders else ():
             self._hold(lender, lender.held - grant.held | lender.taken)
             self._robbed.add(lender)
         self._count(grant, 1)
-        if grant.cpus:
+        if grant.cpus.mask:
             self.selections.count(grant, 1)
             if grant.request.lends_spares and (spares := self._spares_of(grant)):
                 self.lenders[grant] = spares
@@ -197,9 +197,9 @@ class Ledger:
         request = grant.request
         if grant.mode in (Mode.SHARED, Mode.UNTOUCHED):
             self.shared_millicpu += sign * request.resources.millicpu
-        if grant.cpus and request.local_memory:
+        if grant.cpus.mask and request.local_memory:
             self.memory.charge(request.resources, grant.cpus, grant.mems or self.domains.memory_nodes, sign)
-        if grant.held:
+        if grant.held.mask:
             self.prospects.count(grant.held & self.pools.allocatable, sign)
         if grant.confined:
             self._confine(grant.cpus, sign * request.resources.millicpu, sign)

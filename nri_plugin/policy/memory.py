@@ -47,7 +47,7 @@ class MemoryBook:
         self._promised: dict[int, Promises] = {size: {} for size in self.allocatable}
         self._rooms: dict[int, list[int]] = {}  # by page size, until the next charge
         self._beyond_requests: Counter[Nodes] = Counter()  # limits that nobody counted, by the nodes allowed
-        self._nodes_of_mems: dict[CpuSet, Nodes] = {}
+        self._nodes_of_mems: dict[int, Nodes] = {}
 
     def wants(self, resources: Resources) -> dict[int, int]:
         """Bytes by page size. Even without a limit, a container needs some memory."""
@@ -59,15 +59,16 @@ class MemoryBook:
 
     def charge(self, resources: Resources, cpus: CpuSet, mems: CpuSet, sign: int) -> None:
         """Promise it what the scheduler counted. Pages are first touched beside the CPUs, so there first."""
-        local = self._domains.numa.touching(cpus)
-        allowed = self._allowed(mems)
-        if resources.memory > resources.counted_memory:
-            self._beyond_requests[allowed] += sign * (resources.memory - resources.counted_memory)
-        for size, wanted in (self.wants(resources) | {ORDINARY: max(resources.counted_memory, 1)}).items():
+        local, allowed = self._domains.numa._indexes(cpus.mask), self._allowed(mems.mask)
+        wants, counted = self.wants(resources), resources.counted_memory
+        if resources.memory > counted:
+            self._beyond_requests[allowed] += sign * (resources.memory - counted)
+        wants[ORDINARY] = counted or 1
+        for size, wanted in wants.items():
             self._rooms.pop(size, None)
             promised = self._promised[size]
-            for domain in local:
-                key = domain.index, allowed
+            for node in local:
+                key = node, allowed
                 if total := promised.pop(key, 0) + sign * (wanted // len(local)):
                     promised[key] = total
 
@@ -78,9 +79,10 @@ class MemoryBook:
             self._rooms[page_size] = room_after(self._promised[page_size], capacities, distances)
         return list(self._rooms[page_size])
 
-    def _allowed(self, mems: CpuSet) -> Nodes:
+    def _allowed(self, mems: int) -> Nodes:
         if mems not in self._nodes_of_mems:
-            self._nodes_of_mems[mems] = tuple(n for n, own in enumerate(self._domains.mems_of) if own & mems)
+            mems_of = self._domains.mems_of
+            self._nodes_of_mems[mems] = tuple(n for n, own in enumerate(mems_of) if own.mask & mems)
         return self._nodes_of_mems[mems]
 
     def _room_on_return(self, page_size: int, home: Nodes, wanted: int) -> list[int]:
@@ -100,11 +102,11 @@ class MemoryBook:
 
     def need(self, resources: Resources, free_pages: FreePages, home: Nodes = ()) -> "MemoryNeed":
         """`home` has the nodes that it ran on, if it restarts or is resized."""
-        wants = self.wants(resources)
-        rooms = [self._room_on_return(size, home, wants[size]) if home else self.room(size) for size in wants]
-        for size, room in zip(wants, rooms, strict=True):
+        wants, rooms = self.wants(resources), []
+        for size, wanted in wants.items():
+            rooms.append(room := self._room_on_return(size, home, wanted) if home else self.room(size))
             # Containers that we do not place use huge pages too, and only the kernel knows where.
-            for index, own in enumerate(self._domains.nodes_of if size != ORDINARY else ()):
+            for index, own in enumerate(self._domains.nodes_of) if size != ORDINARY else ():
                 known = [free_pages[node.id][size] for node in own if size in free_pages.get(node.id, ())]
                 if known:
                     room[index] = min(room[index], sum(known) * size)
@@ -118,10 +120,13 @@ class MemoryBook:
     def mems(self, cpus: CpuSet, need: "MemoryNeed") -> CpuSet:
         """The memory nodes for a container on `cpus`: all of them if it fits nowhere."""
         domains = self._domains
-        nodes = need.nodes_for(tuple([domain.index for domain, _ in domains.numa.split(cpus.mask)]))
-        if not need.fits(nodes):
+        nodes = domains.numa._indexes(cpus.mask)
+        if not need.fits(nodes) and not need.fits(nodes := need.nodes_for(nodes)):
             return domains.memory_nodes
-        return CpuSet.union([domains.cpuless_nodes, *(domains.mems_of[node] for node in nodes)])
+        mems = domains.cpuless_nodes.mask
+        for node in nodes:
+            mems |= domains.mems_of[node].mask
+        return CpuSet(mems)
 
     def need_when_empty(self, resources: Resources) -> "MemoryNeed":
         wants = self.wants(resources)
@@ -172,6 +177,8 @@ class MemoryNeed:
 
     @property
     def fits_anywhere(self) -> bool:
+        if len(self.rooms) == 1:
+            return sum(self.rooms[0]) >= self.wants[ORDINARY]
         return all(sum(room) >= wanted for wanted, room in zip(self.wants.values(), self.rooms, strict=True))
 
     def _widen(self, local: Nodes) -> list[int]:

@@ -7,6 +7,7 @@ With one tenant a domain this is best fit. Beyond that, it sends small pods to d
 pods have spoilt already, and spares those that one departure would empty.
 """
 
+from functools import lru_cache
 from math import exp, log
 
 from nri_plugin.topology.cpuset import CpuSet
@@ -21,7 +22,7 @@ class Openness:
 
     def __init__(self, level: Partition, allocatable: CpuSet, weight: float) -> None:
         self._level, self._weight = level, weight
-        self._sizes = [len(domain.cpus) for domain in level]
+        self._sizes = tuple([len(domain.cpus) for domain in level])
         # Reserved CPUs are a tenant that never leaves.
         self._logs = [-_UNIT * _STEEPNESS * len(each.cpus - allocatable) // len(each.cpus) for each in level]
         self.worth = [weight * exp(each / _UNIT) for each in self._logs]
@@ -30,12 +31,25 @@ class Openness:
     def count(self, held: CpuSet, sign: int) -> None:
         for domain, part in self._level.split(held.mask):
             index = domain.index
-            self._logs[index] += sign * round(_UNIT * log(1 - self.harm(part.bit_count(), index)))
+            self._logs[index] += sign * round(_UNIT * log(1 - _harm(part.bit_count(), self._sizes[index])))
             self.worth[index] = self._weight * exp(self._logs[index] / _UNIT)
 
     def harm(self, cpus: float, index: int) -> float:
         """The share of a domain's worth that a tenant of this size takes away."""
-        return (1 - exp(-_STEEPNESS * cpus / self._sizes[index])) / 2
+        return _harm(cpus, self._sizes[index])
+
+    def _harms_of(self, cpus: int) -> list[float]:
+        """`harm` for each domain, by index."""
+        return _harms(cpus, self._sizes)
+
+
+def _harm(cpus: float, size: int) -> float:
+    return (1 - exp(-_STEEPNESS * cpus / size)) / 2
+
+
+@lru_cache(maxsize=64)  # few sizes differ
+def _harms(cpus: int, sizes: tuple[int, ...]) -> list[float]:
+    return [_harm(cpus, size) for size in sizes]
 
 
 class FutureRoom:

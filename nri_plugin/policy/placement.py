@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from nri_plugin.policy._rules.affinity import OTHERS_ANTI_AFFINITY
+from nri_plugin.policy._rules.base import Rule
 from nri_plugin.policy._rules.scope import rest_of_pod as rest_of_pod
 from nri_plugin.policy.confine import confine
 from nri_plugin.policy.demand import Demand
@@ -19,8 +20,9 @@ def place(
     request: Request, ledger: Ledger, free_pages: FreePages, previous: CpuSet = EMPTY, near: CpuSet = EMPTY
 ) -> Grant:
     """Keeps what it can of `previous`, and leans towards `near`. Raises Refused."""
-    grant = Grant(request, request.mode)
-    if request.located:
+    if not request.located:
+        grant = Grant(request, request.mode)
+    else:
         demand = Demand.of(request, ledger, free_pages, near, previous)
         found = _find(demand)
         if not found and (ledger.lenders or ledger.tenants):
@@ -45,7 +47,7 @@ def _find(demand: Demand) -> Grant | None:
         padded = request.smt is Smt.WHOLE_CORES and demand.opens_pod
         grant = (pin(replace(demand, roomy=True), previous) if padded else None) or pin(demand, previous)
     if grant:
-        for rule in demand.rules:
+        for rule in demand.rules_that(Rule.complete):
             rule.complete(demand, grant)
         wishes = demand.bounds.wishes
         if wishes and (missed := sum([w for cpus, w in wishes.items() if not grant.cpus <= cpus])):

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from nri_plugin.policy._quiet import KEY as _QUIET
 from nri_plugin.policy._request import Mode, Request, Smt
 from nri_plugin.policy._rules import RULES
-from nri_plugin.policy.annotations import OURS, Annotations, _Ask
+from nri_plugin.policy.annotations import OURS, Annotations, _Ask, _is_steered
 from nri_plugin.policy.config import Alignment, Config, Exclusive, matches_any
 from nri_plugin.policy.documents import quote
 from nri_plugin.policy.reasons import Code, Reason
@@ -32,6 +32,8 @@ def read_request(
 ) -> Request:
     """Never raises: what is wrong ends up in `problems`. Terms are the one slow part, and can be left out."""
     request = Request(pod, name, resources, smt=Smt.WHOLE_CORES if config.whole_cores else Smt.AUTO)
+    if not (obstacle := obstacle or _obstacle(request, config)) and not _is_steered(pod):
+        return _make_exclusive(request, config)
     annotations = Annotations(pod, name, config, _KEYS)
     request.planned = annotations.planned
     if annotations:
@@ -41,7 +43,6 @@ def read_request(
         annotations.check_containers(containers, alone=resources.millicpu >= pod.total.millicpu)
     cpus, asks = request.options.get("cpus", "auto"), [ask for ask in annotations.asks if ask.insists]
 
-    obstacle = obstacle or _obstacle(request, config)
     if not obstacle and cpus == "shared":
         obstacle = "its annotations ask for shared CPUs"
     if cpus in ("untouched", "reserved"):
@@ -50,15 +51,22 @@ def read_request(
     elif obstacle:
         request.why = obstacle
         _cannot_be_exclusive(request, annotations, config)
-    elif config.exclusive is Exclusive.ANNOTATED and not annotations.asks and cpus == "auto":
+    else:
+        _make_exclusive(request, config, asked=bool(annotations.asks) or cpus != "auto")
+        request.insists = bool(asks)
+
+    request.warnings, request.problems = tuple(annotations.warnings), tuple(annotations.problems)
+    return request
+
+
+def _make_exclusive(request: Request, config: Config, asked: bool = False) -> Request:
+    """For one that could be pinned. The config may still want it to have `asked`."""
+    if config.exclusive is Exclusive.ANNOTATED and not asked:
         request.why = f"this node pins only containers that ask, with cpus{OURS}: exclusive"
     else:
         request.mode, request.alignment = Mode.EXCLUSIVE, config.alignment
         strict = config.whole_cores and request.smt is Smt.WHOLE_CORES
-        request.insists = bool(asks)
         request.node_insists = strict or config.alignment is not Alignment.BEST_EFFORT
-
-    request.warnings, request.problems = tuple(annotations.warnings), tuple(annotations.problems)
     return request
 
 

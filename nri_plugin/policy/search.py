@@ -103,10 +103,9 @@ class Search:
         self._count = count
         self._budget = budget
         self._l3s, self._nodes = prospects.l3, prospects.numa
-        self._near = [
-            level.around(near).mask for level in (domains.sockets, domains.numa, domains.l3) if near
-        ]
-        self._others_prefer = [(cpus.mask, weight) for cpus, weight in courtesies]
+        levels = domains.sockets, domains.numa, domains.l3
+        self._near = [level.around(near).mask for level in levels] if near.mask else []
+        self._others_prefer = [(cpus.mask, weight) for cpus, weight in courtesies] if courtesies else []
 
     def best(self, free: int, kept: int = 0, memory: MemoryNeed | None = None) -> Fit | None:
         """The best fit among `free` that has all of `kept`, or as many of them as it can use."""
@@ -140,9 +139,10 @@ class Search:
         cores = self._domains.cores
         taken, need = fit.kept, self._count - fit.kept.bit_count()
         by_threads = cores.by_threads(fit.region)
-        l3s = sorted(self._domains.l3.split(fit.region), key=lambda part: part[1].bit_count())
+        if len(l3s := self._domains.l3.split(fit.region)) > 1:
+            l3s.sort(key=lambda part: part[1].bit_count())
         for threads in range(len(by_threads), 0, -1):
-            for l3, _ in l3s:
+            for l3, _ in l3s if need >= threads else ():
                 leaders = lowest(by_threads[threads - 1] & l3.cpus.mask, need // threads)
                 by_threads[threads - 1] ^= leaders
                 taken |= cores.threads(leaders) & fit.region
@@ -168,21 +168,20 @@ class Search:
         cells = self._domains.finest
         if free.bit_count() < len(cells):  # quicker to go from the few CPUs to their cells
             cells = [cells[cell.index] for cell, _ in self._domains.cells(ALL_LEVELS).split(free)]
-        harms: dict[int, float | None] = {}
-        offers = []
-        for mask, l3, node in cells:
-            if (count := (inner := free & mask).bit_count()) < need:
-                continue
-            if node not in harms:
-                fits = not memory or memory.fits((node,))
-                harms[node] = self._nodes.worth[node] * self._nodes.harm(need, node) if fits else None
-            if (harm := harms[node]) is not None:
-                offers.append((count > need, harm + self._l3s.worth[l3] * self._l3s.harm(need, l3), inner))
+        l3_worth, l3_harm = self._l3s.worth, self._l3s._harms_of(need)
+        node_worth, node_harm = self._nodes.worth, self._nodes._harms_of(need)
+        offers = [
+            (count > need, node_worth[node] * node_harm[node] + l3_worth[l3] * l3_harm[l3], inner, node)
+            for mask, l3, node in cells
+            if (count := (inner := free & mask).bit_count()) >= need
+        ]
         # With nobody to be near, the order of the offers is that of their ties.
         in_order, first = not (self._near or self._others_prefer), None
-        for gap, harm, inner in sorted(offers):
+        for gap, harm, inner, node in sorted(offers):
             if first and first < (gap, harm):
                 break
+            if memory and not memory.fits((node,)):
+                continue
             self._consider(inner, (1, 1, 1), 1, 0, harm)
             if in_order and not first and self._best and self._best.shape.cores == self._fewest_cores:
                 first = gap, harm

@@ -58,7 +58,7 @@ class Deliveries:
         return bool(self._wanted) or any(each.calling for each in self._by_id.values())
 
     def wanted(self) -> list[Change]:
-        return [each.wanted for each in self._wanted.values() if each.wanted]
+        return [each.wanted for each in self._wanted.values() if each.wanted] if self._wanted else []
 
     def starting(self) -> list[str]:
         return [id_ for id_, each in self._by_id.items() if each.starting]

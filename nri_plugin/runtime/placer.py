@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from nri_plugin.engine._kernel import Kernel
@@ -67,6 +67,7 @@ class Placer:
         self._devices = devices or DeviceLookup()
         self._chores: asyncio.Task[None] | None = None
         self._chores_due = False
+        self._chores_start: asyncio.Handle | None = None
         self._updates_degraded = False
         self._fencing = Fencing(engine, self._host)
         self._waiting = asyncio.Event()  # set while updates wait for a reply
@@ -149,8 +150,8 @@ class Placer:
             # Were these decided again, a node too large to be adopted within one reply never would be.
             due, unsent = self._still_due(containers)
             containers = [due[each.id].applied_to(each) if each.id in due else each for each in containers]
-            # Rebuilding takes longer again than the reading did.
-            if 2 * self.reading_took > self._budget and self.can_reconnect:
+            # Rebuilding takes twice as long as the reading did.
+            if 3 * self.reading_took > self._budget and self.can_reconnect:
                 # The runtime makes no other call until it has the reply, so this comes before any.
                 asyncio.get_running_loop().call_soon(self._rebuild_later, pods, containers, unsent)
             else:
@@ -191,6 +192,9 @@ class Placer:
             await asyncio.sleep(self.patience / 4)
 
     async def close(self) -> None:
+        if self._chores_start:
+            self._chores_start.cancel()
+        self._chores_due = False
         if self._chores:
             self._chores.cancel()
             await asyncio.wait([self._chores])
@@ -243,39 +247,42 @@ class Placer:
         if others:
             self.listener.updated(len(others))
             self._fencing.updates_sent()
-        return Reply(own if own.sets_resources or own.cgroup_path or own.record or own.env else None, others)
+        return Reply(own if own.record or own.sets_resources or own.cgroup_path or own.env else None, others)
 
-    async def _move_fence(self) -> None:
-        await self._fencing.move(self.timeout * _FENCE_SHARE)
+    def _move_fence(self) -> Awaitable[None]:
+        return self._fencing.move(self.timeout * _FENCE_SHARE)
 
     @property
     def _budget(self) -> float:
         """Seconds before a reply for work that could as well be done after it."""
         return min(self.timeout, 2.0) * _ADOPTION_SHARE
 
-    @contextmanager
-    def _guard(self, where: str, undo: Callable[[], None] | None = None) -> Iterator[None]:
-        try:
-            yield
-        except Refused:
-            if not self.engine.config.dry_run:
-                raise
-        except Exception:
-            self._report_bug(where)
-            if undo:
-                with suppress(Exception):
-                    undo()
-        finally:
-            self._start_chores()
+    def _guard(self, where: str, undo: Callable[[], None] | None = None) -> "_Guard":
+        return _Guard(self, where, undo)
+
+    def _survives(self, error: Exception, where: str, undo: Callable[[], None] | None) -> bool:
+        """Only a refusal may reach the runtime."""
+        if isinstance(error, Refused):
+            return self.engine.config.dry_run
+        self._report_bug(where)
+        if undo:
+            with suppress(Exception):
+                undo()
+        return True
 
     def _report_bug(self, where: str) -> None:
         log.exception("a bug in %s; the runtime goes on unadjusted", where)
         self.listener.failed(where)
 
     def _start_chores(self) -> None:
-        self._chores_due = True
+        """Even their task is made only after the reply."""
+        if not self._chores_due:
+            self._chores_due = True
+            self._chores_start = asyncio.get_running_loop().call_soon(self._spawn_chores)
+
+    def _spawn_chores(self) -> None:
         if not self._chores or self._chores.done():
-            self._chores = asyncio.get_running_loop().create_task(self._do_chores())
+            self._chores = asyncio.create_task(self._do_chores())
 
     async def _do_chores(self) -> None:
         """All that can wait until the reply has gone."""
@@ -311,6 +318,22 @@ class Placer:
         unsettled = bool(pending) or self.deliveries.outstanding
         if (linger := await self._fencing.retire(unsettled, self.timeout * _FENCE_SHARE)) is not None:
             asyncio.get_running_loop().call_later(max(linger, self.patience), self._start_chores)
+
+
+class _Guard:
+    """Around a call of the engine: it contains our own bugs, and leaves the chores due."""
+
+    __slots__ = ("_placer", "_undo", "_where")
+
+    def __init__(self, placer: Placer, where: str, undo: Callable[[], None] | None) -> None:
+        self._placer, self._where, self._undo = placer, where, undo
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        self._placer._start_chores()
+        return isinstance(error, Exception) and self._placer._survives(error, self._where, self._undo)
 
 
 def _after(seconds: float) -> Callable[[], bool]:

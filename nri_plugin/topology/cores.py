@@ -16,9 +16,15 @@ class Cores:
             first = CpuSet(mask).first
             self._leaders[tuple(CpuSet(mask >> first))] |= 1 << first
         self.width = max(map(len, self._leaders), default=1)
+        # On most servers every core has two threads, the same distance apart.
+        self._sibling = max(self._leaders)[1] if self.width == 2 and len(self._leaders) == 1 else 0
+        self._all_leaders = sum(self._leaders.values())
 
     def by_threads(self, mask: int) -> list[int]:
         """At index n, the leaders of the cores that have exactly n + 1 of these CPUs."""
+        if self._sibling:
+            first, second = mask & self._all_leaders, mask >> self._sibling & self._all_leaders
+            return [first ^ second, first & second]
         at_least = [0] * (self.width + 1)
         for offsets, leaders in self._leaders.items():
             for offset in offsets:

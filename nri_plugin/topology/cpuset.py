@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
-from itertools import accumulate
 
 # Well above any kernel's NR_CPUS, and low enough that a typo cannot allocate gigabytes.
 MAX_ID = 65_535
@@ -105,8 +104,13 @@ EMPTY = CpuSet()
 
 @lru_cache(maxsize=32)  # one reply spells a set several times, and one message the shared pool hundreds
 def _cpulist(mask: int) -> str:
-    # The gaps between a mask's edges are its stretches of absent and of present CPUs, in turn.
-    gaps = f"{mask ^ mask << 1:b}"[::-1].split("1")[:-1]
-    edges = list(accumulate([len(gap) + 1 for gap in gaps], initial=-1))
-    runs = zip(edges[1::2], edges[2::2], strict=True)
-    return ",".join([f"{start}-{end - 1}" if end - start > 1 else str(start) for start, end in runs])
+    # A run starts or ends at each bit where the mask differs from itself, shifted by one.
+    edges, runs = mask ^ mask << 1, []
+    while edges:
+        last = edges.bit_length() - 2
+        edges ^= 2 << last
+        first = edges.bit_length() - 1
+        edges ^= 1 << first
+        runs.append(f"{first}-{last}" if first < last else str(first))
+    runs.reverse()
+    return ",".join(runs)

@@ -68,6 +68,13 @@ class Partition:
             parts.sort(key=lambda part: part[0].index)
         return parts
 
+    def _indexes(self, mask: int) -> tuple[int, ...]:
+        """Of the domains that have some of these CPUs."""
+        last = self._of.get(mask.bit_length() - 1)
+        if last and mask & last.cpus.mask == mask:
+            return (last.index,)
+        return tuple([domain.index for domain, _ in self.split(mask)])
+
     def touching(self, cpus: CpuSet) -> list[Domain]:
         return [domain for domain, _ in self.split(cpus.mask)]
 

@@ -28,7 +28,7 @@ class BesideDevices(Rule):
     passed_over = "its devices are on another socket"
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
-        return bool(request.devices or request.unlocated_devices)
+        return bool(request.devices.mask or request.unlocated_devices)
 
     def narrow(self, demand: Demand, free: CpuSet) -> CpuSet:
         if _unknown_and_needed(demand):

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT = 2.0  # seconds, for runtimes that do not state theirs
 MAX_ERROR = 16 << 10  # characters
+_OUR_VARIABLES = b"NRI_TOPOLOGY_"
 
 Event = api.EventRequest | api.StateChangeEvent
 
@@ -154,9 +155,13 @@ class Session:
         self.strays.idle.discard(pod.id)
         reply = await self._placer.create(self._pod(pod), read_container(request.container, pod))
         self._deliveries.start(request.container.id)
-        response = api.CreateContainerResponse(update=self.outbox.take(reply.others))
+        response = api.CreateContainerResponse()
+        if updates := self.outbox.take(reply.others):
+            response.update.extend(updates)
         if reply.own:
-            write_adjustment(reply.own, response.adjust, request.container.env)
+            # Hardly any container sets our variables itself, and its environment is slow to decode.
+            own_env = request.container.env if _OUR_VARIABLES in payload else ()
+            write_adjustment(reply.own, response.adjust, own_env)
         return response.SerializeToString()
 
     async def _resize(self, payload: bytes) -> bytes:

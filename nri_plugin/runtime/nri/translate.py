@@ -48,7 +48,7 @@ def read_container(container: api.Container, pod: api.PodSandbox) -> Container:
         mems=_parse_cpulist(cpu.mems),
         cgroup_path=linux.cgroups_path,
         record="" if forged else record,
-        devices=tuple([DeviceNode(node.path, node.type, node.major, node.minor) for node in linux.devices]),
+        devices=tuple(map(_read_device, linux.devices)),
     )
 
 
@@ -84,11 +84,10 @@ def write_adjustment(change: Change, adjustment: api.ContainerAdjustment, env: I
         adjustment.linux.cgroups_path = change.cgroup_path
     if change.record:
         adjustment.annotations[RECORD_KEY] = change.record
-    if change.env:
-        own = b"\0" + b"\0".join(env)
-        for name, value in change.env.items():
-            if b"\0%b=" % name.encode() not in own:
-                adjustment.env.add(key=name, value=value)
+    own = {each.partition(b"=")[0].decode(errors="replace") for each in env} if env else ()
+    for name, value in change.env.items():
+        if name not in own:
+            adjustment.env.add(key=name, value=value)
 
 
 def write_update(change: Change, *, ignore_failure: bool) -> api.ContainerUpdate | None:
@@ -100,15 +99,20 @@ def write_update(change: Change, *, ignore_failure: bool) -> api.ContainerUpdate
     return update
 
 
+def _read_device(node: api.LinuxDevice) -> DeviceNode:
+    return DeviceNode(node.path, node.type, node.major, node.minor)
+
+
 def _read_resources(resources: api.LinuxResources) -> Resources:
     cpu, memory = resources.cpu, resources.memory.limit.value
     return from_cgroup(cpu.shares.value, cpu.quota.value, cpu.period.value, memory, resources.hugepage_limits)
 
 
 def _write_resources(change: Change, resources: api.LinuxResources) -> None:
-    if change.cpus:
-        resources.cpu.cpus = str(change.cpus)
-    if change.mems:
-        resources.cpu.mems = str(change.mems)
+    cpu = resources.cpu
+    if cpus := str(change.cpus):
+        cpu.cpus = cpus
+    if mems := str(change.mems):
+        cpu.mems = mems
     if change.quota is not None:
-        resources.cpu.quota.value = change.quota
+        cpu.quota.value = change.quota
