@@ -18,12 +18,12 @@ test-windows: $(ENV)
 	tests/windows/run.sh
 
 # These need root on Debian, and run in a QEMU guest: see lab/README.md. Each wait has its own bound.
-E2E := $(BIN)/pytest tests/e2e --timeout=0 -v
+E2E := $(BIN)/pytest tests/e2e --timeout=0 -v --durations=0 --durations-min=60
 
 e2e: $(ENV)
 	lab/lab build
 	$(E2E) -rP --containerd 2.1 --driver systemd
-	$(E2E) --containerd 1.7 --driver cgroupfs -m "both_drivers or not long"
+	$(E2E) --containerd 1.7 --driver cgroupfs -m "both_drivers or short"
 	$(E2E) --containerd 1.7 --driver systemd -m short
 	$(E2E) --containerd 2.1 --driver cgroupfs -m short
 

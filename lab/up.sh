@@ -4,8 +4,10 @@ GUEST_API=10.0.2.100    # where the guest finds the API server
 ETCD_URL=http://127.0.0.1:$ETCD_PORT
 
 # For speed under emulation: boot on one CPU, skip hardening, and keep Go from spinning on 16 threads.
+# QEMU translates code again if its page moves, and logind makes systemd announce every change of a unit.
 KERNEL_SHORTCUTS=(maxcpus=1 mitigations=off nowatchdog norandmaps init_on_alloc=0 audit=0
-                  systemd.setenv=GOMAXPROCS=2)
+                  numa_balancing=disable transparent_hugepage=never lsm=capability
+                  systemd.setenv=GOMAXPROCS=2 systemd.mask=systemd-logind.service)
 
 # spawn NAME COMMAND...: run in the background, with NAME.log and NAME.pid in $RUN.
 spawn() {

@@ -13,8 +13,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "short: part of the one short pass that CI runs")
-    config.addinivalue_line("markers", "long: takes many minutes, so it runs on one set-up only")
-    config.addinivalue_line("markers", "both_drivers: runs under each cgroup driver, long though it is")
+    config.addinivalue_line("markers", "long: takes many minutes")
+    config.addinivalue_line("markers", "both_drivers: depends on the cgroup driver or containerd's version")
 
 
 @pytest.fixture(scope="session")

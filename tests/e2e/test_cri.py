@@ -51,6 +51,7 @@ def window(cluster, name):
     return round(then - born, 2), round(start, 1)
 
 
+@pytest.mark.both_drivers
 def test_running_and_new_pods_are_pinned_and_a_neighbour_makes_way(node, cluster, stopped_plugin, capsys):
     before = other_resources(node, cluster.start(guaranteed("old", 4), burstable("web")))
     stopped_plugin.start({}, args=CRI)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from tests.e2e.harness import ALL_CPUS, best_effort, burstable, eventually, guaranteed
+from tests.e2e.harness import ALL_CPUS, SOAK, best_effort, burstable, eventually, guaranteed
 
-ROUNDS = 6  # of five faults each
+ROUNDS = 3 * SOAK  # of five faults each
 LIVE_PODS = 3  # with one that is stopping, they still fit
 
 

@@ -18,6 +18,7 @@ def set_cpus(node, cgroup, cpus):
         node.run(f"echo {cpus} >/sys/fs/cgroup{cgroup}/cpuset.cpus")
 
 
+@pytest.mark.both_drivers
 def test_a_pinned_pod_updates_only_guaranteed_neighbours(node, cluster, plugin, runtime_events):
     cluster.start(burstable("web"), best_effort("batch"), guaranteed("half", "500m"))
     pinned = cluster.start(guaranteed("db", 4))
@@ -36,6 +37,7 @@ def test_a_pinned_pod_updates_only_guaranteed_neighbours(node, cluster, plugin, 
     assert updated[running["half", "main"].id] == 2
 
 
+@pytest.mark.both_drivers
 def test_the_fence_holds_through_restarts(node, cluster, plugin):
     pinned = cluster.start(guaranteed("db", 4), burstable("web"), best_effort("batch"))
     placed = eventually(lambda: (now := node.containers())["db", "main"].pod_quota == "max" and now)
@@ -62,12 +64,14 @@ def test_the_fence_holds_through_restarts(node, cluster, plugin):
     holds("plugin started")
 
 
+@pytest.mark.both_drivers
 def test_a_changed_fence_is_repaired(node, cluster, plugin):
     pinned = cluster.start(guaranteed("db", 4), burstable("web"))
     set_cpus(node, node.qos_parents[0], ALL_CPUS)
     eventually(lambda: node.container("web").cpus == ALL_CPUS - pinned.cpus)
 
 
+@pytest.mark.both_drivers
 def test_cpus_go_offline_and_come_back(node, cluster, plugin):
     before = cluster.start(guaranteed("db", 2), burstable("web"), guaranteed("half", "500m"))
     lost = CpuSet.of([max(before.cpus), max(ALL_CPUS - before.cpus)])
@@ -87,6 +91,7 @@ def test_cpus_go_offline_and_come_back(node, cluster, plugin):
     assert eventually(lambda: settled(ALL_CPUS)) == moved
 
 
+@pytest.mark.both_drivers
 def test_the_mode_switches_both_ways(node, cluster, plugin):
     pinned = cluster.start(guaranteed("db", 4), burstable("web"))
     shared = ALL_CPUS - pinned.cpus
@@ -124,6 +129,7 @@ def test_host_services_can_be_fenced_too(node, cluster, plugin):
     eventually(lambda: node.service_cpus("kubelet") == ALL_CPUS)
 
 
+@pytest.mark.both_drivers
 def test_a_busy_pinned_container_is_never_throttled(node, cluster, plugin):
     pinned = cluster.start(guaranteed("db", 1, BUSY), guaranteed("fraction", "100m", BUSY))
     control = node.container("fraction")
@@ -142,6 +148,7 @@ def test_a_busy_pinned_container_is_never_throttled(node, cluster, plugin):
     assert throttled["container"] == throttled["pod"] == 0 < throttled["shared control"]
 
 
+@pytest.mark.both_drivers
 def test_reset_restores_an_operators_values_and_kills_nothing(node, cluster, stopped_plugin):
     cluster.start(burstable("web"))
     earlier = {node.qos_parents[0]: "0-13", "/system.slice": "0-14"}

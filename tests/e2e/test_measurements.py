@@ -1,7 +1,5 @@
 """Figures, printed. The CPU is emulated, so each is compared only with another from the same run."""
 
-import random
-from collections import defaultdict
 from statistics import median
 
 import pytest
@@ -97,55 +95,3 @@ def test_a_platform_containers_share_of_a_contended_cpu(node, cluster, plugin):
     unmoved_share, unmoved_latency = measure("unmoved", "default", 8082)
     assert moved_share >= 0.45 > unmoved_share
     assert moved_latency < unmoved_latency
-
-
-def churn(starts):
-    """Yields each pod's name and CPUs, and the pods to delete first to keep to 12 of the 14 CPUs."""
-    choose, live = random.Random(1), {}
-    for n in range(starts):
-        size, leaving = choose.choice([1, 2, 2, 3, 4, 4, 6]), []
-        while sum(live.values()) + size > 12:
-            leaving.append(choose.choice(list(live)))
-            del live[leaving[-1]]
-        live[f"pod-{n}"] = size
-        yield f"pod-{n}", size, leaving
-
-
-def is_aligned(running):
-    """As few NUMA nodes, L3 caches and cores as an empty machine would allow."""
-    size = len(running.cpus)
-    cores = {cpu // 2 for cpu in running.cpus}
-    return (len(running.numa_nodes), len(running.l3s), len(cores)) == (1, -(-size // 4), -(-size // 2))
-
-
-def test_side_by_side_with_kubelets_static_policy(node, cluster, stopped_plugin, runtime_events):
-    aligned, seconds = defaultdict(list), defaultdict(list)
-
-    def measure(who):
-        cluster.start(burstable("web"), guaranteed("warm-up", 2))
-        cluster.delete("warm-up")
-        for name, size, leaving in churn(10):
-            if leaving:
-                cluster.delete(*leaving)
-            running = cluster.start(guaranteed(name, size))
-            assert len(running.cpus) == size
-            aligned[who].append(is_aligned(running))
-            seconds[who].append(runtime_events.start_seconds(name))
-        print(f"{who}: {' '.join(f'{each:.1f}' for each in seconds[who][-10:])} s")
-        cluster.clear()
-
-    # Start times drift with the host's load, so each goes both first and last.
-    for who in ("kubelet", "nri-topology", "nri-topology", "kubelet") * 2:
-        if who == "kubelet":
-            with node.static_policies():
-                measure(who)
-        else:
-            node.restart("kubelet")  # as for the other side
-            stopped_plugin.start()
-            measure(who)
-            print(f"{who}: {stopped_plugin.metric('reply_seconds_sum'):.1f} s in all its replies")
-            stopped_plugin.uninstall()
-    for who, times in seconds.items():
-        print(f"{who}: {sum(aligned[who])} of {len(times)} aligned; median start {median(times):.2f} s")
-    print(f"ratio of the medians: {median(seconds['nri-topology']) / median(seconds['kubelet']):.2f}")
-    assert sum(aligned["nri-topology"]) >= sum(aligned["kubelet"])

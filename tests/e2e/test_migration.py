@@ -2,13 +2,15 @@
 
 import pytest
 
-from tests.e2e.harness import ALL_CPUS, RESERVED, CommandFailed, burstable, eventually, guaranteed
-
-STATIC_MEMORY = {
-    "memoryManagerPolicy": "Static",
-    "systemReserved": {"memory": "256Mi"},
-    "reservedMemory": [{"numaNode": 0, "limits": {"memory": "256Mi"}}],
-}
+from tests.e2e.harness import (
+    ALL_CPUS,
+    RESERVED,
+    STATIC_MEMORY,
+    CommandFailed,
+    burstable,
+    eventually,
+    guaranteed,
+)
 
 
 def places(node):

@@ -23,6 +23,7 @@ def narrowed_kubepods(node, plugin):
     eventually(lambda: "CPUs 2-15 can be made exclusive" in plugin.log())
 
 
+@pytest.mark.both_drivers
 def test_only_kubepods_cpus_are_handed_out(node, cluster, plugin, narrowed_kubepods):
     db = cluster.start(guaranteed("db", 2))
     assert len(db.cpus) == 2
@@ -37,6 +38,7 @@ def test_a_pin_that_another_tool_undoes_is_mended(node, cluster, plugin):
     eventually(lambda: plugin.metric("drifts_total", "true"))
 
 
+@pytest.mark.both_drivers
 def test_under_crun(node, cluster, plugin):
     def unthrottled(name, count):
         running = node.container(name)

@@ -72,6 +72,7 @@ def test_a_container_that_cannot_start_gives_its_cpus_back(node, cluster, plugin
     eventually(lambda: node.container("web").cpus == ALL_CPUS)
 
 
+@pytest.mark.both_drivers
 def test_a_resize_keeps_its_cpus_and_stays_unthrottled(node, cluster, plugin):
     before = cluster.start(guaranteed("db", 2), burstable("web"))
 
@@ -107,6 +108,7 @@ def test_a_pod_stays_in_place_when_kubelet_forgets_its_size(node, cluster, plugi
     assert (after.cpus, after.mems) == (before.cpus, before.mems)
 
 
+@pytest.mark.both_drivers
 def test_containers_that_started_without_us_are_adopted(node, cluster, plugin):
     early = cluster.start(guaranteed("early", 4))
     plugin.stop()
@@ -152,6 +154,7 @@ def in_plugin_folder(node, stopped_plugin):
     node.restart("containerd")
 
 
+@pytest.mark.both_drivers
 def test_containerd_can_start_us_from_its_plugin_folder(node, cluster, stopped_plugin, in_plugin_folder):
     pinned = cluster.start(guaranteed("db", 4), burstable("web"))
     assert pinned.cpus in L3S[2:]  # the config came through containerd
@@ -164,6 +167,7 @@ def test_containerd_can_start_us_from_its_plugin_folder(node, cluster, stopped_p
     eventually(lambda: node.run("pgrep -cf '[1]0-nri-topology'").strip() == "1")
 
 
+@pytest.mark.both_drivers
 def test_containers_that_start_together_end_up_apart(cluster, plugin):
     """containerd loses an update of a container that it is starting."""
     plugin.configure({"fence": "per-container"})

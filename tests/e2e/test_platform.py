@@ -4,7 +4,17 @@ import json
 
 import pytest
 
-from tests.e2e.harness import ALL_CPUS, RESERVED, best_effort, burstable, container, eventually, lab, pod
+from tests.e2e.harness import (
+    ALL_CPUS,
+    RESERVED,
+    SOAK,
+    best_effort,
+    burstable,
+    container,
+    eventually,
+    lab,
+    pod,
+)
 
 PLATFORM = {"platform": {"pods": [{"namespaces": ["kube-system"]}]}}
 
@@ -28,6 +38,7 @@ def test_a_platform_container_is_moved_and_still_works(node, cluster, plugin):
     assert f"Cpus_allowed_list:\t{RESERVED}\n" in said
 
 
+@pytest.mark.both_drivers
 def test_stats_and_oom_reports_still_work(node, cluster, plugin):
     plugin.configure(PLATFORM)
     greedy = container(cpu="900m", memory="32Mi", script="sleep 5; exec tail /dev/zero")
@@ -74,21 +85,22 @@ def test_one_that_was_running_before_us_is_pinned_and_reported(node, cluster, st
 
 
 @pytest.mark.long
-def test_a_hundred_pods_leave_no_cgroup_behind(node, cluster, plugin):
+def test_pods_that_come_and_go_leave_no_cgroup_behind(node, cluster, plugin):
+    pods = 30 * SOAK
     plugin.configure(PLATFORM)
     placed_before = plugin.metric("placements_total", '"platform"')
     template = pod("", container(script="true"), restartPolicy="Never")["spec"]
-    spec = {"completions": 100, "parallelism": 4, "template": {"spec": template}}
+    spec = {"completions": pods, "parallelism": 4, "template": {"spec": template}}
     metadata = {"name": "cycle", "namespace": "kube-system"}
     cluster.apply({"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": spec})
 
     def succeeded():
         return cluster.get("job", "-n", "kube-system", "cycle")["status"].get("succeeded", 0)
 
-    for count in range(10, 101, 10):
-        eventually(lambda count=count: succeeded() >= count, timeout=900, every=15)
+    for count in range(10, pods + 1, 10):
+        eventually(lambda count=count: succeeded() >= count, timeout=900, every=5)
         print(count, "pods done;", len(platform_children(node)), "cgroups in the platform cgroup", flush=True)
-    assert plugin.metric("placements_total", '"platform"') - placed_before >= 100
+    assert plugin.metric("placements_total", '"platform"') - placed_before >= pods
     eventually(lambda: platform_children(node) == [])
     eventually(lambda: plugin.status() == {})
 

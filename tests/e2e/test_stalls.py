@@ -25,6 +25,7 @@ def slow_stop(node, cluster, plugin):
         node.run(f"kill -9 {slow.pid}")
 
 
+@pytest.mark.both_drivers
 def test_a_reload_during_a_long_stop(node, cluster, plugin, slow_stop, runtime_events):
     db = cluster.start(guaranteed("db", 4))
     still_stopping = slow_stop()

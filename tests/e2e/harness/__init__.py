@@ -2,10 +2,10 @@
 
 from bench.cluster.control_plane import LAB_DIR
 from tests.e2e.harness.cluster import Cluster
-from tests.e2e.harness.node import ALL_CPUS, L3S, NUMA_NODES, RESERVED, Node, Running
+from tests.e2e.harness.node import ALL_CPUS, L3S, NUMA_NODES, RESERVED, STATIC_MEMORY, Node, Running
 from tests.e2e.harness.plugin import Plugin
 from tests.e2e.harness.pods import BUSY, best_effort, burstable, container, guaranteed, pod
-from tests.e2e.harness.process import PROJECT, CommandFailed, eventually, lab
+from tests.e2e.harness.process import PROJECT, SOAK, CommandFailed, eventually, lab
 from tests.e2e.harness.runtime_events import RuntimeEvents
 
 __all__ = [
@@ -16,6 +16,8 @@ __all__ = [
     "NUMA_NODES",
     "PROJECT",
     "RESERVED",
+    "SOAK",
+    "STATIC_MEMORY",
     "Cluster",
     "CommandFailed",
     "Node",

@@ -15,6 +15,11 @@ ALL_CPUS = CpuSet.parse("0-15")
 RESERVED = CpuSet.parse("0-1")  # the first core, by default
 NUMA_NODES = [CpuSet.parse(cpus) for cpus in ("0-7", "8-15")]
 L3S = [CpuSet.parse(cpus) for cpus in ("0-3", "4-7", "8-11", "12-15")]
+STATIC_MEMORY = {
+    "memoryManagerPolicy": "Static",
+    "systemReserved": {"memory": "256Mi"},
+    "reservedMemory": [{"numaNode": 0, "limits": {"memory": "256Mi"}}],
+}
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ PROJECT = Path(__file__).parents[3]
 
 # Seconds. Only a failing test waits this long, so it allows for emulation on a busy host.
 PATIENCE = int(os.environ.get("LAB_PATIENCE", 240))
+# How many times longer than usual the tests that repeat themselves go on.
+SOAK = int(os.environ.get("LAB_SOAK", 1))
 
 
 class CommandFailed(AssertionError):
@@ -28,7 +30,7 @@ def lab(*arguments, **options):
     return execute(PROJECT / "lab/lab", *arguments, **options)
 
 
-def eventually(probe, timeout=None, every=2):
+def eventually(probe, timeout=None, every=1):
     """Returns the first true result of `probe`. A failed assertion or command in it means "not yet"."""
     timeout = timeout or PATIENCE
     deadline = time.monotonic() + timeout

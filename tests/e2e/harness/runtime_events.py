@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from datetime import datetime
+from itertools import pairwise
 
 from tests.e2e.harness.process import eventually
 
@@ -33,14 +34,19 @@ class RuntimeEvents:
 
     def start_seconds(self, pod):
         """From the creation of the pod's sandbox to the start of its container's process."""
+        return sum(self.start_phases(pod))
+
+    def start_phases(self, pod):
+        """The seconds until its sandbox runs, then until its container is created, and until that runs."""
         sandbox, main = self.node.container(pod, "-").id, self.node.container(pod).id
+        steps = [(topic, id_) for id_ in (sandbox, main) for topic in ("/containers/create", "/tasks/start")]
 
-        def span():
+        def moments():
             times = {(topic, id_): time for time, topic, id_ in self._events()}
-            assert ("/tasks/start", main) in times
-            return times["/tasks/start", main] - times["/containers/create", sandbox]
+            assert steps[-1] in times
+            return [times[step] for step in steps]
 
-        return eventually(span).total_seconds()
+        return [(end - start).total_seconds() for start, end in pairwise(eventually(moments))]
 
     def _events(self):
         for line in self.node.read(FILE).splitlines():
