@@ -60,7 +60,7 @@ def inferred(pod: Pod, seen: Resources, total: int, others: Sequence[Resources])
     guaranteed = pod.qos is QoS.GUARANTEED
     # A pod is never smaller than one of its containers, so such a total dates from before a resize.
     total = max(total, seen.millicpu) if guaranteed and total else total
-    left = max(0, total - sum([each.millicpu for each in others]))
+    left = max(0, total - sum([each.millicpu for each in others])) if others else total
     if total and total != CAPPED_MILLICPU and seen.millicpu > left:
         return _capped(pod, seen, total, left, others)
     if not guaranteed:

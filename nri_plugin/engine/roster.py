@@ -96,5 +96,6 @@ class Roster:
 
     def counted_beside(self, uid: str, name: str) -> list[Resources]:
         """What the pod's other containers count for."""
-        siblings = self.by_pod.get(uid, {})
+        if not (siblings := self.by_pod.get(uid)):
+            return []
         return [live.grant.request.resources for other, live in siblings.items() if other != name]

@@ -18,6 +18,8 @@ from nri_plugin.policy.search import Budget
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domain, Level
 
+_APPLIES = [(rule, rule.applies) for rule in RULES]  # looked up once, as every placement asks them all
+
 
 @dataclass
 class Demand:
@@ -40,7 +42,7 @@ class Demand:
     def __post_init__(self) -> None:
         request, ledger = self.request, self.ledger
         self.aligned_levels = request.aligned_levels
-        self.rules = tuple([rule for rule in RULES if rule.applies(request, ledger)])
+        self.rules = tuple([rule for rule, applies in _APPLIES if applies(request, ledger)])
         self._by_method = _by_method(self.rules)
 
     @classmethod

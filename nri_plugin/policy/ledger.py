@@ -77,7 +77,7 @@ class Ledger:
     @property
     def spare(self) -> int:
         """How many more CPUs the shared pool can give up."""
-        return max(0, len(self.shared) - max(1, whole_cpus(self.shared_millicpu)))
+        return max(0, self.shared.mask.bit_count() - max(1, whole_cpus(self.shared_millicpu)))
 
     def copy_in_steps(self) -> Generator[bool, None, "Ledger"]:
         """One that can be changed apart from this; the claims are shared. A full node's takes long."""

@@ -36,6 +36,7 @@ def read_container(container: api.Container, pod: api.PodSandbox) -> Container:
     linux = container.linux
     resources = linux.resources
     cpu = resources.cpu
+    cpus = cpu.cpus
     record = container.annotations.get(RECORD_KEY, "")
     # CRI-O copies a pod's annotations to its containers, so a pod could write its own record.
     forged = record and record == pod.annotations.get(RECORD_KEY)
@@ -43,8 +44,8 @@ def read_container(container: api.Container, pod: api.PodSandbox) -> Container:
         id=container.id,
         pod_id=pod.id,
         name=container.name,
-        resources=_read_resources(resources),
-        cpus=_parse_cpulist(cpu.cpus),
+        resources=_read_resources(resources) if cpus else _parse_resources(resources.SerializeToString()),
+        cpus=_parse_cpulist(cpus),
         mems=_parse_cpulist(cpu.mems),
         cgroup_path=linux.cgroups_path,
         record="" if forged else record,
@@ -106,6 +107,11 @@ def _read_device(node: api.LinuxDevice) -> DeviceNode:
 def _read_resources(resources: api.LinuxResources) -> Resources:
     cpu, memory = resources.cpu, resources.memory.limit.value
     return from_cgroup(cpu.shares.value, cpu.quota.value, cpu.period.value, memory, resources.hugepage_limits)
+
+
+@lru_cache(maxsize=64)  # until they have cpusets, few containers' resources differ
+def _parse_resources(message: bytes) -> Resources:
+    return _read_resources(api.LinuxResources.FromString(message))
 
 
 def _write_resources(change: Change, resources: api.LinuxResources) -> None:
