@@ -136,9 +136,9 @@ class CgroupSettings:
             await self._write(purpose, cgroup, value)
         else:
             current = self.tree.read(cgroup, FILES[purpose])
+            self._close_file(cgroup)  # so that no look at a cgroup made anew vouches for the old one's file
             if sure and current == value:
                 return
-            self._close_file(cgroup)
             async with self._noted(purpose, cgroup, current):
                 if not current:
                     await self._driver(cgroup).enable(cgroup, FILES[purpose])

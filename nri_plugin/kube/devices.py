@@ -80,7 +80,8 @@ class Devices(DeviceLookup):
 
     def start(self, pod: Pod) -> None:
         self._listing.pop(_name(pod), None)  # that was an earlier pod of the same name
-        if not self._asks_for_none(pod) and (call := self._ask()):
+        # Nothing else would try a failed call again, and the next pod with devices needs it to have passed.
+        if (self._failure or self._unfound or not self._asks_for_none(pod)) and (call := self._ask()):
             self._awaited[_name(pod)] = call
         self._forget_ended()
         self._fetch_claims(pod)
@@ -103,9 +104,9 @@ class Devices(DeviceLookup):
 
     def report(self, pod: Pod, container: Container) -> DeviceReport:
         """From what is at hand. A container with no name stands for the whole pod."""
-        if not (container.devices or self._may_have_devices(pod)):
+        if not (from_kubelet := self._may_have_devices(pod)) and not container.devices:
             return _NO_DEVICES
-        devices = self._evidence(pod).devices(container.name)
+        devices = self._evidence(pod).devices(container.name) if from_kubelet else set()
         report = summarise(devices, self._host_root, container.devices)
         if report.unlocated:
             self._followed[pod.uid] = pod
@@ -122,8 +123,9 @@ class Devices(DeviceLookup):
 
     def _may_have_devices(self, pod: Pod) -> bool:
         """A quick test, which most pods fail."""
-        manifest = self._manifest(pod.uid)
-        if (manifest and _asks_for_devices(manifest)) or pod.uid in self._checkpoint:
+        if manifest := self._manifest(pod.uid):
+            return _asks_for_devices(manifest)
+        if pod.uid in self._checkpoint:
             return True
         listed = self._listing.get((pod.namespace, pod.name))
         return listed is not None and any(each.devices or each.claims for each in listed.values())

@@ -194,7 +194,7 @@ class Placer:
     async def close(self) -> None:
         if self._chores_start:
             self._chores_start.cancel()
-        self._chores_due = False
+            self._chores_start = None
         if self._chores:
             self._chores.cancel()
             await asyncio.wait([self._chores])
@@ -276,11 +276,12 @@ class Placer:
 
     def _start_chores(self) -> None:
         """Even their task is made only after the reply."""
-        if not self._chores_due:
-            self._chores_due = True
+        self._chores_due = True
+        if not self._chores_start:
             self._chores_start = asyncio.get_running_loop().call_soon(self._spawn_chores)
 
     def _spawn_chores(self) -> None:
+        self._chores_start = None
         if not self._chores or self._chores.done():
             self._chores = asyncio.create_task(self._do_chores())
 

@@ -222,3 +222,20 @@ async def test_a_repair_pass_that_starts_just_after_the_move_is_not_slowness(nod
     for cpus in ("0-3", "0-5", "0-3", "0-3"):
         assert await node.enforce(fence=cpus)
     assert [notice.ok for notice in node.notices] == [True]
+
+
+@cgroupfs_only
+async def test_the_fence_narrows_in_parents_that_were_made_anew(node):
+    for cpus in ("0-1,3,5-7", "0-1,3,5", "0-1"):
+        assert await node.enforce(fence=cpus)
+        assert node.files.fence == cpus
+    for parent in node.files.hierarchy.qos_parents:
+        shutil.rmtree(node.files.path(parent))
+        node.files.write(f"{parent}/cpuset.cpus", "")
+    await node.until(lambda: all(map(node.files.read, fence_files(node))))
+    assert await node.enforce(fence="0")
+    assert node.files.fence == "0"
+
+
+def fence_files(node):
+    return [f"{parent}/cpuset.cpus" for parent in node.files.hierarchy.qos_parents]

@@ -3,12 +3,14 @@ import subprocess
 import sys
 import tempfile
 import threading
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
 import pytest
 
 from nri_plugin.kube import devices as module
+from nri_plugin.kube._pods import read_pod
 from nri_plugin.kube.device_files import nodes_of_files
 from nri_plugin.kube.devices import Devices
 from nri_plugin.kube.podresources_pb2 import Listing
@@ -198,3 +200,32 @@ NULL = DeviceNode("/dev/null", "c", 1, 3)
 def test_device_files_are_traced_through_sysfs(sysfs, files, nodes):
     assert str(nodes_of_files(sysfs, files)) == nodes
     assert str(Devices(sysfs).nodes(POD, Container("id", POD.id, "main", devices=tuple(files)))) == nodes
+
+
+def without_devices(uid):
+    main = {"name": "main", "resources": {"limits": {"cpu": "2", "memory": "1Gi"}}}
+    plain = read_pod({"metadata": {"name": "db"}, "spec": {"containers": [main]}})
+    return plain if uid == "plain" else None
+
+
+async def test_kubelet_is_not_asked_about_a_pod_whose_spec_has_no_devices(root):
+    calls, plain = [], replace(POD, uid="plain")
+    with stand_in_kubelet(root, lambda context: calls.append(1) or listing([1])):
+        devices = Devices(root, without_devices)
+        assert (await look_up(devices, plain), calls) == ("", [])
+        assert await look_up(devices) == "1"
+        assert str(devices.nodes(plain, MAIN)) == ""  # what is listed under its name is another pod's
+
+
+async def test_any_pods_start_tries_a_failed_call_again(root):
+    calls = []
+
+    def answer(context):
+        calls.append(1)
+        return listing([1]) if len(calls) > 1 else context.abort(grpc.StatusCode.INTERNAL, "not yet")
+
+    with stand_in_kubelet(root, answer):
+        devices = Devices(root, without_devices)
+        assert await look_up(devices) == ""
+        devices.start(replace(POD, uid="plain", name="other"))
+        await eventually(lambda: str(devices.nodes(POD, MAIN)) == "1")

@@ -44,6 +44,7 @@ def test_it_behaves_as_a_set(left, right):
     assert {id_ for id_ in right if id_ in a} == left & right
     assert CpuSet.union([a, EMPTY, b]) == a | b
     assert CpuSet.parse(str(a)) in {a}
+    assert len(str(a).split(",")) == max(1, sum(id_ - 1 not in left for id_ in left))  # no run is split
 
 
 def test_single_cpus_do_not_collide_in_a_dict():
