@@ -23,6 +23,8 @@ import anyio._backends._asyncio  # noqa: F401  # isort: skip
 
 _PAGE = 200
 _TIMEOUT_SECONDS = 10.0
+# A TLS handshake costs more than the Event that it is for. Load balancers often drop a connection after 60 s.
+_IDLE_CONNECTION_SECONDS = 50.0
 _MANAGER = "nri-topology"
 WATCH_GAP_SECONDS = 1.0
 
@@ -198,7 +200,10 @@ class _Transport(httpx2.AsyncHTTPTransport):
     """Spaces out each resource's watches, however often a server or a proxy ends them."""
 
     def __init__(self, tls: ssl.SSLContext, proxy: str | None) -> None:
-        super().__init__(verify=tls, trust_env=False, proxy=proxy)
+        limits = httpx2.Limits(
+            max_connections=100, max_keepalive_connections=20, keepalive_expiry=_IDLE_CONNECTION_SECONDS
+        )
+        super().__init__(verify=tls, trust_env=False, proxy=proxy, limits=limits)
         self._next_watch: dict[str, float] = {}
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
