@@ -15,7 +15,7 @@ from nri_plugin.sim.kubelet import Size
 from nri_plugin.sim.link import CONTAINERD_1_7, Release
 from nri_plugin.topology.cpuset import CpuSet
 from tests.support.cri import FakeRuntime
-from tests.support.kube import StandInApi, api_pod, write_kubeconfig
+from tests.support.kube import api_pod, configured_api
 from tests.support.nri import eventually, grid
 
 cpus = CpuSet.parse
@@ -59,11 +59,9 @@ async def with_cri(boot):
 
 @pytest.fixture
 def server(nothing_real, tmp_path, monkeypatch):
-    found = StandInApi()
-    monkeypatch.setenv("KUBECONFIG", str(write_kubeconfig(tmp_path / "kubeconfig", found.url)))
     monkeypatch.setenv("NODE_NAME", "node-a")
-    yield found
-    found.stop()
+    with configured_api(tmp_path, monkeypatch) as found:
+        yield found
 
 
 def stopping(container):

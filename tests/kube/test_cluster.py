@@ -3,7 +3,8 @@
 import asyncio
 import subprocess
 import sys
-from contextlib import asynccontextmanager
+import time
+from contextlib import aclosing, asynccontextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +12,11 @@ from tenacity import wait_none
 
 from nri_plugin.engine.changes import Notice, Topic
 from nri_plugin.kube import access, cluster, namespaces, outbox
+from nri_plugin.kube.api import Api
 from nri_plugin.kube.cluster import Cluster
 from nri_plugin.policy.config import Config, parse_config
 from tests.support.kube import (
-    StandInApi,
+    configured_api,
     decision,
     eventually,
     make_pod,
@@ -30,13 +32,11 @@ ACCEPTED = Notice(Topic.CONFIG, True, "config accepted")
 
 @pytest.fixture
 def api(tmp_path, monkeypatch):
-    server = StandInApi()
-    monkeypatch.setenv("KUBECONFIG", str(write_kubeconfig(tmp_path / "kubeconfig", server.url)))
     monkeypatch.setattr(access, "BACKOFF", wait_none())
     monkeypatch.setattr(cluster, "CONFIG_POLL_SECONDS", 0.01)
     monkeypatch.setattr(namespaces, "PAUSE_SECONDS", 0.01)
-    yield server
-    server.stop()
+    with configured_api(tmp_path, monkeypatch) as server:
+        yield server
 
 
 @asynccontextmanager
@@ -223,6 +223,7 @@ async def test_namespaces_are_watched_only_while_the_config_needs_them(api):
 WATCH_IMPORTS = """
 import asyncio, sys, threading, types
 from nri_plugin.engine.changes import Notice, Topic
+from nri_plugin.kube.api import Api
 from nri_plugin.kube.cluster import Cluster
 from nri_plugin.policy.config import parse_config
 
@@ -263,3 +264,12 @@ def test_with_no_api_no_client_is_loaded_and_no_home_kubeconfig_is_used(api, tmp
     monkeypatch.delenv("KUBECONFIG")
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
     assert (imported("all"), api.requests) == ([], [])
+
+
+async def test_calls_that_are_half_a_minute_apart_share_a_connection(api, monkeypatch):
+    api.keep_alive = True
+    async with aclosing(Api()) as client:
+        await client.list_namespaces()
+        monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 30)
+        await client.list_namespaces()
+    assert (len(api.requests), len(api.clients)) == (2, 1)

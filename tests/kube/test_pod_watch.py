@@ -10,20 +10,18 @@ import pytest
 from nri_plugin.kube import _cache, _pod_watch
 from nri_plugin.kube.cluster import Cluster
 from nri_plugin.policy.config import Config
-from tests.support.kube import StandInApi, api_pod, eventually, running, write_kubeconfig
+from tests.support.kube import api_pod, configured_api, eventually, running, write_kubeconfig
 
 TWO = {"limits": {"cpu": "2", "memory": "1Gi"}}
 
 
 @pytest.fixture
 def api(tmp_path, monkeypatch):
-    server = StandInApi()
-    monkeypatch.setenv("KUBECONFIG", str(write_kubeconfig(tmp_path / "kubeconfig", server.url)))
     monkeypatch.setattr(_pod_watch, "FIRST_LIST_SECONDS", 1000)
     monkeypatch.setattr(_cache, "PAUSE_SECONDS", 0.02)
     monkeypatch.setattr("nri_plugin.kube.api.WATCH_GAP_SECONDS", 0.01)
-    yield server
-    server.stop()
+    with configured_api(tmp_path, monkeypatch) as server:
+        yield server
 
 
 @asynccontextmanager

@@ -91,6 +91,8 @@ class StandInApi(ThreadingHTTPServer):
         self.events = {}
         self.mishaps = []
         self.requests = []
+        self.keep_alive = False
+        self.clients = set()  # addresses
         self.namespaces = {}
         self.watch = queue.SimpleQueue()
         self.topology = None
@@ -199,15 +201,21 @@ class _Handler(BaseHTTPRequestHandler):
     def _start(self):
         url = urlsplit(self.path)
         self.server.requests.append((self.command, url.path))
+        self.server.clients.add(self.client_address)
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         return url.path, parse_qs(url.query), json.loads(body or "{}")
 
     def _reply(self, status, body):
+        line = json.dumps(body).encode() + b"\n"
+        if self.server.keep_alive:
+            self.protocol_version, self.close_connection = "HTTP/1.1", False
         self.send_response(status)
+        if self.server.keep_alive:
+            self.send_header("Content-Length", str(len(line)))
         if status == 429:
             self.send_header("Retry-After", "7")
         self.end_headers()
-        self.wfile.write(json.dumps(body).encode() + b"\n")
+        self.wfile.write(line)
 
     def _canned(self, resource):
         if answer := self.server.canned.get((self.command, resource.rpartition("/")[2])):
