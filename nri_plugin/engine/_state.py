@@ -152,8 +152,7 @@ def export(engine: Engine) -> NodeState:
         entry(refusal.pod).refused[refusal.container] = _notes(refusal.reasons)
     claims = engine.ledger.claims
     for uid, state in pods.items():
-        stopped = claims.stopped_of(uid).items()
-        state.stopped = {name: (str(last.place), str(last.held), *last[2:]) for name, last in stopped}
+        state.stopped = {name: last.spelled() for name, last in claims.stopped_of(uid).items()}
         state.earmarked, state.for_replicas = str(claims.earmark_of(uid)), str(claims.kept_for_replicas(uid))
 
     has_pages = any(any(node.hugepages.values()) for node in engine.machine.nodes)
@@ -321,8 +320,8 @@ def _install(engine: Engine, state: PodState) -> None:
         request = _request(pod, each, engine.config)
         id_, cpus, mems = container_id(uid, each.name), _cpus(each.cpus), _cpus(each.mems)
         engine.install(Container(id_, uid, each.name, request.resources, cpus, mems), _grant(request, each))
-    for name, (place, held, millicpu, memory) in state.stopped.items():
-        claims.stopped(uid, name, LastPlace(_cpus(place), _cpus(held), millicpu, memory))
+    for name, last in state.stopped.items():
+        claims.stopped(uid, name, LastPlace.parse(*last))
     if state.earmarked:
         claims.earmark(uid, _cpus(state.earmarked))
     if state.for_replicas:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from nri_plugin.engine.cgroups import Hierarchy
+from nri_plugin.policy.claims import LastPlace
 from nri_plugin.policy.reasons import Code, Reason
 from nri_plugin.policy.workload import Container, Pod, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -114,8 +115,7 @@ class Decision:
     confined: bool = False
     aligned: bool | None = None  # as tight as on an empty machine; None unless exclusive
     refused_resize: frozenset[Code] = frozenset()  # why, if this is news of a resize that was refused
-    place: CpuSet = EMPTY  # what it would return to: the CPUs that it took, or the domain that confines it
-    counted: tuple[int, int] = (0, 0)  # the millicpu and the bytes that it counts for there
+    last_place: LastPlace | None = None  # what it would return to, if it is pinned or confined
 
 
 class Topic(StrEnum):

@@ -53,8 +53,7 @@ def decide(live: Live, trigger: Trigger, ledger: Ledger, intake: Intake, fenced:
         grant.held,
         grant.confined,
         aligned,
-        place=grant.place,
-        counted=grant.last_place[2:],
+        last_place=grant.last_place if grant.place else None,
     )
 
 

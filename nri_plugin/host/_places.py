@@ -17,7 +17,6 @@ from nri_plugin.engine.changes import Decision
 from nri_plugin.engine.ports import Listener
 from nri_plugin.policy.claims import LastPlace
 from nri_plugin.policy.workload import Pod
-from nri_plugin.topology.cpuset import CpuSet
 
 log = logging.getLogger(__name__)
 
@@ -45,10 +44,7 @@ class Places(Listener):
         for path in self._folder.glob("*.json"):
             with suppress(OSError, ValueError, msgspec.DecodeError):
                 file = msgspec.json.decode(path.read_bytes(), type=_File)
-                self._found[file.uid] = {
-                    name: LastPlace(CpuSet.parse(place), CpuSet.parse(held), millicpu, memory)
-                    for name, (place, held, millicpu, memory) in file.containers.items()
-                }
+                self._found[file.uid] = {name: LastPlace.parse(*at) for name, at in file.containers.items()}
                 self._pods[file.uid] = file.containers
 
     def take(self, uids: Collection[str]) -> dict[str, dict[str, LastPlace]]:
@@ -60,9 +56,9 @@ class Places(Listener):
         return found
 
     def decided(self, decision: Decision) -> None:
-        if not decision.place or not self._may_write():
+        if not decision.last_place or not self._may_write():
             return
-        uid, last = decision.pod.uid, (str(decision.place), str(decision.held), *decision.counted)
+        uid, last = decision.pod.uid, decision.last_place.spelled()
         containers = self._pods.setdefault(uid, {})
         if containers.get(decision.container) != last:
             containers[decision.container] = last

@@ -19,6 +19,14 @@ class LastPlace(NamedTuple):
     millicpu: int = 0  # its request
     memory: int = 0  # the bytes that it was promised beside that place
 
+    @classmethod
+    def parse(cls, place: str, held: str, millicpu: int, memory: int) -> "LastPlace":
+        return cls(CpuSet.parse(place), CpuSet.parse(held), millicpu, memory)
+
+    def spelled(self) -> tuple[str, str, int, int]:
+        """As it is stored, and as `parse` takes it."""
+        return str(self.place), str(self.held), self.millicpu, self.memory
+
 
 Former = LastPlace
 _NOWHERE = LastPlace()
