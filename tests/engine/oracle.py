@@ -105,7 +105,7 @@ class Oracle:
         if id_ not in self.placed():
             return
         for term in self.terms(id_, "affinity"):
-            places = {cpu for other in self.selected(term, id_) for cpu in self.told[other].place}
+            places = {cpu for other in self.selected(term, id_) for cpu in self.told[other].last_place.place}
             if places and not any("overflowed" in self.warned(other) for other in self.told):
                 assert self.cpus[id_] <= self.around(term["level"], places)
         if asked(pod, "scope") == "pod":
