@@ -92,8 +92,7 @@ class _Chooser:
             return None
         for rule in self._demand.rules_that(Rule.alternatives):
             for fewer in rule.alternatives(self._demand, free, self._take(option)):
-                depth = Rank._fields.index(rule.gives_way_to) + 1
-                if (other := self._best(fewer)) and other.rank[:depth] <= option.rank[:depth]:
+                if (other := self._best(fewer)) and self._no_worse(other, option, rule.gives_way_to):
                     option, free = other, fewer
                     break
         # Anyone can write a plan, so it is followed only where it is as good as our own choice.
@@ -109,14 +108,38 @@ class _Chooser:
         needed = self._domains.cores.around(cpus) if self._request.smt is not Smt.AUTO else cpus
         return self._best(supply.holds(self._request, self._domains, needed) & free)
 
+    def _no_worse(self, other: _Option, own: _Option, up_to: str) -> bool:
+        """In this field of `Rank` and those before it. A rank is the tightest fit's, so it hides shares."""
+        depth = Rank._fields.index(up_to) + 1
+        if other.rank[:depth] > own.rank[:depth]:
+            return False
+        levels = {"nodes": self._domains.numa, "l3s": self._domains.l3}
+        judged = [level for field, level in levels.items() if field in Rank._fields[:depth]]
+        return not self._is_divided(own) or self._shares(other, judged) == self._shares(own, judged)
+
     def _as_good(self, planned: _Option, own: _Option) -> bool:
-        ours = self._take(own)
-        if ours == self._search.take(own.fit):
+        if not self._is_divided(own):
             return planned.rank <= own.rank
-        theirs = self._take(planned)  # both are spread, so it is their shares that must be alike
-        return all(
-            _counts(level, theirs) == _counts(level, ours) for level in (self._domains.numa, self._domains.l3)
+        levels = self._domains.numa, self._domains.l3
+        return self._shares(planned, levels) == self._shares(own, levels)
+
+    def _is_divided(self, option: _Option) -> bool:
+        return any(
+            any(rule.divide(self._demand, option.region, self._search.take(option.fit)))
+            for rule in self._demand.rules_that(Rule.divide)
         )
+
+    def _shares(self, option: _Option, levels: Sequence[Partition]) -> list[list[tuple[int, int]]]:
+        """For each domain that it would be in: how many of its devices are beside it, and its CPUs there."""
+        cpus, request, numa = self._take(option), self._request, self._domains.numa
+        devices = {node: request.device_counts.get(node, 1) for node in request.devices}
+        return [
+            sorted(
+                (devices.get(numa.of(domain.cpus.first).id, 0), part.bit_count())
+                for domain, part in level.split(cpus.mask)
+            )
+            for level in levels
+        ]
 
     def _take(self, option: _Option) -> CpuSet:
         if self._taken[0] is not option:
@@ -255,7 +278,3 @@ class _Chooser:
             return False
         sizes = sorted([(mask & node.cpus.mask).bit_count() for node in self._domains.numa], reverse=True)
         return fewest(sizes, self._count) <= nodes
-
-
-def _counts(level: Partition, cpus: CpuSet) -> list[int]:
-    return sorted(part.bit_count() for _, part in level.split(cpus.mask))

@@ -45,6 +45,29 @@ def test_spread_l3_uses_many_caches_of_one_node(count, expected):
 
 
 @pytest.mark.parametrize(
+    ("counts", "claimed", "wants", "expected"),
+    [
+        ({0: 2, 1: 2}, 60, {}, [8, 8]),
+        ({0: 3, 1: 1}, 60, {}, [12, 4]),
+        ({}, 28, {"spread": "numa"}, [40, 40]),
+    ],
+)
+def test_shares_do_not_give_way_to_a_stopped_containers_claim(counts, claimed, wants, expected):
+    rig = Rig(EPYC, probes=Probes(devices=lambda pod, _: DeviceReport(counts if pod.name == "wide" else {})))
+    stopped = rig.start("stopped", claimed)
+    assert per_node(rig.cpus(stopped)) == [claimed, 0]
+    rig.stop(stopped)
+    assert per_node(rig.cpus(rig.start("wide", sum(expected), wants=wants))) == expected
+
+
+def test_spread_l3_does_not_give_way_to_a_stopped_containers_claim():
+    rig = Rig(EPYC)
+    rig.start("filler", 64)
+    rig.stop(rig.start("stopped", 32))
+    assert shares(rig.cpus(rig.start("stream", 16, wants={"spread": "l3"})), EPYC.l3) == [4] * 4
+
+
+@pytest.mark.parametrize(
     ("counts", "expected"), [({0: 4, 1: 4}, [8, 8]), ({0: 1, 1: 3}, [4, 12]), ({1: 2}, [0, 16])]
 )
 def test_cpus_follow_the_devices_in_proportion(counts, expected):
