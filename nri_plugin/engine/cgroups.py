@@ -43,7 +43,7 @@ class Hierarchy:
         return f"/{name}/{old_path.rpartition('/')[2] or container_id}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class PodCgroup:
     """What the name of a pod's cgroup tells."""
 

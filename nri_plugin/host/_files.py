@@ -1,10 +1,19 @@
-"""The kernel's small files. Some are in the start path of containers, so pathlib is too slow for them."""
+"""The kernel's small files, without pathlib: it is slow for the start path, and interns every pod's name."""
 
 import os
+import stat
 
 _MAX_FILE_BYTES = 1 << 16
 # Never wait on a file, nor follow one out of the root. Windows has neither the flags nor such files.
 _CAREFULLY = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
+
+
+def is_folder(path: str) -> bool:
+    """Raises OSError if that cannot be seen."""
+    try:
+        return stat.S_ISDIR(os.stat(path).st_mode)  # noqa: PTH116
+    except (FileNotFoundError, NotADirectoryError):
+        return False
 
 
 def read_file(path: str) -> str:

@@ -5,6 +5,7 @@ is in back-off belongs. It is a hint: a file that is lost or damaged costs that 
 """
 
 import logging
+import os
 import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -72,7 +73,8 @@ class Places(Listener):
             if not self._folder.is_dir():
                 self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
                 self._folder.mkdir(exist_ok=True)
-            self._path(file.uid).write_bytes(msgspec.json.encode(file))
+            with open(self._path(file.uid), "wb") as stream:  # noqa: PTH123
+                stream.write(msgspec.json.encode(file))
         except OSError as error:
             if not self._warned:
                 log.warning("a container in back-off may move if the plugin restarts: %s", error)
@@ -81,10 +83,11 @@ class Places(Listener):
     def _forget(self, uid: str) -> None:
         if self._pods.pop(uid, None):
             with suppress(OSError):
-                self._path(uid).unlink()
+                os.unlink(self._path(uid))  # noqa: PTH108
 
-    def _path(self, uid: str) -> Path:
-        return self._folder / f"{quote(uid, safe='')[:200]}.json"
+    def _path(self, uid: str) -> str:
+        """Not a Path, which would intern the UID: that churns the interpreter's table of names."""
+        return f"{self._folder}/{quote(uid, safe='')[:200]}.json"
 
 
 def forget_places(host_root: Path) -> None:

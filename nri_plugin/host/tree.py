@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
-from nri_plugin.host._files import read_file, write_file
+from nri_plugin.host._files import is_folder, read_file, write_file
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 CPUS = "cpuset.cpus"
@@ -35,7 +35,7 @@ class CgroupTree:
         return self.root / cgroup.lstrip("/")
 
     def exists(self, cgroup: str) -> bool:
-        return self.path(cgroup).is_dir()
+        return is_folder(f"{self.root}/{cgroup}")
 
     def read(self, cgroup: str, file: str) -> str:
         """Empty if there is no such file."""

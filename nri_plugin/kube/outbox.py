@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import hashlib
 import logging
 import re
 import time
@@ -141,6 +140,8 @@ def _namespace(subject: Subject) -> str:
 
 def _stem(subject: Subject) -> str:
     """The start of the names of a subject's Events, which must be DNS names of at most 253 characters."""
+    import hashlib  # half a MiB, which a daemon with no API server need not load
+
     readable = re.sub("[^a-z0-9]+", "-", subject.name.lower())[:200].strip("-") or "unnamed"
     digest = hashlib.sha256(f"{subject.uid}/{subject.part}".encode()).hexdigest()[:16]
     return f"{readable}.{digest}."
