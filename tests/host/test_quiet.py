@@ -127,6 +127,14 @@ async def test_what_an_earlier_run_left_is_undone(node, kernel, by):
 
 
 @one_driver
+async def test_a_pass_whose_thread_starts_after_the_stop_changes_nothing(node, kernel):
+    parts = Parts(node.files.root)
+    parts.close()
+    parts.keep(HostPlan(CGROUPFS, quiet=(container(node.files, "a", "4-5"),)), KINDS)
+    assert (kernel.irqs, kernel.latencies, has_notes(node)) == (IRQS, {}, False)
+
+
+@one_driver
 async def test_drift_is_repaired_and_an_operators_new_choice_is_kept(node, kernel):
     quiet = container(node.files, "a", "4-5")
     await node.enforce(quiet=(quiet,), shared="0-3")

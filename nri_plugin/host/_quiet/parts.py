@@ -30,15 +30,19 @@ class Parts:
             C_STATES: SleepStates(host_root, self.notes),
         }
         self._busy = threading.Lock()
+        self._closed = False
 
     def keep(self, plan: HostPlan | None, kinds: Iterable[str]) -> dict[str, Outcome]:
         """Never raises. With no plan, everything is put back."""
         with self._busy:
+            if self._closed:
+                return {}
             return {kind: self._keep(kind, plan) for kind in self._parts if kind in kinds}
 
     def close(self) -> None:
-        """Waits for a pass that is under way, so that `reset` cannot overtake it."""
+        """Waits for a pass that is under way and bars a later one, so that neither can undo a `reset`."""
         with self._busy:
+            self._closed = True
             self.notes.close()
 
     def _keep(self, kind: str, plan: HostPlan | None) -> Outcome:
