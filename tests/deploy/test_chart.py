@@ -44,7 +44,6 @@ def test_the_plain_manifests_equal_the_charts_output():
         assert objects(path.read_text()) == objects(text), "run `make manifests`"
 
 
-@needs_helm
 def test_the_plugin_runs_everywhere_with_little_privilege():
     objects = render()
     pod = pod_of(objects)
@@ -70,7 +69,6 @@ def test_the_plugin_runs_everywhere_with_little_privilege():
     assert parse_config(objects["ConfigMap", "nri-topology"]["data"]["config.yaml"]) == Config()
 
 
-@needs_helm
 @pytest.mark.parametrize("name", ["nri-topology", "nri-topology-reset"])
 def test_naming_the_driver_takes_away_what_only_the_other_needs(name):
     def facts(driver):
@@ -82,7 +80,6 @@ def test_naming_the_driver_takes_away_what_only_the_other_needs(name):
     assert facts("cgroupfs") == (False, True, ["DAC_OVERRIDE"])
 
 
-@needs_helm
 @pytest.mark.parametrize("values", [EVERYTHING, {"runtime": {"criSocket": "/run/k3s/containerd/a.sock"}}])
 def test_the_command_takes_the_charts_arguments(values):
     commands = typer.main.get_command(app).commands
@@ -97,7 +94,6 @@ def test_the_command_takes_the_charts_arguments(values):
         assert {flag.partition("=")[0] for flag in flags} <= known
 
 
-@needs_helm
 def test_every_option_at_once():
     objects = render(**EVERYTHING)
     config = parse_config(objects["ConfigMap", "nri-topology"]["data"]["config.yaml"])
@@ -118,13 +114,11 @@ def test_every_option_at_once():
     assert pod_of(objects, "nri-topology-reset")["nodeSelector"] == pod_of(objects)["nodeSelector"]
 
 
-@needs_helm
 def test_a_new_config_restarts_nothing():
     daemonset = "DaemonSet", "nri-topology"
     assert render(config={"dryRun": True})[daemonset] == render()[daemonset]
 
 
-@needs_helm
 def test_reset_runs_only_after_an_uninstall_and_has_a_deadline():
     objects = render()
     for (_, name), each in objects.items():
@@ -135,7 +129,6 @@ def test_reset_runs_only_after_an_uninstall_and_has_a_deadline():
     )  # helm's own timeout
 
 
-@needs_helm
 @pytest.mark.parametrize(
     ("values", "named"),
     [
@@ -156,7 +149,6 @@ def test_a_slip_in_the_values_is_refused_by_name(values, named):
     assert done.returncode != 0 and named in done.stderr
 
 
-@needs_helm
 @pytest.mark.parametrize(
     ("socket", "mounted", "seen_at"),
     [("", set(), None), ("/run/k0s/containerd.sock", {"/run/k0s"}, "/run/cri/containerd.sock")],
@@ -171,14 +163,12 @@ def test_the_cri_socket_can_be_named_or_left_out(socket, mounted, seen_at):
     assert env.get("NRI_TOPOLOGY_UPDATE_SOCKET") == seen_at
 
 
-@needs_helm
 @pytest.mark.parametrize(("allowed", "verbs"), [(True, [["list", "watch"]]), (False, [])])
 def test_access_to_pods_can_be_left_out(allowed, verbs):
     rules = render(readPods=allowed)["ClusterRole", "nri-topology"]["rules"]
     assert [rule["verbs"] for rule in rules if "pods" in rule["resources"]] == verbs
 
 
-@needs_helm
 def test_other_tools_configs_are_seen_at_their_own_paths():
     pod = pod_of(render(hostConfigs=["/etc/rancher/k3s/config.yaml", "/etc/crio/"]))
     assert [each["hostPath"] for each in pod["volumes"][-2:]] == [
@@ -189,7 +179,6 @@ def test_other_tools_configs_are_seen_at_their_own_paths():
     assert mounts == [("/host/etc/rancher/k3s/config.yaml", True), ("/host/etc/crio", True)]
 
 
-@needs_helm
 @pytest.mark.parametrize("values", [{}, {"scheduler": {"enabled": True}}])
 def test_an_upgrade_that_reuses_the_first_charts_values_gets_the_later_defaults(tmp_path, values):
     chart = shutil.copytree(generate.CHART, tmp_path / "chart")

@@ -2,9 +2,7 @@ import pytest
 import yaml
 
 from nri_plugin.policy.config import parse_config
-from tests.support.chart import needs_helm, render
-
-pytestmark = needs_helm
+from tests.support.chart import render
 
 NAME = "nri-topology-scheduler"
 ON = {"enabled": True}

@@ -13,6 +13,8 @@ needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
 
 
 def helm_template(values, *flags, chart=CHART):
+    if not shutil.which("helm"):
+        pytest.skip("needs helm")
     command = ["helm", "template", "any", chart, "--values=-", *flags]
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
 
