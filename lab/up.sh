@@ -69,6 +69,7 @@ Host lab
     ControlMaster auto
     ControlPath $RUN/ssh
     ControlPersist yes
+    StreamLocalBindUnlink yes
     LogLevel ERROR
 CONFIG
 }
