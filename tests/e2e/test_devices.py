@@ -31,7 +31,8 @@ def drivers(node, cluster, tmp_path):
             yield
             cluster.clear()  # kubelet needs a DRA driver to let go of its claims
         finally:
-            node.run("systemctl stop device-plugin")
+            # kubelet would go on dialling a DRA driver's socket, through every later test.
+            node.run("systemctl stop device-plugin; rm -f /var/lib/kubelet/plugins_registry/*.lab.test.sock")
 
     return running
 
