@@ -91,6 +91,19 @@ async def test_everything_is_applied_and_undone(node, kernel):
 
 
 @one_driver
+async def test_a_cgroup_with_no_process_is_not_made_a_partition(node, kernel):
+    quiet = container(node.files, "a", "4-5")
+    node.files.write(f"{cgroup_of(quiet)}/cgroup.events", "populated 0")
+    await node.enforce(quiet=(quiet,))
+    await node.until(lambda: len(kernel.latencies) == 2)
+    await node.idle()
+    assert not any(partition(node, quiet))
+
+    node.files.write(f"{cgroup_of(quiet)}/cgroup.events", "populated 1")
+    await node.until(lambda: partition(node, quiet)[0] == "isolated")
+
+
+@one_driver
 @pytest.mark.parametrize("kind", KINDS)
 async def test_each_kind_changes_only_its_own(node, kernel, kind):
     quiet = container(node.files, "a", "4-5", kind)

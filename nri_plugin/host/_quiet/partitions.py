@@ -55,7 +55,10 @@ class Partitions:
         for each in containers:
             cgroup = cgroups[each.container_id]
             try:
-                if cgroup and ready[cgroup]:
+                # An empty one may be being removed, and Linux never frees a partition that is made just then.
+                if cgroup and self._tree.is_deserted(cgroup):
+                    waits[each.container_id] = "no process runs in its cgroup"
+                elif cgroup and ready[cgroup]:
                     self._isolate(cgroup, ready[cgroup])
             except HOST_FAULTS as error:
                 if self._tree.exists(cgroup):  # or else it has just ended
