@@ -97,7 +97,7 @@ async def test_a_cgroup_with_no_process_is_not_made_a_partition(node, kernel):
     await node.enforce(quiet=(quiet,))
     await node.until(lambda: len(kernel.latencies) == 2)
     await node.idle()
-    assert not any(partition(node, quiet))
+    assert not partition(node, quiet)[0]
 
     node.files.write(f"{cgroup_of(quiet)}/cgroup.events", "populated 1")
     await node.until(lambda: partition(node, quiet)[0] == "isolated")

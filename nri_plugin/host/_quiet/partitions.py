@@ -55,11 +55,8 @@ class Partitions:
         for each in containers:
             cgroup = cgroups[each.container_id]
             try:
-                # An empty one may be being removed, and Linux never frees a partition that is made just then.
-                if cgroup and self._tree.is_deserted(cgroup):
+                if cgroup and ready[cgroup] and not self._isolate(cgroup, ready[cgroup]):
                     waits[each.container_id] = "no process runs in its cgroup"
-                elif cgroup and ready[cgroup]:
-                    self._isolate(cgroup, ready[cgroup])
             except HOST_FAULTS as error:
                 if self._tree.exists(cgroup):  # or else it has just ended
                     outcome.failed[each.container_id] = f"its CPUs are still load-balanced: {error}"
@@ -82,7 +79,8 @@ class Partitions:
                 return cgroup
         return ""
 
-    def _isolate(self, cgroup: str, cpus: CpuSet) -> None:
+    def _isolate(self, cgroup: str, cpus: CpuSet) -> bool:
+        """False if it must wait for a process."""
         noted = self._notes.content
         current = {each: self._cpus(each, _EXCLUSIVE) for each in _lineage(cgroup)}
         added = {
@@ -98,13 +96,18 @@ class Partitions:
                 self._write(each, _EXCLUSIVE, str(now | cpus))
         state = self._tree.read(cgroup, _PARTITION)
         if state == "isolated":
-            return
+            return True
+        # Linux resets a partition as it removes the cgroup. One that is made again just then is never freed,
+        # and the kernel may panic later. Only an empty cgroup is removed, so this must follow the read above.
+        if self._tree.is_deserted(cgroup):
+            return False
         if "invalid" in state:
             self._write(cgroup, _PARTITION, "member")  # the kernel would not try again
         self._write(cgroup, _PARTITION, "isolated")
         # The kernel takes any write, and marks the partition invalid.
         if (state := self._tree.read(cgroup, _PARTITION)) != "isolated":
             raise HostError(f"the kernel says {state!r} of its partition; {_advice_on_invalid(state)}")
+        return True
 
     def _release(self, wanted: Mapping[str, CpuSet], outcome: Outcome, wait: bool) -> None:
         """Takes from each partition the CPUs that it is not to keep, and then from the cgroups above it."""
