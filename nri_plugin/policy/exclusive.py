@@ -9,12 +9,12 @@ from nri_plugin.policy._rules.base import Rank as Rank
 from nri_plugin.policy._rules.base import Rule
 from nri_plugin.policy.covers import fewest
 from nri_plugin.policy.demand import Demand
+from nri_plugin.policy.ideal import shape_of
 from nri_plugin.policy.ledger import Grant
 from nri_plugin.policy.memory import MemoryNeed
 from nri_plugin.policy.request import Mode, Smt
-from nri_plugin.policy.search import Fit, Search
+from nri_plugin.policy.search import Fit, Search, Shape
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
-from nri_plugin.topology.domains import Partition
 
 # Meeting the heaviest set of preferred terms is NP-hard, so only this many sets are followed at a time.
 _PREFERENCE_SETS = 16
@@ -97,9 +97,7 @@ class _Chooser:
                     break
         # Anyone can write a plan, so it is followed only where it is as good as our own choice.
         planned = self._request.planned.mask and self._at(self._request.planned, free)
-        if planned and self._as_good(planned, option):
-            return planned
-        return option
+        return planned if planned and self._no_worse(planned, option) else option
 
     def _at(self, cpus: CpuSet, free: CpuSet) -> _Option | None:
         """Just these CPUs, if they will do."""
@@ -108,38 +106,24 @@ class _Chooser:
         needed = self._domains.cores.around(cpus) if self._request.smt is not Smt.AUTO else cpus
         return self._best(supply.holds(self._request, self._domains, needed) & free)
 
-    def _no_worse(self, other: _Option, own: _Option, up_to: str) -> bool:
-        """In this field of `Rank` and those before it. A rank is the tightest fit's, so it hides shares."""
+    def _no_worse(self, other: _Option, own: _Option, up_to: str = Rank._fields[-1]) -> bool:
+        """In this field of `Rank` and those before it."""
         depth = Rank._fields.index(up_to) + 1
-        if other.rank[:depth] > own.rank[:depth]:
-            return False
-        levels = {"nodes": self._domains.numa, "l3s": self._domains.l3}
-        judged = [level for field, level in levels.items() if field in Rank._fields[:depth]]
-        return not self._is_divided(own) or self._shares(other, judged) == self._shares(own, judged)
+        return self._standing(other)[:depth] <= self._standing(own)[:depth]
 
-    def _as_good(self, planned: _Option, own: _Option) -> bool:
-        if not self._is_divided(own):
-            return planned.rank <= own.rank
-        levels = self._domains.numa, self._domains.l3
-        return self._shares(planned, levels) == self._shares(own, levels)
-
-    def _is_divided(self, option: _Option) -> bool:
-        return any(
-            any(rule.divide(self._demand, option.region, self._search.take(option.fit)))
-            for rule in self._demand.rules_that(Rule.divide)
+    def _standing(self, option: _Option) -> tuple[object, ...]:
+        """Its rank, which is the tightest fit's; or, where rules share CPUs out, that of what it takes."""
+        demand = self._demand
+        if not (dividers := demand.rules_that(Rule.divide)):
+            return option.rank
+        cpus = self._take(option)
+        shape = shape_of(self._domains, cpus)
+        shape = shape._replace(nodes=max(shape.nodes, option.rank.nodes))  # its memory may need more
+        rank = self._rank(cpus, shape, option.rank.given_up, option.rank.core_kind)
+        return tuple(
+            (*(rule.unevenness(demand, cpus) for rule in dividers if rule.divides == field), value)
+            for field, value in rank._asdict().items()
         )
-
-    def _shares(self, option: _Option, levels: Sequence[Partition]) -> list[list[tuple[int, int]]]:
-        """For each domain that it would be in: how many of its devices are beside it, and its CPUs there."""
-        cpus, request, numa = self._take(option), self._request, self._domains.numa
-        devices = {node: request.device_counts.get(node, 1) for node in request.devices}
-        return [
-            sorted(
-                (devices.get(numa.of(domain.cpus.first).id, 0), part.bit_count())
-                for domain, part in level.split(cpus.mask)
-            )
-            for level in levels
-        ]
 
     def _take(self, option: _Option) -> CpuSet:
         if self._taken[0] is not option:
@@ -233,18 +217,21 @@ class _Chooser:
         region, fit = self._fit(region, self._previous if self._previous.mask else seed, memory)
         if not fit:
             return None
-        demand, shape = self._demand, fit.shape
-        previous, preferences = self._previous, demand.bounds.wishes
+        previous = self._previous
+        given_up = len(previous) - min(len(previous & region), self._count) if previous.mask else 0
         cpus = self._search.take(fit) if self._has_regions else EMPTY
-        rank = Rank(
-            len(previous) - min(len(previous & region), self._count) if previous.mask else 0,
-            len(cpus - demand.devices) if demand.devices.mask else 0,
+        return _Option(self._rank(cpus, fit.shape, given_up, kind), fit, memory, region)
+
+    def _rank(self, cpus: CpuSet, shape: Shape, given_up: int, kind: int) -> Rank:
+        devices, preferences = self._demand.devices, self._demand.bounds.wishes
+        return Rank(
+            given_up,
+            len(cpus - devices) if devices.mask else 0,
             kind,
             shape.nodes,
             sum(weight for wanted, weight in preferences.items() if not cpus <= wanted) if preferences else 0,
             *shape[1:],
         )
-        return _Option(rank, fit, memory, region)
 
     def _fit(self, region: CpuSet, kept: CpuSet, memory: MemoryNeed | None) -> tuple[CpuSet, Fit | None]:
         """Which CPUs to hold back for confined containers is a guess, so it is made only if it must be."""

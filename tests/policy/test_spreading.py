@@ -1,5 +1,6 @@
 """CPUs over several domains: by `spread`, and beside several devices."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -58,6 +59,45 @@ def test_shares_do_not_give_way_to_a_stopped_containers_claim(counts, claimed, w
     assert per_node(rig.cpus(stopped)) == [claimed, 0]
     rig.stop(stopped)
     assert per_node(rig.cpus(rig.start("wide", sum(expected), wants=wants))) == expected
+
+
+@pytest.mark.parametrize(
+    ("sizes", "stops", "count", "spread"),
+    [
+        ([12], 0, 20, "numa"),
+        ([4, 20], 1, 20, "numa"),
+        ([12, 12, 4, 6], 2, 16, "l3"),
+        ([8, 6, 6, 10], 2, 36, ""),
+    ],
+)
+def test_a_claim_is_spared_where_the_shares_are_as_good_without_it(sizes, stops, count, spread):
+    devices = {} if spread else {0: 1, 1: 1}
+    rig = Rig(EPYC, probes=Probes(devices=lambda pod, _: DeviceReport(devices if pod.name == "wide" else {})))
+    stopped = [rig.start(f"pod-{n}", size) for n, size in enumerate(sizes)][stops]
+    claimed = rig.cpus(stopped)
+    rig.stop(stopped)
+    wide = rig.start("wide", count, wants={"spread": spread or "none"})
+    assert not rig.cpus(wide) & claimed and rig.decision(wide).aligned
+
+
+@pytest.mark.parametrize(
+    ("spread", "devices", "plan", "followed"),
+    [
+        ("numa", {}, "8-9,72-73", True),
+        ("numa", {}, "8,10,12,14", False),
+        ("l3", {}, "8,16,72,80", True),
+        ("l3", {}, "8-9,16-17", False),
+        ("l3", {}, "8-9,72-73", False),
+        ("none", {0: 1, 1: 1}, "8,40,72,104", True),
+        ("none", {0: 1, 1: 1}, "8-9,40-41", False),
+        ("none", {0: 1, 1: 1}, "8-9,72-73", False),
+    ],
+)
+def test_a_plan_must_be_as_good_in_its_shares_and_in_all_else(spread, devices, plan, followed):
+    rig = with_devices(devices)
+    planned = {"topology.nri.io/plan": json.dumps({"main": plan})}
+    cpus = rig.cpus(rig.start("db", 4, wants={"spread": spread}, annotations=planned))
+    assert (str(cpus) == plan) is followed
 
 
 def test_spread_l3_does_not_give_way_to_a_stopped_containers_claim():

@@ -37,6 +37,8 @@ class Rule:
     """Its annotation is KEY.topology.nri.io."""
     gives_way_to: ClassVar[str] = "cores"
     """One of its `alternatives` must be no worse in this field of `Rank` and those before it."""
+    divides: ClassVar[str] = "nodes"
+    """Its `unevenness` counts just before this field of `Rank`."""
     passed_over = ""
     """What is wrong with a place that its `alternatives` leave out."""
 
@@ -69,6 +71,10 @@ class Rule:
 
     def divide(self, demand: Demand, free: CpuSet, tightest: CpuSet) -> Iterable[Shares]:
         """Ways to share as many CPUs as are in `tightest` among parts of `free`, the best first."""
+        return ()
+
+    def unevenness(self, demand: Demand, cpus: CpuSet) -> tuple[int, ...]:
+        """How far these are from the shares that `divide` aims at. Less is better."""
         return ()
 
     def complete(self, demand: Demand, grant: Grant) -> None:

@@ -54,6 +54,12 @@ class BesideDevices(Rule):
         if len(sides) > 1 and (shares := deal(len(tightest), sides, free, domains, demand.request)):
             yield shares
 
+    def unevenness(self, demand: Demand, cpus: CpuSet) -> tuple[int, ...]:
+        sides = _sides(demand.request, demand.ledger.domains)
+        total = sum(sides.values())
+        errors = (abs(len(cpus & side) * total - len(cpus) * devices) for side, devices in sides.items())
+        return sum(not cpus & side for side in sides), sum(errors)
+
     def complete(self, demand: Demand, grant: Grant) -> None:
         if grant.mems and grant.held and len(demand.device_sides) > 1:
             grant.mems |= demand.request.devices & demand.ledger.domains.memory_nodes

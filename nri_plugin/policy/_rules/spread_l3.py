@@ -23,6 +23,7 @@ class SpreadOverL3(Rule):
     """Deals whole cores out over L3 caches, each of which has its own link to memory."""
 
     key = "spread"  # read with `spread: numa`
+    divides = "l3s"
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.options.get(self.key) == "l3" and request.mode is Mode.EXCLUSIVE
@@ -42,6 +43,10 @@ class SpreadOverL3(Rule):
             if shares := deal(count, dict.fromkeys(caches[:most], 1), here, domains, demand.request):
                 found.append(shares)
         yield from sorted(found, key=len, reverse=True)
+
+    def unevenness(self, demand: Demand, cpus: CpuSet) -> tuple[int, ...]:
+        counts = [part.bit_count() for _, part in demand.ledger.domains.l3.split(cpus.mask)]
+        return -len(counts), max(counts)
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
         caches = len(ledger.domains.l3.touching(grant.taken))

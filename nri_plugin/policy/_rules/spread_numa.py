@@ -46,6 +46,11 @@ class SpreadOverNuma(Rule):
                 if shares and _are_even([count for _, count in shares], domains):
                     yield shares
 
+    def unevenness(self, demand: Demand, cpus: CpuSet) -> tuple[int, ...]:
+        domains = demand.ledger.domains
+        counts = [part.bit_count() for _, part in domains.numa.split(cpus.mask)]
+        return (len(counts) < len(demand.nodes_for(cpus)) or not _are_even(counts, domains),)
+
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
         counts = [part.bit_count() for _, part in ledger.domains.numa.split(grant.taken.mask)]
         shares = " + ".join(map(str, counts))
