@@ -23,7 +23,7 @@ FILES = {
 class CgroupSettings:
     """Sets cgroups' values through the right driver, and notes each earlier one.
 
-    Every method looks before it writes, so calling it again repairs drift and otherwise does nothing.
+    All but `narrow` look before they write, so calling one again repairs drift and otherwise does nothing.
     """
 
     def __init__(self, host_root: Path) -> None:

@@ -104,6 +104,28 @@ async def test_a_cgroup_with_no_process_is_not_made_a_partition(node, kernel):
 
 
 @one_driver
+async def test_a_partition_that_its_removal_resets_is_not_made_again(node, kernel, monkeypatch):
+    quiet = container(node.files, "a", "4-5")
+    await node.enforce(quiet=(quiet,))
+    await node.until(lambda: partition(node, quiet)[0] == "isolated")
+    await node.idle()
+    read, ended = tree.CgroupTree.read, threading.Event()
+
+    def end_just_before(self, cgroup, file):
+        if file == "cpuset.cpus.partition" and not ended.is_set():
+            node.files.write(f"{cgroup}/cgroup.events", "populated 0")
+            node.files.write(f"{cgroup}/{file}", "member")
+            ended.set()
+        return read(self, cgroup, file)
+
+    monkeypatch.setattr(tree.CgroupTree, "read", end_just_before)
+    other = container(node.files, "b", "6-7")
+    await node.enforce(quiet=(quiet, other))
+    await node.until(lambda: partition(node, other)[0] == "isolated")
+    assert ended.is_set() and partition(node, quiet)[0] == "member"
+
+
+@one_driver
 @pytest.mark.parametrize("kind", KINDS)
 async def test_each_kind_changes_only_its_own(node, kernel, kind):
     quiet = container(node.files, "a", "4-5", kind)

@@ -223,7 +223,6 @@ async def test_namespaces_are_watched_only_while_the_config_needs_them(api):
 WATCH_IMPORTS = """
 import asyncio, sys, threading, types
 from nri_plugin.engine.changes import Notice, Topic
-from nri_plugin.kube.api import Api
 from nri_plugin.kube.cluster import Cluster
 from nri_plugin.policy.config import parse_config
 
