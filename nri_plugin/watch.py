@@ -17,7 +17,8 @@ from msgspec.structs import fields
 
 from nri_plugin._polling import next_tick
 from nri_plugin.engine.changes import Notice, Topic
-from nri_plugin.kube.kubelet import KubeletFacts, follow_kubelet
+from nri_plugin.kube._device_allocations import SOCKET
+from nri_plugin.kube.kubelet import KubeletFacts, follow_kubelet, under
 from nri_plugin.policy.config import MAX_CONFIG_BYTES, Config, parse_config
 from nri_plugin.policy.documents import BadInput, describe_size
 from nri_plugin.policy.pools import Kubelet
@@ -152,12 +153,19 @@ class Watch:
             self.announce()
 
     async def _follow_node(self) -> None:
-        self._report_on_kubelet(await asyncio.to_thread(self._sources.kubelet_facts))
-        online, due = self._sources.online_cpus(), time.monotonic() + _NODE_SECONDS
+        facts = await asyncio.to_thread(self._sources.kubelet_facts)
+        self._report_on_kubelet(facts)
+        kubelet_socket = under(self._sources.host_root, f"{facts.root_dir}/{SOCKET}")
+
+        def signs() -> tuple[bytes, int]:
+            """Cheap to read. kubelet's settings change as it starts, when it makes its socket anew."""
+            return self._sources.online_cpus(), _changed_at(kubelet_socket)
+
+        seen, due = signs(), time.monotonic() + _NODE_SECONDS
         while True:
             await next_tick(POLL_SECONDS)
-            was_online, online = online, self._sources.online_cpus()
-            if online != was_online or time.monotonic() > due:
+            before, seen = seen, signs()
+            if seen != before or time.monotonic() > due:
                 started = time.process_time()
                 await self._read_node()
                 pause = (time.process_time() - started) / _NODE_DUTY
@@ -194,6 +202,12 @@ class Watch:
             text = text if unknowns else "kubelet's settings can be read again"
             self._placer.notice(Notice(Topic.KUBELET, not unknowns, text))
         self._kubelet_unknown = bool(unknowns)
+
+
+def _changed_at(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_ctime_ns
+    return 0
 
 
 def _summary(machine: Machine) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nri_plugin import watch
 from nri_plugin.engine.changes import NO_QUOTA, Topic
 from nri_plugin.sim.hostroot import write_files, write_sysfs
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -78,6 +79,17 @@ async def test_ending_a_dry_run_pins_what_is_running(boot):
     node.sim.config.write_text("dryRun: false")
     await eventually(lambda: len(pinned.cpus) == 2)
     assert (shared.cpus, pinned.quota) == (cpus("0-7") - pinned.cpus, NO_QUOTA)
+
+
+async def test_kubelets_settings_are_read_as_it_restarts(boot, monkeypatch):
+    monkeypatch.setattr(watch, "_NODE_SECONDS", 3600)
+    node = await boot(grid(1, 8))
+    container = await node.start("a", 2)
+    reserved = container.cpus
+    kubelet = node.sim.root / "var/lib/kubelet"
+    write_files(kubelet, {"config.yaml": f"reservedSystemCPUs: '{reserved}'"})
+    write_files(kubelet / "pod-resources", {"kubelet.sock": ""})
+    await eventually(lambda: container.cpus & reserved == EMPTY)
 
 
 async def test_a_container_leaves_a_cpu_that_goes_offline(boot):
