@@ -7,7 +7,7 @@ import pytest
 from grpc_tools import protoc
 
 from nri_plugin.topology.cpuset import CpuSet
-from tests.e2e.harness import NUMA_NODES, container, eventually, guaranteed, pod
+from tests.e2e.harness import NUMA_NODES, container, eventually, pod
 
 SOURCE = Path(__file__).with_name("device_plugin")
 ALIGN = {"align": "numa"}
@@ -105,11 +105,11 @@ def test_best_effort_suits_pods_that_span_nodes(node, cluster, plugin, server):
         cluster.delete("wide")
 
         # kubelet picks devices with no regard to CPUs, so their node may have none left.
-        assert cluster.start(guaranteed("filler", 6)).numa_nodes == CpuSet.of([0])
+        assert cluster.start(with_devices("filler", 6, nic=1)).numa_nodes == CpuSet.of([0])
         remote = cluster.start(with_devices("remote", 2, gpu=1, nic=1))
         assert (device_nodes(node, remote), remote.numa_nodes) == (CpuSet.of([0]), CpuSet.of([1]))
         assert "not beside its devices" in note(cluster, "remote", "Misaligned")
-        cluster.apply(with_devices("strict", 2, ALIGN, gpu=1, nic=1))
+        cluster.apply(with_devices("strict", 2, ALIGN, gpu=1))
         assert "its devices are on NUMA node 0" in note(cluster, "strict", "Refused")
         cluster.delete("filler")
         assert node.container("strict").numa_nodes == CpuSet.of([0])
