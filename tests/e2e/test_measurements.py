@@ -29,7 +29,9 @@ def test_start_time_against_shared_neighbours(node, cluster, plugin, runtime_eve
 
     def measure(mode, count):
         plugin.configure({"fence": mode})
-        before = runtime_events.updates().total()
+        # Only the neighbours': kubelet itself sometimes updates a pod that is being deleted.
+        others = [each.id for each in node.containers().values()]
+        before = runtime_events.updates()
         seconds = []
         for n in range(starts):
             name = f"{mode}-{count}-{n}"
@@ -38,7 +40,8 @@ def test_start_time_against_shared_neighbours(node, cluster, plugin, runtime_eve
             assert [each.id for each in node.containers().values() if each.cpus & pinned.cpus] == [pinned.id]
             cluster.delete(name)
             eventually(lambda: all(each.cpus == ALL_CPUS for each in node.containers().values()))
-        updates = (runtime_events.updates().total() - before) / starts
+        made = runtime_events.updates() - before
+        updates = sum(made[each] for each in others) / starts
         each = " ".join(f"{value:.1f}" for value in seconds)
         print(f"{mode:<13} {count:>2} neighbours: median {median(seconds):.1f} s ({each}), {updates} updates")
         return median(seconds), updates
