@@ -196,6 +196,7 @@ def test_the_access_for_quiet_cpus_is_granted_only_on_request(enabled):
     [plugin] = objects["DaemonSet", "nri-topology"]["spec"]["template"]["spec"]["containers"]
     writable = {each["mountPath"] for each in plugin["volumeMounts"] if not each.get("readOnly")}
     more = {"/host/proc/irq", "/host/sys/devices/system/cpu", "/host/sys/fs/cgroup"}
+    more.add("/host/sys/devices/virtual/workqueue")
     assert writable == {"/host/run/nri-topology"} | (more if enabled else set())
     context = plugin["securityContext"]
     assert (context["privileged"], context["capabilities"].get("add", [])) == (False, ["SYS_ADMIN"] * enabled)

@@ -7,7 +7,7 @@ from tests.e2e.harness import ALL_CPUS, burstable, eventually, guaranteed
 
 TRUSTED = {"namespace": "kube-system"}
 SETTINGS = (
-    "/proc/irq/*/smp_affinity_list /proc/irq/default_smp_affinity /sys/devices/virtual/workqueue/cpumask "
+    "/proc/irq/*/smp_affinity_list /proc/irq/default_smp_affinity /sys/devices/virtual/workqueue/cpumask* "
     "/sys/devices/system/cpu/cpu*/power/pm_qos_resume_latency_us /sys/fs/cgroup/cpuset.cpus.isolated "
     "/sys/fs/cgroup/kubepods*/cpuset.cpus.{exclusive,effective,partition}"
 )

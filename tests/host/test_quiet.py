@@ -4,12 +4,13 @@ import random
 import shutil
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from nri_plugin.engine.changes import HostPlan, QuietCpus
 from nri_plugin.host import _files, tree
-from nri_plugin.host._quiet import interrupts, part, partitions
+from nri_plugin.host._quiet import interrupts, part, partitions, workqueues
 from nri_plugin.host._quiet.masks import format_mask, parse_mask
 from nri_plugin.host._quiet.parts import Parts
 from nri_plugin.host.reset import ResetFailed, reset
@@ -21,6 +22,11 @@ from tests.support.quiet import Kernel
 
 one_driver = pytest.mark.parametrize("node", ["cgroupfs"], indirect=True)
 IRQS = {1: "0-7", 2: "3-5", 3: "4", 4: "1"}
+
+
+@pytest.fixture(autouse=True)
+def no_workers_to_wait_for(monkeypatch):
+    monkeypatch.setattr(workqueues, "SETTLE_SECONDS", 0)
 
 
 @pytest.fixture
@@ -88,6 +94,33 @@ async def test_everything_is_applied_and_undone(node, kernel):
     assert (kernel.irqs, kernel.default, kernel.latencies) == (IRQS, "ff", {5: "50"})
     assert partition(node, quiet) == ("member", "", "", "")
     assert not node.engine.notes and not node.warning
+
+
+@one_driver
+@pytest.mark.parametrize(("earlier", "during"), [("ff", "cf"), ("13", "03"), ("03", "03"), ("30", "30")])
+async def test_kernel_work_leaves_before_a_partition_is_made_and_returns_after(
+    node, kernel, on_write, earlier, during
+):
+    masks = []
+    on_write(lambda path, value: masks.append(kernel.work_mask) if "/cpuset.cpus." in path else None)
+    kernel.set_work_mask(earlier)
+    quiet = container(node.files, "a", "4-5", "balancing")
+    await node.enforce(quiet=(quiet,))
+    await node.until(lambda: partition(node, quiet)[0] == "isolated")
+    await undone(node)
+    assert (set(masks), kernel.work_mask) == ({during}, earlier)
+
+
+@one_driver
+async def test_old_workers_get_time_to_end_before_partitions_change(node, kernel, on_write, monkeypatch):
+    steps = []
+    monkeypatch.setattr(workqueues, "time", SimpleNamespace(sleep=lambda _: steps.append("pause")))
+    on_write(lambda path, value: steps.append(Path(path).name))
+    quiet = [container(node.files, name, cpus, "balancing") for name, cpus in (("a", "4-5"), ("b", "6-7"))]
+    await node.enforce(quiet=tuple(quiet))
+    await node.until(lambda: all(partition(node, each)[0] == "isolated" for each in quiet))
+    await undone(node)
+    assert steps[:2] == steps[-2:] == ["cpumask", "pause"] and steps.count("cpumask") == 2
 
 
 @one_driver
@@ -406,10 +439,11 @@ def test_whenever_the_plugin_is_killed_all_comes_back(tmp_path, on_write, seed):
                 now, left = CpuSet.parse(now), CpuSet.parse(before[irq]) - taken
                 assert now == left or (now and not left and not now & taken)
             assert CpuSet.of(kernel.latencies) == taken
+            assert parse_mask(kernel.work_mask) == CpuSet.parse("0-7") - taken
             assert CpuSet.parse(files.read("/kubepods/cpuset.cpus.exclusive") or "") == taken
     odds = 0
     run(None)
-    assert (kernel.irqs, kernel.default, kernel.latencies) == (before, "ff", {})
+    assert (kernel.irqs, kernel.default, kernel.latencies, kernel.work_mask) == (before, "ff", {}, "ff")
     assert {file.read_text().strip() for file in files.path("").rglob("cpuset.cpus.[ep]*")} <= {"", "member"}
     assert not list(files.notes.parent.glob("*.json"))
 

@@ -33,8 +33,8 @@ hostConfigs: []
 readPods: true
 
 quiet:
-  # Lets the plugin act on `quiet` annotations: it may then write the node's /proc/irq, CPU settings and cgroups,
-  # and has CAP_SYS_ADMIN, which the kernel asks for an isolated partition. It is still not privileged.
+  # Lets the plugin act on `quiet` annotations: it may then write the node's /proc/irq, CPU settings, workqueue mask and
+  # cgroups, and has CAP_SYS_ADMIN, which the kernel asks for an isolated partition. It is still not privileged.
   enabled: false
 
 # Each kind of node can have values of its own. Nodes in no pool have those of the top level.

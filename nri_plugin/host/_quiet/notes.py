@@ -27,6 +27,7 @@ class _File(Struct, omit_defaults=True):
     partitions: dict[CgroupPath, str] = {}  # the CPUs of each container that we made a partition
     exclusive: dict[CgroupPath, str] = {}  # the CPUs that we added to each cpuset.cpus.exclusive
     returning: dict[CgroupPath, str] = {}  # the CPUs of former partitions that kubepods has yet to get back
+    workqueues: str = ""  # the CPUs that we took from unbound kernel work
 
 
 class QuietNotes(NoteFile[_File]):

@@ -12,6 +12,7 @@ from pathlib import Path, PurePosixPath
 from nri_plugin.engine.changes import HostPlan, QuietCpus
 from nri_plugin.host._quiet.notes import QuietNotes
 from nri_plugin.host._quiet.part import NEEDS_ACCESS, Outcome, advice_on
+from nri_plugin.host._quiet.workqueues import Workqueues
 from nri_plugin.host.tree import CPUS, HOST_FAULTS, CgroupTree, HostError
 from nri_plugin.policy.wording import listed
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -29,6 +30,7 @@ class Partitions:
         self._tree = CgroupTree(host_root)
         self._online_file = host_root / "sys/devices/system/cpu/online"
         self._notes = notes
+        self._workqueues = Workqueues(host_root, notes)
         self._waiting_since: dict[str, float] = {}
 
     @property
@@ -51,12 +53,14 @@ class Partitions:
         }
         self._release(ready, outcome, wait=plan is not None)
 
-        waits = {}
+        waits, all_ready = {}, CpuSet.union(ready.values())
         for each in containers:
             cgroup = cgroups[each.container_id]
             try:
-                if cgroup and ready[cgroup] and not self._isolate(cgroup, ready[cgroup]):
-                    waits[each.container_id] = "no process runs in its cgroup"
+                if cgroup and ready[cgroup]:
+                    self._workqueues.keep_off(all_ready)  # the first call serves them all
+                    if not self._isolate(cgroup, ready[cgroup]):
+                        waits[each.container_id] = "no process runs in its cgroup"
             except HOST_FAULTS as error:
                 if self._tree.exists(cgroup):  # or else it has just ended
                     outcome.failed[each.container_id] = f"its CPUs are still load-balanced: {error}"
@@ -65,6 +69,11 @@ class Partitions:
             elif missing := each.cpus - ready[cgroup]:
                 waits[each.container_id] = f"the runtime has not given it {listed('CPU', missing)}"
         self._wait(waits, outcome)
+        try:
+            if freed := self._workqueues.give_back(all_but=self.taken):
+                outcome.undone.append(f"unbound kernel work may use {listed('CPU', freed)} again")
+        except HOST_FAULTS as error:
+            outcome.stuck.append(str(error))
         return outcome
 
     def _find(self, container: QuietCpus) -> str:

@@ -155,6 +155,7 @@ securityContext:
 {{- if .Values.quiet.enabled }}
 - {name: interrupts, mountPath: /host/proc/irq}
 - {name: cpus, mountPath: /host/sys/devices/system/cpu}
+- {name: workqueues, mountPath: /host/sys/devices/virtual/workqueue}
 - {name: irqbalance, mountPath: /host/run/irqbalance, readOnly: true}
 {{- end }}
 {{- if include "nri-topology.usesBus" . }}
@@ -174,6 +175,8 @@ securityContext:
   hostPath: {path: /proc/irq, type: Directory}
 - name: cpus
   hostPath: {path: /sys/devices/system/cpu, type: Directory}
+- name: workqueues
+  hostPath: {path: /sys/devices/virtual/workqueue, type: Directory}
 - name: irqbalance
   hostPath: {path: /run/irqbalance, type: DirectoryOrCreate}
 {{- end }}
