@@ -97,7 +97,10 @@ class _Chooser:
                     break
         # Anyone can write a plan, so it is followed only where it is as good as our own choice.
         planned = self._request.planned.mask and self._at(self._request.planned, free)
-        return planned if planned and self._no_worse(planned, option) else option
+        if not (planned and self._no_worse(planned, option)):
+            return option
+        cores = self._domains.cores.count  # shares are dealt in whole cores, so split ones can look more even
+        return planned if cores(self._take(planned)) <= cores(self._take(option)) else option
 
     def _at(self, cpus: CpuSet, free: CpuSet) -> _Option | None:
         """Just these CPUs, if they will do."""

@@ -8,7 +8,7 @@ import pytest
 from nri_plugin.engine.ports import Probes
 from nri_plugin.policy._devices import DeviceReport
 from nri_plugin.policy.reasons import Code, Refused
-from nri_plugin.topology.cpuset import EMPTY
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Node
 from nri_plugin.topology.shapes import Shape
 from tests.support.rig import FLAT, GIB, Rig
@@ -88,6 +88,8 @@ def test_a_claim_is_spared_where_the_shares_are_as_good_without_it(sizes, stops,
         ("l3", {}, "8,16,72,80", True),
         ("l3", {}, "8-9,16-17", False),
         ("l3", {}, "8-9,72-73", False),
+        ("l3", {}, "1,8,16,24", False),
+        ("none", {0: 1, 1: 1}, "8,16,24,40,48,56", False),
         ("none", {0: 1, 1: 1}, "8,40,72,104", True),
         ("none", {0: 1, 1: 1}, "8-9,40-41", False),
         ("none", {0: 1, 1: 1}, "8-9,72-73", False),
@@ -96,7 +98,7 @@ def test_a_claim_is_spared_where_the_shares_are_as_good_without_it(sizes, stops,
 def test_a_plan_must_be_as_good_in_its_shares_and_in_all_else(spread, devices, plan, followed):
     rig = with_devices(devices)
     planned = {"topology.nri.io/plan": json.dumps({"main": plan})}
-    cpus = rig.cpus(rig.start("db", 4, wants={"spread": spread}, annotations=planned))
+    cpus = rig.cpus(rig.start("db", len(CpuSet.parse(plan)), wants={"spread": spread}, annotations=planned))
     assert (str(cpus) == plan) is followed
 
 
