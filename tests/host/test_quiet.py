@@ -3,6 +3,7 @@ import errno
 import random
 import shutil
 import threading
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +13,7 @@ from nri_plugin.engine.changes import HostPlan, QuietCpus
 from nri_plugin.host import _files, tree
 from nri_plugin.host._quiet import interrupts, part, partitions, workqueues
 from nri_plugin.host._quiet.masks import format_mask, parse_mask
+from nri_plugin.host._quiet.notes import QuietNotes
 from nri_plugin.host._quiet.parts import Parts
 from nri_plugin.host.reset import ResetFailed, reset
 from nri_plugin.policy._quiet import KINDS
@@ -109,6 +111,17 @@ async def test_kernel_work_leaves_before_a_partition_is_made_and_returns_after(
     await node.until(lambda: partition(node, quiet)[0] == "isolated")
     await undone(node)
     assert (set(masks), kernel.work_mask) == ({during}, earlier)
+
+
+@pytest.mark.parametrize(("requested", "after"), [("ff", "ff"), (None, "cf")])
+def test_cpus_that_a_partition_has_taken_already_are_judged_by_the_requested_mask(tmp_path, requested, after):
+    folder = tmp_path / "sys/devices/virtual/workqueue"
+    write_files(folder, {"cpumask": "cf"} | ({"cpumask_requested": requested} if requested else {}))
+    with closing(QuietNotes(tmp_path)) as notes:
+        mask = workqueues.Workqueues(tmp_path, notes)
+        mask.keep_off(CpuSet.parse("4-5"))
+        mask.give_back(all_but=CpuSet())
+    assert (folder / "cpumask").read_text().strip() == after
 
 
 @one_driver

@@ -29,7 +29,7 @@ class Workqueues:
         mask = read(self._file)
         if not self._requested_file.exists():
             return  # this kernel's partitions leave workqueues alone
-        # Where no CPU would be left, the kernel changes nothing either.
+        # The kernel takes no empty mask.
         if (taken := parse_mask(read(self._requested_file)) & cpus) and (left := parse_mask(mask) - cpus):
             self._notes.update(workqueues=str(self._taken | taken))
             self._set(left, like=mask)
