@@ -170,6 +170,7 @@ def test_reset_restores_an_operators_values_and_kills_nothing(node, cluster, sto
         assert {key: each.pid for key, each in node.containers().items()} == pids
     finally:
         stopped_plugin.uninstall()
+        cluster.clear()  # the kernel will not empty the cpuset of a cgroup that has processes
         for cgroup in earlier:
             set_cpus(node, cgroup, ALL_CPUS)
             set_cpus(node, cgroup, "")
