@@ -54,7 +54,8 @@ class CgroupSettings:
         for cgroup in cgroups:
             self._in_force.pop((purpose, cgroup), None)
             await self._set(purpose, cgroup, wanted)
-            if self._has_all(cgroup, wanted, cpus):
+            # One that needed no write has no note, and `narrow` makes none.
+            if self._has_all(cgroup, wanted, cpus) and cgroup in self.notes.of(purpose):
                 self._in_force[purpose, cgroup] = cpus
 
     def narrow(self, purpose: Purpose, cgroups: Iterable[str], cpus: CpuSet) -> bool:

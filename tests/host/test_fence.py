@@ -41,6 +41,15 @@ async def test_drift_is_repaired(node):
     assert node.told == []
 
 
+async def test_a_fence_that_was_right_before_we_came_is_still_put_back(node):
+    for parent in node.files.hierarchy.qos_parents:
+        node.files.write(f"{parent}/cpuset.cpus", "0-7")
+    for cpus in ("0-7", "0-5", "0-3"):
+        assert await node.enforce(fence=cpus)
+    assert not await node.enforce(fence=None)
+    await node.until(lambda: node.files.fence == "0-7")
+
+
 async def test_modes_switch_both_ways(node):
     assert await node.enforce(fence="0-3")
     assert not await node.enforce(fence=None)
