@@ -17,8 +17,8 @@ from msgspec.structs import fields
 
 from nri_plugin._polling import next_tick
 from nri_plugin.engine.changes import Notice, Topic
-from nri_plugin.kube._device_allocations import SOCKET
-from nri_plugin.kube.kubelet import KubeletFacts, follow_kubelet, under
+from nri_plugin.kube._device_allocations import socket_of
+from nri_plugin.kube.kubelet import KubeletFacts, follow_kubelet
 from nri_plugin.policy.config import MAX_CONFIG_BYTES, Config, parse_config
 from nri_plugin.policy.documents import BadInput, describe_size
 from nri_plugin.policy.pools import Kubelet
@@ -155,7 +155,7 @@ class Watch:
     async def _follow_node(self) -> None:
         facts = await asyncio.to_thread(self._sources.kubelet_facts)
         self._report_on_kubelet(facts)
-        kubelet_socket = under(self._sources.host_root, f"{facts.root_dir}/{SOCKET}")
+        kubelet_socket = socket_of(self._sources.host_root, facts.root_dir)
 
         def signs() -> tuple[bytes, int]:
             """Cheap to read. kubelet's settings change as it starts, when it makes its socket anew."""

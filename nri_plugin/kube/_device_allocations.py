@@ -12,6 +12,7 @@ from urllib.parse import quote
 
 import msgspec
 
+from nri_plugin.kube._kubelet_files import under
 from nri_plugin.topology.cpuset import EMPTY, MAX_ID, CpuSet
 
 if TYPE_CHECKING:
@@ -49,6 +50,11 @@ class Allocation(NamedTuple):
 
 
 Allocations = Mapping[str, Allocation]  # a pod's, by container
+
+
+def socket_of(host_root: Path, root_dir: str) -> Path:
+    """Where the PodResources socket of a kubelet with this root directory is seen."""
+    return under(host_root, f"{root_dir}/{SOCKET}")
 
 
 def list_allocations(socket: Path, timeout: float) -> dict[PodName, Allocations]:

@@ -17,12 +17,12 @@ from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_ex
 from nri_plugin.engine.ports import DeviceLookup
 from nri_plugin.kube._device_allocations import (
     CHECKPOINT,
-    SOCKET,
     Allocations,
     PluginDevice,
     PodName,
     list_allocations,
     read_checkpoint,
+    socket_of,
 )
 from nri_plugin.kube._device_claims import ResourceClaims
 from nri_plugin.kube._device_report import WHOLE_POD, Evidence, summarise
@@ -57,7 +57,7 @@ class Devices(DeviceLookup):
         on_found: Callable[[str], None] = lambda uid: None,
     ) -> None:
         self._host_root, self._manifest, self._on_found = host_root, manifest, on_found
-        self._socket = under(host_root, f"{read_kubelet(host_root).root_dir}/{SOCKET}")
+        self._socket = socket_of(host_root, read_kubelet(host_root).root_dir)
         self._socket_name = str(self._socket)
         self._listing: dict[PodName, Allocations] = {}
         self._checkpoint: dict[str, dict[str, tuple[PluginDevice, ...]]] = {}

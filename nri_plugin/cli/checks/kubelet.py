@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from nri_plugin.cli.checks.finding import Finding, Status
-from nri_plugin.kube._device_allocations import CHECKPOINT, read_checkpoint
+from nri_plugin.kube._device_allocations import CHECKPOINT, read_checkpoint, socket_of
 from nri_plugin.kube.kubelet import KubeletFacts, under
-from nri_plugin.kube.podresources import SOCKET, list_device_nodes
+from nri_plugin.kube.podresources import list_device_nodes
 from nri_plugin.policy.config import Config
 from nri_plugin.policy.pools import Pools
 from nri_plugin.topology._pci import read_devices
@@ -92,7 +92,7 @@ def check_reserved(machine: Machine, config: Config, kubelet: KubeletFacts) -> I
 
 
 def check_devices(host_root: Path, kubelet: KubeletFacts) -> Finding:
-    socket = under(host_root, f"{kubelet.root_dir}/{SOCKET}")
+    socket = socket_of(host_root, kubelet.root_dir)
     try:
         socket.stat()
         list_device_nodes(socket, ANSWER_SECONDS)
@@ -140,8 +140,6 @@ def _has_devices(host_root: Path, kubelet: KubeletFacts) -> bool:
             )
             or any(path.name != "kubelet.sock" for path in checkpoint.parent.glob("*.sock"))
             or bool(read_checkpoint(checkpoint))
-            or any(
-                list_device_nodes(under(host_root, f"{kubelet.root_dir}/{SOCKET}"), ANSWER_SECONDS).values()
-            )
+            or any(list_device_nodes(socket_of(host_root, kubelet.root_dir), ANSWER_SECONDS).values())
         )
     return False
