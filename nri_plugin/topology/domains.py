@@ -75,6 +75,10 @@ class Partition:
             return (last.index,)
         return tuple([domain.index for domain, _ in self.split(mask)])
 
+    def _counts(self, cpus: CpuSet) -> list[int]:
+        """How many of these CPUs each domain has, for those that have any."""
+        return [part.bit_count() for _, part in self.split(cpus.mask)]
+
     def touching(self, cpus: CpuSet) -> list[Domain]:
         return [domain for domain, _ in self.split(cpus.mask)]
 

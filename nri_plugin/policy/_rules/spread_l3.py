@@ -45,7 +45,7 @@ class SpreadOverL3(Rule):
         yield from sorted(found, key=len, reverse=True)
 
     def unevenness(self, demand: Demand, cpus: CpuSet) -> tuple[int, ...]:
-        counts = [part.bit_count() for _, part in demand.ledger.domains.l3.split(cpus.mask)]
+        counts = demand.ledger.domains.l3._counts(cpus)
         return -len(counts), max(counts)
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:

@@ -48,11 +48,11 @@ class SpreadOverNuma(Rule):
 
     def unevenness(self, demand: Demand, cpus: CpuSet) -> tuple[int, ...]:
         domains = demand.ledger.domains
-        counts = [part.bit_count() for _, part in domains.numa.split(cpus.mask)]
+        counts = domains.numa._counts(cpus)
         return (len(counts) < len(demand.nodes_for(cpus)) or not _are_even(counts, domains),)
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
-        counts = [part.bit_count() for _, part in ledger.domains.numa.split(grant.taken.mask)]
+        counts = ledger.domains.numa._counts(grant.taken)
         shares = " + ".join(map(str, counts))
         if _are_even(counts, ledger.domains) or len(grant.request.devices) > 1:
             yield Reason(Code.DETAIL, f"spread over {counted(len(counts), 'NUMA node')}: {shares} CPUs")
