@@ -100,7 +100,7 @@ class _Chooser:
         if not (planned and self._no_worse(planned, option)):
             return option
         cores = self._domains.cores.count  # shares are dealt in whole cores, so split ones can look more even
-        return planned if cores(self._take(planned)) <= cores(self._take(option)) else option
+        return option if cores(self._take(option)) < cores(self._take(planned)) else planned
 
     def _at(self, cpus: CpuSet, free: CpuSet) -> _Option | None:
         """Just these CPUs, if they will do."""
