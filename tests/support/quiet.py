@@ -15,8 +15,7 @@ class Kernel:
         write_files(self.irq_dir, {"default_smp_affinity": f"{(1 << count) - 1:x}"})
         self._work_mask = root / "sys/devices/virtual/workqueue/cpumask"
         write_files(self._work_mask.parent, {"cpumask": f"{(1 << count) - 1:x}"})
-        if not (requested := self._work_mask.with_name("cpumask_requested")).exists():
-            requested.hardlink_to(self._work_mask)
+        self._work_mask.with_name("cpumask_requested").hardlink_to(self._work_mask)
         self._latencies = [
             root / CPU_DIR / f"cpu{cpu}/power/pm_qos_resume_latency_us" for cpu in range(count)
         ]
