@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from nri_plugin.engine.cgroups import Hierarchy
+from nri_plugin.policy._value import value
 from nri_plugin.policy.claims import LastPlace
 from nri_plugin.policy.reasons import Code, Reason
 from nri_plugin.policy.workload import Container, Pod, Resources
@@ -13,7 +14,7 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 NO_QUOTA = -1
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Change:
     """Settings for one container. What is empty or None stays as it is."""
 
@@ -35,7 +36,9 @@ class Change:
             size = Resources(
                 size.millicpu, self.quota, size.period, size.memory, size.hugepages, size.memory_request
             )
-        cpus, mems, record = self.cpus or old.cpus, self.mems or old.mems, self.record or old.record
+        cpus = self.cpus if self.cpus.mask else old.cpus
+        mems = self.mems if self.mems.mask else old.mems
+        record = self.record or old.record
         return Container(old.id, old.pod_id, old.name, size, cpus, mems, old.cgroup_path, record, old.devices)
 
     def then(self, newer: "Change") -> "Change":

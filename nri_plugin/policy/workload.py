@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import NamedTuple
 
+from nri_plugin.policy._value import value
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 DEFAULT_PERIOD = 100_000
@@ -21,7 +22,7 @@ class QoS(StrEnum):
     BEST_EFFORT = "BestEffort"
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Resources:
     """The CPU and memory that a container or a whole pod asks for. Zero means none."""
 
@@ -85,7 +86,7 @@ class DeviceNode(NamedTuple):
     minor: int
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Container:
     """One attempt to run a container, with the settings that the runtime holds for it now."""
 
