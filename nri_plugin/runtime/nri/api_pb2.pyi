@@ -107,6 +107,14 @@ class EventRequest(_message.Message):
     linux_resources: LinuxResources
     def __init__(self, pod: _Optional[_Union[PodSandbox, _Mapping]] = ..., container: _Optional[_Union[Container, _Mapping]] = ..., linux_resources: _Optional[_Union[LinuxResources, _Mapping]] = ...) -> None: ...
 
+class CreateContainerRequest(_message.Message):
+    __slots__ = ("pod", "container")
+    POD_FIELD_NUMBER: _ClassVar[int]
+    CONTAINER_FIELD_NUMBER: _ClassVar[int]
+    pod: bytes
+    container: Container
+    def __init__(self, pod: _Optional[bytes] = ..., container: _Optional[_Union[Container, _Mapping]] = ...) -> None: ...
+
 class StateChangeEvent(_message.Message):
     __slots__ = ("event", "pod", "container")
     EVENT_FIELD_NUMBER: _ClassVar[int]

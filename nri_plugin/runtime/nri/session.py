@@ -21,6 +21,7 @@ from nri_plugin.runtime.nri.outbox import Outbox
 from nri_plugin.runtime.nri.starts import Starts
 from nri_plugin.runtime.nri.strays import Strays
 from nri_plugin.runtime.nri.translate import (
+    _read_container,
     forgets_cpus,
     names_a_size,
     overlay,
@@ -150,18 +151,19 @@ class Session:
         return api.SynchronizeResponse(update=self.outbox.take(changes)).SerializeToString()
 
     async def _create(self, payload: bytes) -> bytes:
-        request = api.EventRequest.FromString(payload)
-        pod = request.pod
+        request = api.CreateContainerRequest.FromString(payload)
+        spec = request.container
+        pod = self._pods.get(spec.pod_sandbox_id) or read_pod(api.PodSandbox.FromString(request.pod))
         self.strays.idle.discard(pod.id)
-        reply = await self._placer.create(self._pod(pod), read_container(request.container, pod))
-        self._deliveries.start(request.container.id)
+        container = _read_container(spec, pod.id)  # a record that it has already is none of ours
+        reply = await self._placer.create(pod, container)
+        self._deliveries.start(container.id)
         response = api.CreateContainerResponse()
         if updates := self.outbox.take(reply.others):
             response.update.extend(updates)
         if reply.own:
             # Hardly any container sets our variables itself, and its environment is slow to decode.
-            own_env = request.container.env if _OUR_VARIABLES in payload else ()
-            write_adjustment(reply.own, response.adjust, own_env)
+            write_adjustment(reply.own, response.adjust, spec.env if _OUR_VARIABLES in payload else ())
         return response.SerializeToString()
 
     async def _resize(self, payload: bytes) -> bytes:

@@ -10,7 +10,7 @@ from nri_plugin.policy.annotations import concerning_us
 from nri_plugin.policy.workload import MIN_SHARES, Container, DeviceNode, Pod, QoS, Resources
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.resources import from_cgroup
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 # Hundreds of containers in one message can all have the shared pool, whose list may be long.
 _parse_cpulist = lru_cache(maxsize=16)(CpuSet.parse)
@@ -33,23 +33,27 @@ def read_pod(pod: api.PodSandbox) -> Pod:
 
 
 def read_container(container: api.Container, pod: api.PodSandbox) -> Container:
-    linux = container.linux
-    resources = linux.resources
-    cpu = resources.cpu
-    cpus = cpu.cpus
     record = container.annotations.get(RECORD_KEY, "")
     # CRI-O copies a pod's annotations to its containers, so a pod could write its own record.
     forged = record and record == pod.annotations.get(RECORD_KEY)
+    return _read_container(container, pod.id, "" if forged else record)
+
+
+def _read_container(container: api.Container, pod_id: str, record: str = "") -> Container:
+    linux = container.linux
+    resources, devices = linux.resources, linux.devices
+    cpu = resources.cpu
+    cpus, mems = cpu.cpus, cpu.mems
     return Container(
-        id=container.id,
-        pod_id=pod.id,
-        name=container.name,
-        resources=_read_resources(resources) if cpus else _parse_resources(resources.SerializeToString()),
-        cpus=_parse_cpulist(cpus),
-        mems=_parse_cpulist(cpu.mems),
-        cgroup_path=linux.cgroups_path,
-        record="" if forged else record,
-        devices=tuple(map(_read_device, linux.devices)),
+        container.id,
+        pod_id,
+        container.name,
+        _read_resources(resources) if cpus else _parse_resources(resources.SerializeToString()),
+        _parse_cpulist(cpus) if cpus else EMPTY,
+        _parse_cpulist(mems) if mems else EMPTY,
+        linux.cgroups_path,
+        record,
+        tuple(map(_read_device, devices)) if devices else (),
     )
 
 
