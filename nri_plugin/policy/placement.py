@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from nri_plugin.policy._plain import pin_plainly
 from nri_plugin.policy._rules.affinity import OTHERS_ANTI_AFFINITY
 from nri_plugin.policy._rules.base import Rule
 from nri_plugin.policy._rules.scope import rest_of_pod as rest_of_pod
@@ -43,7 +44,7 @@ def _find(demand: Demand) -> Grant | None:
     request, previous = demand.request, demand.previous
     if request.mode is not Mode.EXCLUSIVE:
         grant = confine(demand, previous)
-    else:
+    elif not (grant := pin_plainly(demand)):
         padded = request.smt is Smt.WHOLE_CORES and demand.opens_pod
         grant = (pin(replace(demand, roomy=True), previous) if padded else None) or pin(demand, previous)
     if grant:

@@ -139,17 +139,21 @@ class Search:
         cores = self._domains.cores
         taken, need = fit.kept, self._count - fit.kept.bit_count()
         by_threads = cores.by_threads(fit.region)
-        if len(l3s := self._domains.l3.split(fit.region)) > 1:
-            l3s.sort(key=lambda part: part[1].bit_count())
+        l3s = [-1]  # masks; with only one to choose from, any that has all of it will do
+        if fit.shape.l3s > 1:
+            parts = sorted(self._domains.l3.split(fit.region), key=lambda part: part[1].bit_count())
+            l3s = [l3.cpus.mask for l3, _ in parts]
         for threads in range(len(by_threads), 0, -1):
-            for l3, _ in l3s if need >= threads else ():
-                leaders = lowest(by_threads[threads - 1] & l3.cpus.mask, need // threads)
+            for l3 in l3s if need >= threads else ():
+                leaders = lowest(by_threads[threads - 1] & l3, need // threads)
                 by_threads[threads - 1] ^= leaders
                 taken |= cores.threads(leaders) & fit.region
                 need -= threads * leaders.bit_count()
-            if need and by_threads[threads - 1]:
+            if not need:
+                break
+            if by_threads[threads - 1]:
                 tightest = next(filter(None, by_threads[need - 1 :]))
-                leader = next(lowest(here, 1) for l3, _ in l3s if (here := tightest & l3.cpus.mask))
+                leader = next(lowest(here, 1) for l3 in l3s if (here := tightest & l3))
                 return CpuSet(taken | lowest(cores.threads(leader) & fit.region, need))
         return CpuSet(taken)
 
@@ -216,10 +220,9 @@ class Search:
         if self._best and self._best.shape[:3] < spans:
             return
         distance = self._distance(wide)
-        node_harm = sum([self._nodes.worth[n] * self._nodes.harm(self._count / len(local), n) for n in local])
-        harms = [
-            self._l3s.worth[l3.index] * self._l3s.harm(self._count / spans[2], l3.index) for l3 in l3s.domains
-        ]
+        node_worth, l3_worth = self._nodes.worth, self._l3s.worth
+        node_harm = sum([node_worth[n] * self._nodes.harm(self._count / len(local), n) for n in local])
+        harms = [l3_worth[l3.index] * self._l3s.harm(self._count / spans[2], l3.index) for l3 in l3s.domains]
         kinds = self._sort_by_kind(l3s, harms) if count > 1 else ()
         for l3_picks in islice(covers(l3s.sizes, l3s.need, count, kinds), max(_MAX_L3_SETS, len(l3s.sizes))):
             self._budget.steps -= 1 + count

@@ -36,6 +36,8 @@ class Cores:
 
     def leaders(self, mask: int) -> int:
         """The leaders of the cores that have any of these CPUs."""
+        if self._sibling:
+            return (mask | mask >> self._sibling) & self._all_leaders
         found = 0
         for offsets, leaders in self._leaders.items():
             for offset in offsets:
@@ -44,6 +46,9 @@ class Cores:
 
     def threads(self, leaders: int) -> int:
         """All CPUs of the cores with these leaders."""
+        if self._sibling:
+            leaders &= self._all_leaders
+            return leaders | leaders << self._sibling
         found = 0
         for offsets, known in self._leaders.items():
             for offset in offsets:

@@ -31,7 +31,8 @@ class RoomForJoiners(Rule):
     passed_over = "too few for the pods that will join it"
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
-        return bool(request.terms or ledger.claims.waiting)
+        waiting = ledger.claims.waiting
+        return bool(request.terms) or len(waiting) > (request.pod.uid in waiting)
 
     def alternatives(self, demand: Demand, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
         for wanted in room_wanted(demand.request, demand.ledger):
