@@ -264,6 +264,10 @@ class Engine:
     def fenced(self, holds: bool) -> None:
         self._settings.fenced = holds
 
+    @property
+    def _fence(self) -> CpuSet:
+        return self._settings.fence
+
     def pending_updates(self) -> list[tuple[Container, Change]]:
         return [(live.container, change) for live, change in self._settings.pending()]
 

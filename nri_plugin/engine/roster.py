@@ -12,6 +12,8 @@ from nri_plugin.policy.request import Mode
 from nri_plugin.policy.workload import Container, Pod, QoS, Resources
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
+_OFF_THE_POOL = Mode.EXCLUSIVE, Mode.UNTOUCHED  # whose cpusets do not follow the shared pool
+
 
 @dataclass(slots=True, eq=False)
 class Live:
@@ -55,22 +57,24 @@ class Roster:
         """During a transaction, each one that came or went, and for the latter what it was like."""
 
     def add(self, live: Live) -> None:
-        pod, grant = live.pod, live.grant
+        grant, container = live.grant, live.container
+        request, pod = grant.request, grant.request.pod
         in_qos_parent = pod.qos is not QoS.GUARANTEED and parse_pod_cgroup(pod.cgroup_parent) is not None
-        live.behind_fence = in_qos_parent and not top_level_of(live.container.cgroup_path)
+        live.behind_fence = in_qos_parent and not top_level_of(container.cgroup_path)
         self.ledger.add(grant)
-        self.by_id[live.container.id] = live
-        self.by_pod.setdefault(pod.uid, {})[live.container.name] = live
+        self.by_id[container.id] = live
+        self.by_pod.setdefault(pod.uid, {})[container.name] = live
         self.dirty[live] = None
         if live.behind_fence:
             self.modes_behind_fence[grant.mode] += 1
-        elif grant.mode not in (Mode.EXCLUSIVE, Mode.UNTOUCHED):
+        elif grant.mode not in _OFF_THE_POOL:
             self.outside_fence[live] = None
-        if grant.confined:
+        if grant.held.mask:
+            if request.quiet:
+                self.quiet[live] = None
+        elif grant.confined:
             self.confined[live] = None
-        elif grant.request.quiet and grant.held:
-            self.quiet[live] = None
-        elif not grant.cpus.mask and grant.request.located:
+        elif not grant.cpus.mask and request.located:
             self.without_room[live] = None
         if self.undo_log is not None:
             self.undo_log.append((live, None))

@@ -23,7 +23,8 @@ class ContainerSettings:
     def __init__(self, roster: Roster, intake: Intake, fenced: bool) -> None:
         self._roster, self._ledger, self._intake = roster, roster.ledger, intake
         self.fenced = fenced
-        self._seen = self._outlook()
+        self._unshared = self._ledger.pools.reserved - self._ledger.pools.shareable
+        self._seen, self._seen_shared = self._outlook(), self._ledger.shared.mask
 
     @property
     def fence(self) -> CpuSet:
@@ -70,22 +71,21 @@ class ContainerSettings:
     @property
     def _let_through(self) -> CpuSet:
         """Reserved CPUs that the fence must include, for containers behind it that belong on them."""
-        modes, pools = self._roster.modes_behind_fence, self._ledger.pools
-        if not pools.reserved.mask & ~pools.shareable.mask:
-            return EMPTY
-        return pools.reserved - pools.shareable if modes[Mode.PLATFORM] or modes[Mode.RESERVED] else EMPTY
+        modes = self._roster.modes_behind_fence
+        needed = self._unshared.mask and (modes[Mode.PLATFORM] or modes[Mode.RESERVED])
+        return self._unshared if needed else EMPTY
 
-    def _outlook(self) -> tuple[bool, bool, int]:
-        return self.fenced, bool(self._let_through.mask), self._ledger.shared.mask
+    def _outlook(self) -> tuple[bool, int]:
+        """What the cpusets of those behind the fence depend on."""
+        return self.fenced, self._let_through.mask
 
     def _notice_pool_changes(self) -> None:
-        seen, self._seen = self._seen, self._outlook()
-        if seen == self._seen:
-            return
-        if self.fenced and seen[:2] == self._seen[:2]:
-            self._roster.dirty.update(self._roster.outside_fence)
-        else:
+        outlook, shared = self._outlook(), self._ledger.shared.mask
+        if outlook != self._seen or (shared != self._seen_shared and not self.fenced):
             self._roster.dirty.update(dict.fromkeys(self._roster.by_id.values()))
+        elif shared != self._seen_shared:
+            self._roster.dirty.update(self._roster.outside_fence)
+        self._seen, self._seen_shared = outlook, shared
 
     def _update(self, live: Live) -> Change:
         container = live.container

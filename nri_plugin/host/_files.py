@@ -42,9 +42,7 @@ class OpenFile:
         self._descriptor = os.open(path, os.O_WRONLY | _CAREFULLY)
 
     def write(self, line: bytes) -> None:
-        # The kernel's files have no size, but a simulated host's must lose what is left of the last line.
-        if os.pwrite(self._descriptor, line, 0) < os.lseek(self._descriptor, 0, os.SEEK_END):
-            os.ftruncate(self._descriptor, len(line))
+        os.pwrite(self._descriptor, line, 0)
 
     def close(self) -> None:
         os.close(self._descriptor)

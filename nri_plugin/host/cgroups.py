@@ -14,6 +14,7 @@ from nri_plugin.host.notes import Purpose
 from nri_plugin.host.platform import PlatformCgroup
 from nri_plugin.host.settings import CgroupSettings
 from nri_plugin.host.upkeep import Upkeep
+from nri_plugin.topology.cpuset import CpuSet
 
 REPAIR_INTERVAL = 2.0
 # kubelet may write a pod's quota just after it has resized the pod's container.
@@ -61,6 +62,9 @@ class CgroupHost(Host):
         asyncio.get_running_loop().call_soon(self._follow, first)
         self._said_to_hold = self._fence.holds
         return self._said_to_hold
+
+    def _narrow_fence(self, cpus: CpuSet) -> bool:
+        return self._fence._narrow(cpus)
 
     def recheck(self, pod_cgroup: str) -> None:
         if self._plan is None or pod_cgroup not in self._plan.unthrottled_pods:

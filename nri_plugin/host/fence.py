@@ -44,16 +44,26 @@ class Fence:
         new_tree = hierarchy is not self._hierarchy and hierarchy != self._hierarchy
         if new_tree:
             self._hierarchy, self._parents = hierarchy, hierarchy.qos_parents
+        elif cpus is not None and self._narrow(cpus):
+            return
         if new_tree or cpus != self._cpus:
             held, self._cpus = self.holds, cpus
             if cpus is None or new_tree or hierarchy.systemd or not held or self.worker.busy:
                 self.worker.wake()
-            elif self._settings.narrow(Purpose.FENCE, self._parents, cpus):
-                return
             else:
                 await self._converge()  # a few file operations, which cost less than a task would
         if cpus is not None and not self._degraded and not await self.worker.settle(timeout):
             self._degrade("the host is slow to apply it")
+
+    def _narrow(self, cpus: CpuSet) -> bool:
+        """Whether it holds around `cpus` now. Only under cgroupfs can it be moved without a wait."""
+        if self._state is not _HOLDS or self._cpus is None or self._hierarchy is None or self.worker.busy:
+            return False
+        if cpus.mask != self._cpus.mask:
+            if self._hierarchy.systemd or not self._settings.narrow(Purpose.FENCE, self._parents, cpus):
+                return False
+            self._cpus = cpus
+        return True
 
     async def _converge(self) -> None:
         hierarchy, cpus = self._hierarchy, self._cpus

@@ -56,7 +56,7 @@ class CgroupSettings:
             await self._set(purpose, cgroup, wanted)
             # One that needed no write has no note, and `narrow` makes none.
             if self._has_all(cgroup, wanted, cpus) and cgroup in self.notes.of(purpose):
-                self._in_force[purpose, cgroup] = cpus
+                self._in_force[purpose, cgroup], self._last_set[purpose, cgroup] = cpus, wanted
 
     def narrow(self, purpose: Purpose, cgroups: Iterable[str], cpus: CpuSet) -> bool:
         """A quick `confine` under the cgroupfs driver, for a reply that waits. If it says no, use that.
@@ -72,7 +72,8 @@ class CgroupSettings:
             try:
                 if cgroup not in self._open:
                     self._open[cgroup] = OpenFile(f"{self.tree.root}{cgroup}/{CPUS}")
-                self._open[cgroup].write(line)
+                # The kernel ignores the spaces. On a simulated host they cover the rest of the last line.
+                self._open[cgroup].write(line.ljust(len(self._last_set.get(key, "")) + 1))
             except OSError:  # the kernel's answer if the cgroup has been made anew
                 self._close_file(cgroup)
                 return False

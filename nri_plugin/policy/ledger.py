@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from nri_plugin.policy._request import Mode, Request
 from nri_plugin.policy._selections import Selections
 from nri_plugin.policy.claims import Claims, LastPlace
-from nri_plugin.policy.memory import MemoryBook
+from nri_plugin.policy.memory import ORDINARY, MemoryBook
 from nri_plugin.policy.openness import FutureRoom
 from nri_plugin.policy.pools import Pools
 from nri_plugin.policy.reasons import Reason
@@ -180,6 +180,12 @@ class Ledger:
             return self.demand[cpus]
         mask = cpus.mask
         return sum([load for home, load in self.own_demand.items() if home.mask & mask == home.mask])
+
+    def _post(self) -> None:
+        """Bring the sums up to date that only the next placement needs, or else that will begin with it."""
+        self.memory.room(ORDINARY)
+        self.prospects.l3._post()
+        self.prospects.numa._post()
 
     def _spares_of(self, grant: Grant) -> CpuSet:
         usable = self.pools.allocatable | self.pools.isolated

@@ -46,8 +46,10 @@ class MemoryBook:
         self.allocatable[ORDINARY] = [int(each * (1 - headroom)) for each in self.allocatable[ORDINARY]]
         self._promised: dict[int, Promises] = {size: {} for size in self.allocatable}
         self._rooms: dict[int, list[int]] = {}  # by page size, until the next charge
+        self._only_nodes = frozenset[int]()  # as in MemoryNeed; worked out with the ordinary room
         self._beyond_requests: Counter[Nodes] = Counter()  # limits that nobody counted, by the nodes allowed
         self._nodes_of_mems: dict[int, Nodes] = {}
+        self._unposted: list[tuple[Resources, CpuSet, CpuSet, int]] = []  # charges, until `room` needs them
 
     def wants(self, resources: Resources) -> dict[int, int]:
         """Bytes by page size. Even without a limit, a container needs some memory."""
@@ -59,6 +61,9 @@ class MemoryBook:
 
     def charge(self, resources: Resources, cpus: CpuSet, mems: CpuSet, sign: int) -> None:
         """Promise it what the scheduler counted. Pages are first touched beside the CPUs, so there first."""
+        self._unposted.append((resources, cpus, mems, sign))
+
+    def _post(self, resources: Resources, cpus: CpuSet, mems: CpuSet, sign: int) -> None:
         local, allowed = self._domains.numa._indexes(cpus.mask), self._allowed(mems.mask)
         wants, counted = self.wants(resources), resources.counted_memory
         if resources.memory > counted:
@@ -74,9 +79,13 @@ class MemoryBook:
 
     def room(self, page_size: int) -> list[int]:
         """Bytes left on each node, once every promise is on a node that its container may use."""
+        while self._unposted:
+            self._post(*self._unposted.pop())
         if page_size not in self._rooms:
-            capacities, distances = self.allocatable[page_size], self._domains.distances
-            self._rooms[page_size] = room_after(self._promised[page_size], capacities, distances)
+            promised, capacities = self._promised[page_size], self.allocatable[page_size]
+            self._rooms[page_size] = room_after(promised, capacities, self._domains.distances)
+            if page_size == ORDINARY:
+                self._only_nodes = frozenset([allowed[0] for _, allowed in promised if len(allowed) == 1])
         return list(self._rooms[page_size])
 
     def _allowed(self, mems: int) -> Nodes:
@@ -110,8 +119,7 @@ class MemoryBook:
                 known = [free_pages[node.id][size] for node in own if size in free_pages.get(node.id, ())]
                 if known:
                     room[index] = min(room[index], sum(known) * size)
-        only_nodes = frozenset([allowed[0] for _, allowed in self._promised[ORDINARY] if len(allowed) == 1])
-        return MemoryNeed(wants, rooms, self._domains.distances, only_nodes)
+        return MemoryNeed(wants, rooms, self._domains.distances, self._only_nodes)
 
     def nearest(self, nodes: Nodes) -> Nodes:
         """`nodes`, and if none of them has memory, the nearest that has."""

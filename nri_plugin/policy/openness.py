@@ -25,14 +25,26 @@ class Openness:
         self._sizes = tuple([len(domain.cpus) for domain in level])
         # Reserved CPUs are a tenant that never leaves.
         self._logs = [-_UNIT * _STEEPNESS * len(each.cpus - allocatable) // len(each.cpus) for each in level]
-        self.worth = [weight * exp(each / _UNIT) for each in self._logs]
+        self._worth = [weight * exp(each / _UNIT) for each in self._logs]
+        self._unposted: list[tuple[CpuSet, int]] = []
+
+    @property
+    def worth(self) -> list[float]:
         """By domain index."""
+        if self._unposted:
+            self._post()
+        return self._worth
 
     def count(self, held: CpuSet, sign: int) -> None:
-        for domain, part in self._level.split(held.mask):
-            index = domain.index
-            self._logs[index] += sign * round(_UNIT * log(1 - _harm(part.bit_count(), self._sizes[index])))
-            self.worth[index] = self._weight * exp(self._logs[index] / _UNIT)
+        self._unposted.append((held, sign))
+
+    def _post(self) -> None:
+        while self._unposted:
+            held, sign = self._unposted.pop()
+            for domain, part in self._level.split(held.mask):
+                index = domain.index
+                self._logs[index] += sign * round(_UNIT * log(1 - self.harm(part.bit_count(), index)))
+                self._worth[index] = self._weight * exp(self._logs[index] / _UNIT)
 
     def harm(self, cpus: float, index: int) -> float:
         """The share of a domain's worth that a tenant of this size takes away."""

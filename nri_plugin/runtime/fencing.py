@@ -25,6 +25,10 @@ class Fencing:
             self._engine.fenced = False
             self._needed_until = time.monotonic() + _LINGER_SECONDS
 
+    def _narrow(self) -> bool:
+        """A quick `move`, for when only the fence's CPUs have changed. If it says no, use that."""
+        return self._engine.fenced and self._host._narrow_fence(self._engine._fence)
+
     def take_over(self) -> None:
         """An earlier run may have left a fence that containers rely on until they get cpusets."""
         self._needed_until = time.monotonic()

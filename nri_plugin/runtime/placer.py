@@ -101,7 +101,8 @@ class Placer:
             if _may_be_placed(pod):
                 await self._devices.wait(pod, self.timeout * _DEVICES_SHARE)
             own = self.engine.create(pod, container, _after(self._budget))
-            await self._move_fence()
+            if self._chores_due or not self._fencing._narrow():  # chores show the host the rest of the plan
+                await self._move_fence()
             return self._reply(own)
         return Reply(None, [])
 
@@ -234,19 +235,22 @@ class Placer:
             self.notice(Notice(Topic.UPDATES, True, "the changes that waited have been delivered"))
 
     def _reply(self, own: Change, earlier: Mapping[str, Change] = {}) -> Reply:
-        changes = {**earlier, own.container_id: own}
         try:
-            for change in self.engine.take_updates():
-                older = changes.get(change.container_id)
-                changes[change.container_id] = older.then(change) if older else change
+            updates = self.engine.take_updates()
         except Exception:
+            updates = []
             self._report_bug("updates")
         self._start_chores()
-        own = changes.pop(own.container_id)
-        others = list(changes.values())
-        if others:
-            self.listener.updated(len(others))
-            self._fencing.updates_sent()
+        others = []
+        if updates or earlier:
+            changes = {**earlier, own.container_id: own}
+            for change in updates:
+                older = changes.get(change.container_id)
+                changes[change.container_id] = older.then(change) if older else change
+            own = changes.pop(own.container_id)
+            if others := list(changes.values()):
+                self.listener.updated(len(others))
+                self._fencing.updates_sent()
         return Reply(own if own.record or own.sets_resources or own.cgroup_path or own.env else None, others)
 
     def _move_fence(self) -> Awaitable[None]:
@@ -307,6 +311,8 @@ class Placer:
                 break
         if engine.catching_up:
             engine.catch_up(_after(_SLICE_SECONDS))
+        else:
+            engine.ledger._post()
         await self._move_fence()
 
         pending = engine.catching_up or engine.pending_updates()

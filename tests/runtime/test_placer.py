@@ -100,6 +100,33 @@ async def test_an_earlier_runs_fence_stands_until_cpusets_have_replaced_it():
     await placer.close()
 
 
+async def test_the_host_has_the_fence_before_a_reply_and_the_rest_of_the_plan_after_it():
+    class Quick(Host):
+        plan = fence = None
+
+        async def enforce(self, plan, timeout):
+            self.plan, self.fence = replace(plan, unthrottled_pods={*plan.unthrottled_pods}), plan.fence
+            return plan.fence is not None
+
+        def _narrow_fence(self, cpus):
+            self.fence = cpus
+            return True
+
+    rig, host = Rig(), Quick()
+    placer, db, cache = Placer(Engine(rig.machine, rig.config), host), rig.pod("db"), rig.pod("cache")
+    placer.run_pod(db)
+    await eventually(lambda: host.plan)
+    reply = await placer.create(db, Container("db", db.id, "main", resources(2)))
+    assert (host.fence, host.plan.unthrottled_pods) == (rig.machine.online - reply.own.cpus, set())
+    await eventually(lambda: host.plan.unthrottled_pods == {db.cgroup_parent})
+
+    # A platform cgroup must be there before its first container is.
+    placer.reconfigure(parse_config("platform: {pods: [{namespaces: [kube-system]}]}"))
+    await placer.create(cache, Container("cache", cache.id, "main", resources(2)))
+    assert host.plan.platform
+    await placer.close()
+
+
 async def test_with_no_way_to_reconnect_the_reply_itself_clears_pinned_cpus():
     rig = Rig()
     db, late = rig.start("db", 4), rig.start_unseen("late", 0.5)
