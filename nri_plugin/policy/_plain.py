@@ -1,27 +1,45 @@
-"""The usual container, on which nothing bears but its size: the search's first answer is its place.
+"""The usual pinned container, on which nothing bears but its size: the search's first answer is its place.
 
-`exclusive.pin` would give it the same grant, and has the last word wherever this gives none.
+The rules would give it the same grant, and they decide wherever this gives none.
 """
 
-from nri_plugin.policy._rules import MEMORY, POOL
-from nri_plugin.policy.demand import Demand
-from nri_plugin.policy.ledger import Grant
-from nri_plugin.policy.request import Mode
-from nri_plugin.policy.search import Search
+from dataclasses import fields
+from operator import attrgetter
+
+from nri_plugin.policy._request import Mode, Request
+from nri_plugin.policy._rules import RULES
+from nri_plugin.policy.ledger import Grant, Ledger
+from nri_plugin.policy.memory import ORDINARY
+from nri_plugin.policy.search import Budget, Search
+from nri_plugin.policy.workload import Pod, QoS, Resources
 from nri_plugin.topology.cpuset import CpuSet
 
+# Any setting at all, even one that is added later, leaves a container to the rules.
+_settings = attrgetter(*(f.name for f in fields(Request) if f.name not in ("pod", "name", "resources")))
+_NO_SETTINGS = _settings(Request(Pod("", "", "", "", QoS.GUARANTEED), "", Resources(), Mode.EXCLUSIVE))
+_UNASKED = [rule.applies for rule in RULES if not rule.key]  # these need no annotation
 
-def pin_plainly(demand: Demand) -> Grant | None:
-    request, ledger, memory = demand.request, demand.ledger, demand.memory
-    drawn = demand.previous.mask or request.planned.mask or request.expected.mask or request.isolated
-    if demand.rules != (POOL, MEMORY) or drawn or ledger.demand or ledger.domains.machine.kinds:
+
+def pin_plainly(request: Request, ledger: Ledger) -> Grant | None:
+    if not _is_plain(request, ledger):
         return None
-    count = request.count
-    if not (memory and memory.fits_anywhere and count <= ledger.spare):
+    memory = ledger.memory.need(request.resources, {})
+    if min(memory.rooms[0]) < memory.wants[ORDINARY]:  # only then does its memory favour some nodes
         return None
     free = ledger.pools.allocatable.mask & ~(ledger.held.mask | ledger.withheld.mask)
-    search = Search(ledger.domains, count, demand.budget, ledger.prospects, demand.near)
-    if not (fit := search.best(free, 0, memory)) or demand.would_fill(cpus := search.take(fit)).mask:
+    search = Search(ledger.domains, request.count, Budget(), ledger.prospects)
+    if not (fit := search.best(free)) or request.count > ledger.spare:
         return None
+    cpus = search.take(fit)
     mems = ledger.memory.mems(cpus, memory)
-    return Grant(request, Mode.EXCLUSIVE, cpus, cpus, cpus, mems, (), CpuSet(free))
+    return Grant(request, Mode.EXCLUSIVE, cpus, cpus, cpus, mems, free_before=CpuSet(free))
+
+
+def _is_plain(request: Request, ledger: Ledger) -> bool:
+    size = request.resources
+    if _settings(request) != _NO_SETTINGS or size.memory_request is not None or size.hugepages:
+        return False
+    # The rest of its pod, confined containers and kinds of cores each make some CPUs better than others.
+    if request.pod.uid in ledger.located or ledger.demand or ledger.domains.machine.kinds:
+        return False
+    return not [applies for applies in _UNASKED if applies(request, ledger)]

@@ -23,6 +23,8 @@ def place(
     """Keeps what it can of `previous`, and leans towards `near`. Raises Refused."""
     if not request.located:
         grant = Grant(request, request.mode)
+    elif not (previous.mask or near.mask) and (plain := pin_plainly(request, ledger)):
+        grant = plain
     else:
         demand = Demand.of(request, ledger, free_pages, near, previous)
         found = _find(demand)
@@ -44,7 +46,7 @@ def _find(demand: Demand) -> Grant | None:
     request, previous = demand.request, demand.previous
     if request.mode is not Mode.EXCLUSIVE:
         grant = confine(demand, previous)
-    elif not (grant := pin_plainly(demand)):
+    else:
         padded = request.smt is Smt.WHOLE_CORES and demand.opens_pod
         grant = (pin(replace(demand, roomy=True), previous) if padded else None) or pin(demand, previous)
     if grant:

@@ -15,7 +15,7 @@ from nri_plugin.policy._rules.smt import Threads
 from nri_plugin.policy._rules.spread_l3 import SpreadOverL3
 from nri_plugin.policy._rules.spread_numa import SpreadOverNuma
 
-POOL, MEMORY = Pool(), LocalMemory()
+POOL = Pool()
 
 # Each rule works on what those before it have left.
 RULES: tuple[Rule, ...] = (
@@ -29,7 +29,7 @@ RULES: tuple[Rule, ...] = (
     OwnL3(),
     Align(),
     Restricted(),
-    MEMORY,
+    LocalMemory(),
     SpreadOverNuma(),
     SpreadOverL3(),
     RoomForJoiners(),
