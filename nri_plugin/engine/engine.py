@@ -268,6 +268,11 @@ class Engine:
     def _fence(self) -> CpuSet:
         return self._settings.fence
 
+    @property
+    def _circumstances(self) -> object:
+        """All that the host's plan depends on, other than the pods and containers."""
+        return self._intake, self._sandboxes.hierarchy
+
     def pending_updates(self) -> list[tuple[Container, Change]]:
         return [(live.container, change) for live, change in self._settings.pending()]
 
@@ -394,6 +399,7 @@ class Engine:
             scratch(self._sandboxes),
             Transaction(self._roster, commit=False),
         ):
+            afterwards.callback(self._ledger._post)  # a model has no chores to do that
             afterwards.callback(self._ledger.balance_spares)
             self.journal, self._lookahead = Journal(self._decide), Lookahead(self._ledger)
             self._adoption = Adoption(self._roster, self._intake, self._adopted, self._totals)

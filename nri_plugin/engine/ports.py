@@ -49,7 +49,7 @@ class Host:
     async def enforce(self, plan: HostPlan, timeout: float) -> bool:
         """Start making the host match `plan`, and say within `timeout` whether its fence is known to hold.
 
-        Called before most replies, so an unchanged plan costs next to nothing. Never raises.
+        Called around every reply, so an unchanged plan costs next to nothing. Never raises.
         """
         return False
 

@@ -17,7 +17,7 @@ from nri_plugin.topology.cpuset import CpuSet
 # Any setting at all, even one that is added later, leaves a container to the rules.
 _settings = attrgetter(*(f.name for f in fields(Request) if f.name not in ("pod", "name", "resources")))
 _NO_SETTINGS = _settings(Request(Pod("", "", "", "", QoS.GUARANTEED), "", Resources(), Mode.EXCLUSIVE))
-_UNASKED = [rule.applies for rule in RULES if not rule.key]  # these need no annotation
+_KEYLESS_APPLIES = [rule.applies for rule in RULES if not rule.key]  # such rules need no annotation
 
 
 def pin_plainly(request: Request, ledger: Ledger) -> Grant | None:
@@ -42,4 +42,4 @@ def _is_plain(request: Request, ledger: Ledger) -> bool:
     # The rest of its pod, confined containers and kinds of cores each make some CPUs better than others.
     if request.pod.uid in ledger.located or ledger.demand or ledger.domains.machine.kinds:
         return False
-    return not [applies for applies in _UNASKED if applies(request, ledger)]
+    return not [applies for applies in _KEYLESS_APPLIES if applies(request, ledger)]

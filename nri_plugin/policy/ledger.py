@@ -182,7 +182,7 @@ class Ledger:
         return sum([load for home, load in self.own_demand.items() if home.mask & mask == home.mask])
 
     def _post(self) -> None:
-        """Bring the sums up to date that only the next placement needs, or else that will begin with it."""
+        """Do now the sums that the next placement would otherwise start with."""
         self.memory.room(ORDINARY)
         self.prospects.l3._post()
         self.prospects.numa._post()

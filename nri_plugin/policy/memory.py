@@ -63,7 +63,7 @@ class MemoryBook:
         """Promise it what the scheduler counted. Pages are first touched beside the CPUs, so there first."""
         self._unposted.append((resources, cpus, mems, sign))
 
-    def _post(self, resources: Resources, cpus: CpuSet, mems: CpuSet, sign: int) -> None:
+    def _promise(self, resources: Resources, cpus: CpuSet, mems: CpuSet, sign: int) -> None:
         local, allowed = self._domains.numa._indexes(cpus.mask), self._allowed(mems.mask)
         wants, counted = self.wants(resources), resources.counted_memory
         if resources.memory > counted:
@@ -80,7 +80,7 @@ class MemoryBook:
     def room(self, page_size: int) -> list[int]:
         """Bytes left on each node, once every promise is on a node that its container may use."""
         while self._unposted:
-            self._post(*self._unposted.pop())
+            self._promise(*self._unposted.pop())
         if page_size not in self._rooms:
             promised, capacities = self._promised[page_size], self.allocatable[page_size]
             self._rooms[page_size] = room_after(promised, capacities, self._domains.distances)

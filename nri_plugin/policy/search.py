@@ -19,6 +19,7 @@ from nri_plugin.topology.domains import ALL_LEVELS, Domain, Domains, Partition
 
 STEPS = 20_000
 _MAX_L3_SETS = 128
+_EVERY_CPU = -1  # as a mask
 
 
 class Shape(NamedTuple):
@@ -139,7 +140,7 @@ class Search:
         cores = self._domains.cores
         taken, need = fit.kept, self._count - fit.kept.bit_count()
         by_threads = cores.by_threads(fit.region)
-        l3s = [-1]  # masks; with only one to choose from, any that has all of it will do
+        l3s = [_EVERY_CPU]  # one L3 has the whole region, so which it is does not matter
         if fit.shape.l3s > 1:
             parts = sorted(self._domains.l3.split(fit.region), key=lambda part: part[1].bit_count())
             l3s = [l3.cpus.mask for l3, _ in parts]

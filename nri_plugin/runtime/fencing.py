@@ -14,20 +14,25 @@ class Fencing:
     def __init__(self, engine: Engine, host: Host) -> None:
         self._engine, self._host = engine, host
         self._needed_until = 0.0  # set while a fence that is no longer wanted still stands
+        self._can_narrow = isinstance(host, Host)  # a program's own may have only the public methods
+        self._enforced_under: object = None  # the engine's circumstances at the last plan with a fence
 
     async def move(self, timeout: float) -> None:
         """Before a reply: put the fence where it belongs, or else stop relying on it."""
         plan = self._engine.host_plan()
         if plan.fence is not None:
-            self._needed_until = 0.0
+            self._needed_until, circumstances = 0.0, self._engine._circumstances
             self._engine.fenced = await self._host.enforce(plan, timeout)
+            self._enforced_under = circumstances if self._can_narrow else None
         elif self._engine.fenced:
             self._engine.fenced = False
             self._needed_until = time.monotonic() + _LINGER_SECONDS
 
     def _narrow(self) -> bool:
-        """A quick `move`, for when only the fence's CPUs have changed. If it says no, use that."""
-        return self._engine.fenced and self._host._narrow_fence(self._engine._fence)
+        """A quick `move` of the fence alone, with the rest of the plan to follow. If it says no, use that."""
+        engine = self._engine
+        unchanged = engine.fenced and engine._circumstances == self._enforced_under
+        return unchanged and self._host._narrow_fence(engine._fence)
 
     def take_over(self) -> None:
         """An earlier run may have left a fence that containers rely on until they get cpusets."""

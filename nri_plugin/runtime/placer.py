@@ -101,7 +101,7 @@ class Placer:
             if _may_be_placed(pod):
                 await self._devices.wait(pod, self.timeout * _DEVICES_SHARE)
             own = self.engine.create(pod, container, _after(self._budget))
-            if self._chores_due or not self._fencing._narrow():  # chores show the host the rest of the plan
+            if not self._fencing._narrow():
                 await self._move_fence()
             return self._reply(own)
         return Reply(None, [])
@@ -301,6 +301,7 @@ class Placer:
             await asyncio.sleep(0)
 
     async def _do_one_round(self) -> None:
+        await self._move_fence()  # first, as a container that is about to start needs the rest of the plan
         engine, out_of_time = self.engine, _after(_SLICE_SECONDS)
         for news in engine.journal.read():
             if isinstance(news, Pod):
@@ -311,9 +312,9 @@ class Placer:
                 break
         if engine.catching_up:
             engine.catch_up(_after(_SLICE_SECONDS))
+            await self._move_fence()
         else:
             engine.ledger._post()
-        await self._move_fence()
 
         pending = engine.catching_up or engine.pending_updates()
         if not pending:

@@ -66,6 +66,14 @@ def test_a_trial_leaves_no_trace(rig):
     assert not rig.engine.ledger.claims.places_of(pod.uid) and not rig.engine.ledger.claims.waiting
 
 
+def test_trials_leave_no_sums_to_pile_up(rig):
+    rig.start("lender", 1, wants={"smt": "whole-cores"})
+    with rig.engine.trial():
+        rig.engine.stop(rig.db)
+    ledger = rig.engine.ledger
+    assert ledger.memory._unposted == ledger.prospects.l3._unposted == ledger.prospects.numa._unposted == []
+
+
 def test_refused_resizes_are_told_as_refusals_and_outlast_a_reload(rig):
     rig.news()
     for _ in range(3):

@@ -100,31 +100,65 @@ async def test_an_earlier_runs_fence_stands_until_cpusets_have_replaced_it():
     await placer.close()
 
 
-async def test_the_host_has_the_fence_before_a_reply_and_the_rest_of_the_plan_after_it():
-    class Quick(Host):
-        plan = fence = None
+class OwnHost:
+    """With only the released methods, and no base class."""
 
-        async def enforce(self, plan, timeout):
-            self.plan, self.fence = replace(plan, unthrottled_pods={*plan.unthrottled_pods}), plan.fence
-            return plan.fence is not None
+    plan = fence = None
 
-        def _narrow_fence(self, cpus):
-            self.fence = cpus
-            return True
+    async def enforce(self, plan, timeout):
+        self.plan, self.fence = replace(plan, unthrottled_pods={*plan.unthrottled_pods}), plan.fence
+        return plan.fence is not None
 
-    rig, host = Rig(), Quick()
-    placer, db, cache = Placer(Engine(rig.machine, rig.config), host), rig.pod("db"), rig.pod("cache")
-    placer.run_pod(db)
-    await eventually(lambda: host.plan)
-    reply = await placer.create(db, Container("db", db.id, "main", resources(2)))
-    assert (host.fence, host.plan.unthrottled_pods) == (rig.machine.online - reply.own.cpus, set())
+
+class QuickHost(OwnHost, Host):
+    def _narrow_fence(self, cpus):
+        self.fence = cpus
+        return True
+
+
+@pytest.fixture
+async def fenced(request):
+    """A rig for making pods, a placer whose fence holds, and its host."""
+    rig, host = Rig(), getattr(request, "param", QuickHost)()
+    placer = Placer(Engine(rig.machine, rig.config), host)
+    placer.run_pod(rig.pod("first"))
+    await eventually(lambda: placer.engine.fenced)
+    yield rig, placer, host
+    await placer.close()
+
+
+async def create(placer, pod):
+    return await placer.create(pod, Container(pod.name, pod.id, "main", resources(2)))
+
+
+@pytest.mark.parametrize("fenced", [QuickHost, OwnHost], indirect=True)
+async def test_the_host_has_the_fence_before_a_reply_and_the_rest_of_the_plan_soon(fenced, monkeypatch):
+    rig, placer, host = fenced
+    monkeypatch.setattr(placer.engine.journal, "_decide", None)  # even if the other chores fail
+    reply = await create(placer, db := rig.pod("db"))
+    assert len(reply.own.cpus) == 2 and host.fence == rig.machine.online - reply.own.cpus
+    assert bool(host.plan.unthrottled_pods) != isinstance(host, QuickHost)
     await eventually(lambda: host.plan.unthrottled_pods == {db.cgroup_parent})
 
-    # A platform cgroup must be there before its first container is.
-    placer.reconfigure(parse_config("platform: {pods: [{namespaces: [kube-system]}]}"))
-    await placer.create(cache, Container("cache", cache.id, "main", resources(2)))
+
+async def test_after_a_reload_the_whole_plan_comes_before_the_next_reply(fenced):
+    rig, placer, host = fenced
+    placer.engine.reconfigure(parse_config("platform: {pods: [{namespaces: [kube-system]}]}"))
+    await create(placer, rig.pod("db"))
     assert host.plan.platform
-    await placer.close()
+
+
+async def test_a_dry_run_never_moves_the_fence_that_it_found(fenced):
+    rig, placer, host = fenced
+    placer.engine.reconfigure(parse_config("dryRun: true"))
+    await create(placer, rig.pod("db"))
+    assert host.fence == rig.machine.online
+
+
+async def test_a_new_cgroup_tree_is_fenced_before_the_reply(fenced):
+    rig, placer, host = fenced
+    await create(placer, replace(rig.pod("db"), cgroup_parent="/other/kubepods/poddb"))
+    assert host.plan.hierarchy.kubepods == "/other/kubepods"
 
 
 async def test_with_no_way_to_reconnect_the_reply_itself_clears_pinned_cpus():
