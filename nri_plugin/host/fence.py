@@ -57,9 +57,9 @@ class Fence:
 
     def _narrow(self, cpus: CpuSet) -> bool:
         """Whether it holds around `cpus` now. Only under cgroupfs can it be moved without a wait."""
-        if self._state is not _HOLDS or self._cpus is None or self._hierarchy is None or self.worker.busy:
+        if not self.holds or self._hierarchy is None or self.worker.busy:
             return False
-        if cpus.mask != self._cpus.mask:
+        if cpus != self._cpus:
             if self._hierarchy.systemd or not self._settings.narrow(Purpose.FENCE, self._parents, cpus):
                 return False
             self._cpus = cpus

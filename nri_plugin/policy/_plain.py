@@ -12,7 +12,6 @@ from nri_plugin.policy.ledger import Grant, Ledger
 from nri_plugin.policy.memory import ORDINARY
 from nri_plugin.policy.search import Budget, Search
 from nri_plugin.policy.workload import Pod, QoS, Resources
-from nri_plugin.topology.cpuset import CpuSet
 
 # Any setting at all, even one that is added later, leaves a container to the rules.
 _settings = attrgetter(*(f.name for f in fields(Request) if f.name not in ("pod", "name", "resources")))
@@ -26,13 +25,13 @@ def pin_plainly(request: Request, ledger: Ledger) -> Grant | None:
     memory = ledger.memory.need(request.resources, {})
     if min(memory.rooms[0]) < memory.wants[ORDINARY]:  # only then does its memory favour some nodes
         return None
-    free = ledger.pools.allocatable.mask & ~(ledger.held.mask | ledger.withheld.mask)
+    free = ledger._free(ledger.pools.allocatable)
     search = Search(ledger.domains, request.count, Budget(), ledger.prospects)
-    if not (fit := search.best(free)) or request.count > ledger.spare:
+    if not (fit := search.best(free.mask)) or request.count > ledger.spare:
         return None
     cpus = search.take(fit)
     mems = ledger.memory.mems(cpus, memory)
-    return Grant(request, Mode.EXCLUSIVE, cpus, cpus, cpus, mems, free_before=CpuSet(free))
+    return Grant(request, Mode.EXCLUSIVE, cpus, cpus, cpus, mems, free_before=free)
 
 
 def _is_plain(request: Request, ledger: Ledger) -> bool:

@@ -98,7 +98,7 @@ class Demand:
         ledger = self.ledger
         if self.request.mode is not Mode.EXCLUSIVE:
             return ledger.shared
-        return self.pool - ledger.held - (ledger.withheld - self.previous)
+        return ledger._free(self.pool, self.previous)
 
     def narrow(self, free: CpuSet) -> CpuSet:
         for rule in self.rules_that(Rule.narrow):

@@ -39,7 +39,7 @@ def pin(demand: Demand, previous: CpuSet = EMPTY) -> Grant | None:
     claim = ledger.claims.former(request.pod.uid, request.name).place
 
     for pool in pools:
-        free = CpuSet(pool.mask & ~ledger.held.mask & (previous.mask | ~ledger.withheld.mask))
+        free = ledger._free(pool, previous)
         former = None
         if claim.mask and len(claim) == request.count and claim <= free and not previous:
             grant = _Chooser(replace(demand, previous=claim), running=False).grant(free)

@@ -181,6 +181,10 @@ class Ledger:
         mask = cpus.mask
         return sum([load for home, load in self.own_demand.items() if home.mask & mask == home.mask])
 
+    def _free(self, pool: CpuSet, own: CpuSet = EMPTY) -> CpuSet:
+        """Those of `pool` that can become exclusive. A container may keep its `own`, even if withheld."""
+        return CpuSet(pool.mask & ~self.held.mask & (own.mask | ~self.withheld.mask))
+
     def _post(self) -> None:
         """Do now the sums that the next placement would otherwise start with."""
         self.memory.room(ORDINARY)

@@ -14,7 +14,6 @@ class Fencing:
     def __init__(self, engine: Engine, host: Host) -> None:
         self._engine, self._host = engine, host
         self._needed_until = 0.0  # set while a fence that is no longer wanted still stands
-        self._can_narrow = isinstance(host, Host)  # a program's own may have only the public methods
         self._enforced_under: object = None  # the engine's circumstances at the last plan with a fence
 
     async def move(self, timeout: float) -> None:
@@ -23,7 +22,8 @@ class Fencing:
         if plan.fence is not None:
             self._needed_until, circumstances = 0.0, self._engine._circumstances
             self._engine.fenced = await self._host.enforce(plan, timeout)
-            self._enforced_under = circumstances if self._can_narrow else None
+            if isinstance(self._host, Host):  # a program's own may have only the public methods
+                self._enforced_under = circumstances
         elif self._engine.fenced:
             self._engine.fenced = False
             self._needed_until = time.monotonic() + _LINGER_SECONDS
