@@ -1,16 +1,18 @@
-"""The core decides as the release did, over thousands of seeded histories."""
+"""The core decides as it did when these thousands of seeded histories were recorded."""
 
 import json
 from pathlib import Path
 
 import pytest
 
-from tests.policy.histories import KINDS, SEEDS, digest
-
-RELEASED = json.loads(Path(__file__).with_name("released.json").read_text())
+from tests.policy import hard_histories, histories
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_every_history_ends_as_in_the_release(kind):
-    recorded = [RELEASED[kind][6 * seed : 6 * seed + 6] for seed in range(SEEDS)]
-    assert [seed for seed in range(SEEDS) if digest(kind, seed) != recorded[seed]] == []
+@pytest.mark.parametrize(
+    ("module", "kind"),
+    [pytest.param(module, kind, id=kind) for module in (histories, hard_histories) for kind in module.KINDS],
+)
+def test_every_history_ends_as_recorded(module, kind):
+    recorded = json.loads(Path(module.__file__).with_suffix(".json").read_text())[kind]
+    changed = [s for s in range(module.SEEDS) if module.digest(kind, s) != recorded[6 * s : 6 * s + 6]]
+    assert changed == []
