@@ -12,5 +12,5 @@ repos:
         name: the manifests and the values schema follow the chart (needs helm)
         entry: make manifests
         language: system
-        files: ^(deploy/helm/|deploy/generate\.py|nri_plugin/policy/config\.py)
+        files: ^(deploy/helm/|deploy/generate\.py|nri_plugin/model/config\.py)
         pass_filenames: false

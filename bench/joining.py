@@ -9,17 +9,16 @@ from itertools import count
 
 from bench.cluster import objects
 from bench.results import Row, progress
-from nri_plugin.engine._fit import Model, container_id
-from nri_plugin.engine._waiting import as_pod
 from nri_plugin.engine.engine import Engine
-from nri_plugin.engine.ports import Probes
-from nri_plugin.kube._pods import read_pod
-from nri_plugin.policy._spec import PodManifest
-from nri_plugin.policy.config import Config
-from nri_plugin.policy.reasons import Refused
-from nri_plugin.policy.workload import Container
+from nri_plugin.engine.environment import Probes
+from nri_plugin.manifests.pod import read_pod
+from nri_plugin.model.config import Config
+from nri_plugin.model.pod import Container
+from nri_plugin.model.pod_spec import PodManifest, as_pod
+from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.machine import Machine
 from nri_plugin.topology.shapes import MACHINES
+from nri_plugin.whatif.simulator import Simulator, container_id
 
 NAMES = ("epyc-7763-1p-nps1", "epyc-7742-2p-nps4", "epyc-9654-2p-nps1", "xeon-8480-2p-snc4")
 SIZES = (1, 1, 2, 2, 3, 4, 4, 6, 8, 8, 11, 12, 16, 24, 32)
@@ -30,7 +29,7 @@ class Node:
     """An engine under churn, and the pods that run on it."""
 
     def __init__(self, machine: Machine, chance: random.Random) -> None:
-        self.model, self.chance, self.running = Model(machine, CONFIG), chance, dict[str, PodManifest]()
+        self.model, self.chance, self.running = Simulator(machine, CONFIG), chance, dict[str, PodManifest]()
         self._serial = count()
 
     @property

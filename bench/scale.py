@@ -18,16 +18,18 @@ from bench.cluster.scheduler import Extender, scheduler
 from bench.memory import mib
 from bench.results import Row, progress
 from bench.scheduling import MIX
-from nri_plugin.engine._fit import Model
-from nri_plugin.engine._state import encode, export
-from nri_plugin.kube._cache import Cache
-from nri_plugin.kube._placements import PLACEMENTS, describe
-from nri_plugin.kube._pods import read_pod
-from nri_plugin.kube._resources import NODES, PODS, Object
-from nri_plugin.kube.api import Api
-from nri_plugin.policy.config import Config
+from nri_plugin.engine.export import export
+from nri_plugin.formats.kinds import NODES, PODS, Object
+from nri_plugin.formats.node_placement import PLACEMENTS
+from nri_plugin.formats.node_state import encode
+from nri_plugin.kube.client import Api
+from nri_plugin.kube.informer import Informer
+from nri_plugin.kube.publish.node_placement import describe
+from nri_plugin.manifests.pod import read_pod
+from nri_plugin.model.config import Config
 from nri_plugin.topology.machine import Machine
 from nri_plugin.topology.shapes import MACHINES
+from nri_plugin.whatif.simulator import Simulator
 
 SIZES = (1, 2, 2, 4, 4, 6, 8, 8, 12, 16, 24, 32)
 TIMEOUT_MS = 5000  # kube-scheduler's, for the extender
@@ -42,9 +44,9 @@ def _pod(name: str, chance: random.Random) -> Object:
     return objects.pod(name, chance.choice(SIZES), {"align": "numa"} if kind == 3 else {}, labels)
 
 
-def _states(machine: Machine, chance: random.Random) -> Iterator[Model]:
+def _states(machine: Machine, chance: random.Random) -> Iterator[Simulator]:
     """One node that is 60% full, after each step of its churn."""
-    model, uids = Model(machine, Config()), []
+    model, uids = Simulator(machine, Config()), []
     while True:
         found = _pod("pod", chance)
         found["metadata"]["uid"] = found["metadata"]["name"] = uid = f"{chance.getrandbits(128):032x}"
@@ -84,7 +86,9 @@ async def _binds_a_second(
     """The pods wait before the scheduler starts, so that making them is not part of the time."""
     chance, times = random.Random(seed), []
     await _all(api.create(PODS, _pod(f"pod-{number}", chance)) for number in range(count))
-    bound = Cache(PODS, bool, fields="spec.nodeName!=", on_change=lambda *_: times.append(time.monotonic()))
+    bound = Informer(
+        PODS, bool, fields="spec.nodeName!=", on_change=lambda *_: times.append(time.monotonic())
+    )
     watching = asyncio.create_task(bound.run(api))
     kubeconfig = plane.kubeconfig_of("kube-system", "nri-topology-scheduler")
     with scheduler(kubeconfig, plane.folder, stock=stock, qps=qps):

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import grpc
 
-from nri_plugin.kube.kubelet import DEFAULT_ROOT_DIR
-from nri_plugin.kube.podresources import LIST, SOCKET
+from nri_plugin.kubelet.podresources import LIST, SOCKET
+from nri_plugin.kubelet.settings import DEFAULT_ROOT_DIR
 
 
 @contextmanager

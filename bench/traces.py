@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 
-from nri_plugin.policy.workload import QoS
+from nri_plugin.model.pod import QoS
 from nri_plugin.sim.kubelet import Kubelet, SimContainer
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.shapes import Shape

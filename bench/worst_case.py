@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import suppress
 
 from bench.results import Row, check_health, progress
-from nri_plugin.policy.workload import QoS
+from nri_plugin.model.pod import QoS
 from nri_plugin.sim.kubelet import Kubelet, SimContainer
 from nri_plugin.sim.link import CONTAINERD_1_7
 from nri_plugin.sim.node import sim_node

@@ -10,7 +10,7 @@ import msgspec
 import yaml
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from nri_plugin.policy.config import Config
+from nri_plugin.model.config import Config
 
 DEPLOY = Path(__file__).parent
 CHART = DEPLOY / "helm/nri-topology"

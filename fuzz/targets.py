@@ -5,15 +5,16 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
 
-from nri_plugin.policy.annotations import KATALYST, KEYS, NRI_PLUGINS, OURS, concerning_us
-from nri_plugin.policy.config import Config, parse_config
-from nri_plugin.policy.documents import BadInput
-from nri_plugin.policy.request import read_request
-from nri_plugin.policy.workload import Pod, QoS, Resources
+from nri_plugin.model.annotation_keys import KATALYST, NRI_PLUGINS, OURS, concerning_us
+from nri_plugin.model.config import Config, parse_config
+from nri_plugin.model.pod import Pod, QoS, Resources
+from nri_plugin.policy.allocator.read import read_request
+from nri_plugin.policy.request.annotations import KEYS
 from nri_plugin.runtime.nri.frames import REQUEST, RESPONSE, Decoder, Message, ProtocolError, encode
+from nri_plugin.support.text import BadInput
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domains
-from nri_plugin.topology.sysfs import BadTopology
+from nri_plugin.topology.sysfs_files import BadTopology
 from nri_plugin.topology.windows_buffer import parse_machine
 
 

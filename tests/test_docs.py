@@ -11,9 +11,9 @@ import jsonschema
 import pytest
 import yaml
 
-from nri_plugin.policy.config import Config, parse_config
-from nri_plugin.policy.request import read_request
-from nri_plugin.policy.workload import Pod, QoS, Resources
+from nri_plugin.model.config import Config, parse_config
+from nri_plugin.model.pod import Pod, QoS, Resources
+from nri_plugin.policy.allocator.read import read_request
 from tests.support.command import command
 
 PROJECT = Path(__file__).parents[1]
@@ -74,10 +74,8 @@ def test_links_lead_somewhere(page):
 def test_the_example_rule_places_and_refuses(tmp_path):
     (source,) = blocks(PROJECT / "docs/architecture.md", "python")
     package = shutil.copytree(PROJECT / "nri_plugin", tmp_path / "nri_plugin")
-    with (package / "policy/_rules/__init__.py").open("a") as rules:
-        rules.write(
-            f"from nri_plugin.policy.reasons import Code, Reason\n{source}RULES += (FirstSocket(),)\n"
-        )
+    with (package / "policy/rules/__init__.py").open("a") as rules:
+        rules.write(f"from nri_plugin.model.reasons import Code, Reason\n{source}RULES += (FirstSocket(),)\n")
     pod = {
         "metadata": {"annotations": {"first-socket.topology.nri.io": "true"}},
         "spec": {"containers": [{"name": "main", "resources": {"limits": {"cpu": 120, "memory": "1Gi"}}}]},

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from lightkube import KubeConfig
 
 from bench.cluster import objects
-from nri_plugin.kube._cache import Cache, by_uid
-from nri_plugin.kube._placements import PLACEMENTS
-from nri_plugin.kube._pods import read_pod
-from nri_plugin.kube._resources import NODES, PODS, Resource
+from nri_plugin.formats.kinds import NODES, PODS, Resource
+from nri_plugin.formats.node_placement import PLACEMENTS
 from nri_plugin.kube.access import ApiFailure, keep_trying
-from nri_plugin.kube.api import Api
+from nri_plugin.kube.client import Api
+from nri_plugin.kube.informer import Informer, by_uid
+from nri_plugin.manifests.pod import read_pod
 from nri_plugin.sim.kubelet import Size
 from nri_plugin.sim.node import sim_node
 from nri_plugin.sim.runtime import Rejected
@@ -56,8 +56,8 @@ class Cluster:
     def __init__(self, plane, tasks):
         self.api, self.nodes, self.residents = admin(plane), {}, {}
         self._plane, self._tasks, self._daemons, self._chance = plane, tasks, {}, random.Random(1)
-        self.pods = Cache(PODS, lambda found: found, key=by_uid, on_change=self._changed)
-        self.placements = Cache(PLACEMENTS, lambda found: found["status"])
+        self.pods = Informer(PODS, lambda found: found, key=by_uid, on_change=self._changed)
+        self.placements = Informer(PLACEMENTS, lambda found: found["status"])
 
     async def start_daemon(self, name):
         kubeconfig = await asyncio.to_thread(self._plane.kubeconfig_of, "kube-system", "nri-topology", name)

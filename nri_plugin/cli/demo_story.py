@@ -9,11 +9,11 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nri_plugin import daemon
-from nri_plugin.policy.workload import QoS
+from nri_plugin.cli.render.node import draw
+from nri_plugin.cli.render.terminal import console, wrap
+from nri_plugin.daemon import main as daemon
+from nri_plugin.model.pod import QoS
 from nri_plugin.report.admin_client import ask_status
-from nri_plugin.report.picture import draw
-from nri_plugin.report.terminal import console, wrap
 from nri_plugin.sim.kubelet import Size
 from nri_plugin.sim.node import REAL_WORLD, SimNode, sim_node
 from nri_plugin.sim.runtime import Rejected
@@ -21,7 +21,7 @@ from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
 
 
-class Arrival(NamedTuple):
+class DemoPod(NamedTuple):
     """A pod that the demo starts, and what it says of it."""
 
     name: str
@@ -30,18 +30,18 @@ class Arrival(NamedTuple):
     details: dict[str, Any]
 
 
-def arrivals(machine: Machine) -> Iterator[Arrival]:
+def arrivals(machine: Machine) -> Iterator[DemoPod]:
     nodes = Domains(machine).numa
     numa = max(len(node.cpus) for node in nodes)
     cache = max(min([numa // 2, 16, *map(len, machine.l3)]), 1)
     small = max(cache // 2, 1)
-    yield Arrival("web", 0.5, "is Burstable, so it shares", {"qos": QoS.BURSTABLE})
-    yield Arrival("db", cache, "is Guaranteed, with no annotations", {})
-    yield Arrival("cache", small, "is too", {"labels": {"app": "cache"}})
+    yield DemoPod("web", 0.5, "is Burstable, so it shares", {"qos": QoS.BURSTABLE})
+    yield DemoPod("db", cache, "is Guaranteed, with no annotations", {})
+    yield DemoPod("cache", small, "is too", {"labels": {"app": "cache"}})
     if len(nodes) > 1:
         avoid = {"anti-affinity": "[{level: numa, matchLabels: {app: cache}}]"}
-        yield Arrival("batch", cache + small, "must keep off the NUMA node of cache", {"wants": avoid})
-    yield Arrival("giant", numa + 2, "must fit in one NUMA node", {"wants": {"align": "numa"}})
+        yield DemoPod("batch", cache + small, "must keep off the NUMA node of cache", {"wants": avoid})
+    yield DemoPod("giant", numa + 2, "must fit in one NUMA node", {"wants": {"align": "numa"}})
 
 
 async def tell(name: str, machine: Machine) -> None:

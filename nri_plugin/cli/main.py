@@ -8,18 +8,18 @@ from typing import Annotated
 import typer
 
 from nri_plugin import __version__
-from nri_plugin.cli._extender import extender
-from nri_plugin.cli._nodes import nodes
 from nri_plugin.cli.demo import demo
-from nri_plugin.cli.describe import schema, topology
-from nri_plugin.cli.doctor import doctor
+from nri_plugin.cli.doctor.command import doctor
+from nri_plugin.cli.extender import extender
+from nri_plugin.cli.nodes import nodes
 from nri_plugin.cli.plan import plan
+from nri_plugin.cli.render.terminal import complain
 from nri_plugin.cli.run import reset, run
 from nri_plugin.cli.status import explain, status
-from nri_plugin.policy.documents import BadInput
+from nri_plugin.cli.topology import schema, topology
 from nri_plugin.report.admin_client import NoAnswer
-from nri_plugin.report.terminal import complain
-from nri_plugin.topology.sysfs import BadTopology
+from nri_plugin.support.text import BadInput
+from nri_plugin.topology.sysfs_files import BadTopology
 
 app = typer.Typer(
     no_args_is_help=True,

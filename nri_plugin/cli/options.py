@@ -9,11 +9,11 @@ from typing import Annotated
 
 import typer
 
-from nri_plugin.policy.config import MAX_CONFIG_BYTES, Config, parse_config
-from nri_plugin.policy.documents import BadInput, quote, suggest
-from nri_plugin.topology._pci import read_devices
+from nri_plugin.model.config import MAX_CONFIG_BYTES, Config, parse_config
+from nri_plugin.support.text import BadInput, quote, suggest
 from nri_plugin.topology.detect import detect_machine
 from nri_plugin.topology.machine import Machine
+from nri_plugin.topology.pci import read_devices
 from nri_plugin.topology.shapes import MACHINES
 
 ROOT = Path("/")
@@ -69,7 +69,7 @@ CriEndpoint = Annotated[
         "--cri", metavar="ENDPOINT", envvar="NRI_TOPOLOGY_CRI", help="Use this CRI endpoint instead of NRI."
     ),
 ]
-_UpdateSocket = Annotated[
+UpdateSocketPath = Annotated[
     Path | None,
     typer.Option(
         "--update-socket",
@@ -91,13 +91,15 @@ AdminSocket = Annotated[
         help="The daemon's socket for status and explain.",
     ),
 ]
-_Kubeconfig = Annotated[
+KubeconfigFile = Annotated[
     Path | None,
     typer.Option(
         "--kubeconfig", metavar="FILE", show_default="as kubectl's", help="How to reach the cluster."
     ),
 ]
-_Context = Annotated[str | None, typer.Option("--context", metavar="NAME", help="The kubeconfig's context.")]
+KubeContext = Annotated[
+    str | None, typer.Option("--context", metavar="NAME", help="The kubeconfig's context.")
+]
 OutputFormat = Annotated[Output, typer.Option("--output", "-o", case_sensitive=False, help="How to print.")]
 
 
@@ -137,7 +139,7 @@ def load_machine(host_root: Path, name: str | None) -> Machine:
     if not (path == STDIN or path.suffix or path.name != name or os.path.lexists(name)):
         raise BadInput(f"no bundled machine is called {quote(name)}, nor any file: {suggest(name, MACHINES)}")
 
-    from nri_plugin.cli._machine_file import MAX_MACHINE_BYTES, parse_machine
+    from nri_plugin.formats.machine_file import MAX_MACHINE_BYTES, parse_machine
 
     try:
         return parse_machine(read_file(path, MAX_MACHINE_BYTES))

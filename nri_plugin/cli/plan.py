@@ -9,26 +9,26 @@ from typing import Annotated
 import typer
 from msgspec.structs import replace
 
-from nri_plugin.cli._device_manager import TopologyPolicy
 from nri_plugin.cli.options import (
     ROOT,
     STDIN,
     ConfigFile,
     HostRoot,
+    KubeconfigFile,
+    KubeContext,
     MachineName,
     Output,
     OutputFormat,
-    _Context,
-    _Kubeconfig,
     load_config,
     load_machine,
     read_file,
 )
-from nri_plugin.engine.changes import Class
-from nri_plugin.kube.manifests import MAX_MANIFEST_BYTES, Manifests, blame, read_manifests
-from nri_plugin.policy.documents import BadInput
-from nri_plugin.report.terminal import console, print_json
-from nri_plugin.report.views import snapshot_document
+from nri_plugin.cli.render.terminal import console, print_json
+from nri_plugin.formats.status import snapshot_document
+from nri_plugin.manifests.files import MAX_MANIFEST_BYTES, Manifests, blame, read_manifests
+from nri_plugin.model.outputs import Class
+from nri_plugin.support.text import BadInput
+from nri_plugin.whatif.device_manager import TopologyPolicy
 
 
 def plan(
@@ -53,20 +53,20 @@ def plan(
         typer.Option(case_sensitive=False, help="kubelet's topologyManagerPolicy, which picks the devices."),
     ] = None,
     cluster: Annotated[bool, typer.Option("--cluster", help="Plan on the cluster as it is now.")] = False,
-    kubeconfig: _Kubeconfig = None,
-    context: _Context = None,
+    kubeconfig: KubeconfigFile = None,
+    context: KubeContext = None,
 ) -> None:
     """Show where manifests' pods would land on an empty node, or on the cluster."""
-    from nri_plugin.cli._device_options import gpus_of, parse_devices
-    from nri_plugin.cli.rehearsal import rehearse
-    from nri_plugin.kube.kubelet import read_kubelet
-    from nri_plugin.policy.pools import Kubelet
+    from nri_plugin.cli.device_options import gpus_of, parse_devices
+    from nri_plugin.kubelet.settings import read_kubelet
+    from nri_plugin.model.kubelet import KubeletSettings
+    from nri_plugin.whatif.plan_node import plan_node
 
     if not files and sys.stdin.isatty():
         raise BadInput("name at least one manifest file, or pipe one in")
     if cluster:
-        from nri_plugin.cli._fleet.plan import plan_on_cluster
-        from nri_plugin.cli._fleet.reading import Access
+        from nri_plugin.cli.cluster import Access
+        from nri_plugin.cli.plan_cluster import plan_on_cluster
 
         if machine or device or topology_policy:
             raise BadInput("--cluster takes the machines and their devices from the nodes, so give none")
@@ -79,16 +79,16 @@ def plan(
     devices, stock = parse_devices(device or (), found)
     stock = {**{name: each for name, each in gpus_of(found).items() if name not in devices}, **stock}
     manifests = read_manifests(map(_read, files or [STDIN]))
-    kubelet = read_kubelet(host_root).for_placement() if machine is None else Kubelet()
+    kubelet = read_kubelet(host_root).for_placement() if machine is None else KubeletSettings()
     if topology_policy:
         kubelet = dataclasses.replace(kubelet, topology_policy=topology_policy.value)
 
-    node = rehearse(manifests, found, settings, kubelet, devices, stock)
+    node = plan_node(manifests, found, settings, kubelet, devices, stock)
     node = replace(node, warnings=(*node.warnings, *_caveats(manifests, {*devices, *stock})))
     if output is Output.JSON:
         print_json(snapshot_document(node))
     else:
-        from nri_plugin.report.picture import draw
+        from nri_plugin.cli.render.node import draw
 
         out = console()
         out.print(draw(node, out.width, reasons=True))

@@ -16,15 +16,15 @@ from nri_plugin.cli.options import (
     CriEndpoint,
     HostRoot,
     NriSocket,
-    _UpdateSocket,
+    UpdateSocketPath,
     default_nri_socket,
     load_config,
 )
-from nri_plugin.policy.documents import BadInput
-from nri_plugin.report.admin import default_admin_socket
+from nri_plugin.cli.render.terminal import complain
+from nri_plugin.report.admin_server import default_admin_socket
 from nri_plugin.report.http import parse_listen
 from nri_plugin.report.metrics import DEFAULT_LISTEN
-from nri_plugin.report.terminal import complain, plain
+from nri_plugin.support.text import BadInput, plain
 
 
 class LogFormat(StrEnum):
@@ -54,11 +54,11 @@ def run(
     ] = DEFAULT_LISTEN,
     log_format: Annotated[LogFormat, typer.Option(case_sensitive=False)] = LogFormat.TEXT,
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
-    update_socket: _UpdateSocket = None,
+    update_socket: UpdateSocketPath = None,
 ) -> None:
     """Place this node's containers, until stopped."""
-    from nri_plugin.daemon import Options
-    from nri_plugin.daemon import run as run_daemon
+    from nri_plugin.daemon.main import Options
+    from nri_plugin.daemon.main import run as run_daemon
     from nri_plugin.report.log import configure_logging
 
     address = None if listen.lower() in ("", "off") else listen
@@ -88,7 +88,7 @@ def reset(
     ] = 0,
 ) -> None:
     """Undo everything that the daemon set on the host."""
-    from nri_plugin.host._places import forget_places
+    from nri_plugin.host.last_places import forget_places
     from nri_plugin.host.reset import ResetFailed
     from nri_plugin.host.reset import reset as reset_host
 

@@ -9,16 +9,24 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from msgspec.structs import replace
 
-from nri_plugin.cli.options import ROOT, AdminSocket, HostRoot, Output, OutputFormat, _Context, _Kubeconfig
-from nri_plugin.engine.changes import Class
-from nri_plugin.policy.documents import BadInput, quote, suggest
-from nri_plugin.report.admin import default_admin_socket
+from nri_plugin.cli.options import (
+    ROOT,
+    AdminSocket,
+    HostRoot,
+    KubeconfigFile,
+    KubeContext,
+    Output,
+    OutputFormat,
+)
+from nri_plugin.cli.render.terminal import console, print_json, wrap
+from nri_plugin.formats.status import ContainerView, snapshot_document
+from nri_plugin.model.outputs import Class
 from nri_plugin.report.admin_client import ask_explain, ask_status
-from nri_plugin.report.terminal import console, print_json, wrap
-from nri_plugin.report.views import ContainerView, snapshot_document
+from nri_plugin.report.admin_server import default_admin_socket
+from nri_plugin.support.text import BadInput, quote, suggest
 
 if TYPE_CHECKING:
-    from nri_plugin.report.verify import Check
+    from nri_plugin.host.cgroup.verify import Check
 
 
 def status(
@@ -31,8 +39,8 @@ def status(
     node_name: Annotated[
         str | None, typer.Option("--node", metavar="NAME", help="Show that node, through the API server.")
     ] = None,
-    kubeconfig: _Kubeconfig = None,
-    context: _Context = None,
+    kubeconfig: KubeconfigFile = None,
+    context: KubeContext = None,
 ) -> None:
     """Show where every container is now."""
     if verify and sys.platform != "linux":
@@ -44,20 +52,20 @@ def status(
     elif verify:
         raise BadInput("--verify reads the kernel, so it runs on the node itself and not with --node")
     else:
-        from nri_plugin.cli._fleet.reading import Access
-        from nri_plugin.cli._fleet.views import status_of
+        from nri_plugin.cli.cluster import Access
+        from nri_plugin.cli.remote_status import status_of
 
         node = Access(kubeconfig, context).read(lambda reader: status_of(reader, node_name.strip().lower()))
     node = replace(node, containers=tuple(sorted(node.containers, key=_listing_order)))
     checks = []
     if verify:
-        from nri_plugin.report.verify import verify as check_all
+        from nri_plugin.host.cgroup.verify import verify as check_all
 
         checks = check_all(node.containers, host_root)
     if output is Output.JSON:
         print_json(snapshot_document(node) | ({"checks": checks} if verify else {}))
     else:
-        from nri_plugin.report.picture import draw
+        from nri_plugin.cli.render.node import draw
 
         out = console()
         out.print(draw(node, out.width))
@@ -75,8 +83,8 @@ def explain(
     cluster: Annotated[
         bool, typer.Option("--cluster", help="Find it on any node, through the API server.")
     ] = False,
-    kubeconfig: _Kubeconfig = None,
-    context: _Context = None,
+    kubeconfig: KubeconfigFile = None,
+    context: KubeContext = None,
 ) -> None:
     """Say why a pod is where it is, or why it was refused."""
     namespace, _, name = pod.strip().rpartition("/")
@@ -84,8 +92,8 @@ def explain(
         raise BadInput(f"{quote(pod)} is not a pod's name: write NAMESPACE/POD")
     path = admin_socket or default_admin_socket(host_root)
     if cluster:
-        from nri_plugin.cli._fleet.reading import Access
-        from nri_plugin.cli._fleet.views import explain_pod
+        from nri_plugin.cli.cluster import Access
+        from nri_plugin.cli.remote_status import explain_pod
 
         explanations = Access(kubeconfig, context).read(lambda reader: explain_pod(reader, namespace, name))
     else:
@@ -97,7 +105,7 @@ def explain(
     if output is Output.JSON:
         print_json(explanations)
         return
-    from nri_plugin.report.picture import draw_explanations
+    from nri_plugin.cli.render.node import draw_explanations
 
     out = console()
     out.print(draw_explanations(explanations, out.width))

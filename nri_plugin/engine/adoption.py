@@ -13,22 +13,28 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Set
 from dataclasses import fields, replace
 
-from nri_plugin.engine._presets import found_preset, honour_preset
-from nri_plugin.engine._sizing import Size, maybe_pod_level
-from nri_plugin.engine._totals import Totals
-from nri_plugin.engine._transaction import Transaction
-from nri_plugin.engine._waiting import note_waiting
-from nri_plugin.engine.changes import NO_QUOTA, Trigger
-from nri_plugin.engine.intake import Intake, copy_devices
-from nri_plugin.engine.record import Record, read_record
-from nri_plugin.engine.roster import Live, Roster
-from nri_plugin.policy.config import Adopt
-from nri_plugin.policy.ledger import Grant
-from nri_plugin.policy.placement import run_shared
-from nri_plugin.policy.reasons import Code, Reason
-from nri_plugin.policy.request import Mode, Request
-from nri_plugin.policy.running import keep_memory, meets_requirements, never_narrow, recognise, sole_domain
-from nri_plugin.policy.workload import Container, Pod, QoS
+from nri_plugin.engine.admission import Admission, copy_devices
+from nri_plugin.engine.containers import ContainerIndex, RunningContainer
+from nri_plugin.engine.node import Transaction
+from nri_plugin.engine.pending import note_waiting
+from nri_plugin.engine.pods import PodTotals
+from nri_plugin.engine.presets import found_preset, honour_preset
+from nri_plugin.formats.record import Record, read_record
+from nri_plugin.model.config import Adopt
+from nri_plugin.model.outputs import Trigger
+from nri_plugin.model.pod import NO_QUOTA, Container, Pod, QoS
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.allocator.existing import (
+    keep_memory,
+    meets_requirements,
+    never_narrow,
+    recognise,
+    sole_domain,
+)
+from nri_plugin.policy.allocator.place import run_shared
+from nri_plugin.policy.ledger.grant import Grant
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.request.sizing import CountedSize, maybe_pod_level
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 OutOfTime = Callable[[], bool]
@@ -46,17 +52,19 @@ class Adoption:
 
     def __init__(
         self,
-        roster: Roster,
-        intake: Intake,
-        report: Callable[[Live, Trigger], None],
-        totals: Totals | None = None,
+        roster: ContainerIndex,
+        intake: Admission,
+        report: Callable[[RunningContainer, Trigger], None],
+        totals: PodTotals | None = None,
     ) -> None:
         self._roster, self._ledger, self._intake, self._report = roster, roster.ledger, intake, report
-        self._totals = totals or Totals()
-        self._unread: dict[str, deque[Live]] = {}  # by the namespace of their terms
-        self._unplaced: deque[Live] = deque()
-        self._followers: deque[Live] = deque()  # unplaced too, and drawn to pods that may be among those
-        self._to_retry: deque[Live] = deque()
+        self._totals = totals or PodTotals()
+        self._unread: dict[str, deque[RunningContainer]] = {}  # by the namespace of their terms
+        self._unplaced: deque[RunningContainer] = deque()
+        self._followers: deque[RunningContainer] = (
+            deque()
+        )  # unplaced too, and drawn to pods that may be among those
+        self._to_retry: deque[RunningContainer] = deque()
         self._unpinned: Set[str] = frozenset()
 
     @property
@@ -68,7 +76,10 @@ class Adoption:
         return bool(self._unplaced or self._followers or self._to_retry or self.reading)
 
     def start(
-        self, running: Iterable[tuple[Pod, Container]], unpinned: Set[str], earlier: Mapping[str, Live] = {}
+        self,
+        running: Iterable[tuple[Pod, Container]],
+        unpinned: Set[str],
+        earlier: Mapping[str, RunningContainer] = {},
     ) -> None:
         """Enters them all in the roster, holding the CPUs of the pinned.
 
@@ -105,7 +116,7 @@ class Adoption:
                 grant = (
                     Grant(request, Mode.SHARED, home, mems=container.mems) if container.cpus <= home else None
                 )
-            live = Live(container, grant or run_shared(request), waiting=True, size=size)
+            live = RunningContainer(container, grant or run_shared(request), waiting=True, size=size)
             if old:
                 live.preset, live.refused_resize = old.preset, old.refused_resize
                 live.earlier = old.earlier if old.waiting else old.grant
@@ -122,7 +133,7 @@ class Adoption:
             while self._unread[key] and not out_of_time():
                 self._step(self._unread[key].popleft(), self._read)
 
-    def check_later(self, live: Live) -> None:
+    def check_later(self, live: RunningContainer) -> None:
         """It was just placed. If terms that bear on it are still unread, they have their say afterwards."""
         if self._unread and live.grant.cpus and self._bearing_on(live.pod.namespace):
             self._unplaced.append(live)
@@ -148,12 +159,12 @@ class Adoption:
         keys = [key for key in self._unread if everyone or key in (_WITHOUT_TERMS, namespace) or trusts(key)]
         return sorted(keys, key=lambda key: (key != _WITHOUT_TERMS, key != namespace))
 
-    def _step(self, live: Live, step: Callable[[Live], None]) -> None:
+    def _step(self, live: RunningContainer, step: Callable[[RunningContainer], None]) -> None:
         if self._roster.by_id.get(live.container.id) is live:
             with Transaction(self._roster):
                 step(live)
 
-    def _size(self, pod: Pod, container: Container, record: Record, alone: bool) -> Size:
+    def _size(self, pod: Pod, container: Container, record: Record, alone: bool) -> CountedSize:
         others, total = self._roster.counted_beside(pod.uid, container.name), self._totals.of(pod)
         if container.cpus and _looks_pinned(pod, container) and _pinned_by_us(container, record):
             # It was counted when we pinned it, so a smaller total dates from before a resize.
@@ -164,7 +175,7 @@ class Adoption:
             return maybe_pod_level(pod, self._intake.size(pod, container, total, others), total)
         return self._intake.size(pod, container, total, others)
 
-    def _read(self, live: Live) -> None:
+    def _read(self, live: RunningContainer) -> None:
         """Completes its request, and keeps it where it is if that is plainly where we put it."""
         container, request, record = live.container, live.grant.request, read_record(live.container.record)
         if request.terms_unread:
@@ -202,7 +213,7 @@ class Adoption:
             else:
                 self._unplaced.append(live)
 
-    def _place(self, live: Live) -> None:
+    def _place(self, live: RunningContainer) -> None:
         container, request, record = live.container, live.grant.request, read_record(live.container.record)
         # A cpuset within one domain may be so only because the shared pool is.
         home = self._present_domain(request, container, record)
@@ -218,13 +229,13 @@ class Adoption:
         self._place_afresh(live, record, fell_back)
         self._report(live, Trigger.RESTORED if fell_back and not live.grant.cpus else Trigger.ADOPTED)
 
-    def _retry(self, live: Live) -> None:
+    def _retry(self, live: RunningContainer) -> None:
         if not live.grant.cpus and not live.waiting:
             self._place_afresh(live, read_record(live.container.record), fell_back=True)
             if live.grant.cpus:
                 self._report(live, Trigger.CHANGED)
 
-    def _place_afresh(self, live: Live, record: Record, fell_back: bool) -> None:
+    def _place_afresh(self, live: RunningContainer, record: Record, fell_back: bool) -> None:
         container, request, was_placed = (
             live.container,
             live.grant.request,
@@ -291,7 +302,7 @@ class Adoption:
         recorded = sole_domain(request, self._ledger, record.domain_cpus)
         return recorded if home <= recorded else home
 
-    def _keep(self, live: Live, grant: Grant) -> None:
+    def _keep(self, live: RunningContainer, grant: Grant) -> None:
         if live.earlier and grant.cpus and (live.earlier.mode, live.earlier.cpus) == (grant.mode, grant.cpus):
             # It has not moved, so all that was noted when it was placed still explains it.
             grant = replace(live.earlier, request=grant.request, taken=grant.taken, held=grant.held)
@@ -301,7 +312,7 @@ class Adoption:
         self._swap(live, grant)
         self._report(live, Trigger.RESTORED)
 
-    def _swap(self, live: Live, grant: Grant) -> None:
+    def _swap(self, live: RunningContainer, grant: Grant) -> None:
         if (grant.cpus, grant.mems) == (live.grant.cpus, live.grant.mems) and not grant.request.terms:
             # The ledger's sums stay as they are.
             for name in _GRANT_FIELDS:

@@ -1,16 +1,16 @@
 """Live containers as the decisions that people are told of."""
 
-from nri_plugin.engine.cgroups import parse_pod_cgroup
-from nri_plugin.engine.changes import Class, Decision, Trigger
-from nri_plugin.engine.intake import Intake
-from nri_plugin.engine.roster import Live
-from nri_plugin.engine.settings import cpus_of
-from nri_plugin.policy._quiet import spelled
-from nri_plugin.policy.describe import describe
-from nri_plugin.policy.documents import quote
-from nri_plugin.policy.ledger import Ledger
-from nri_plugin.policy.reasons import Code, Reason
-from nri_plugin.policy.request import Mode
+from nri_plugin.engine.admission import Admission
+from nri_plugin.engine.containers import RunningContainer
+from nri_plugin.engine.desired import cpus_of
+from nri_plugin.model.cgroup_names import parse_pod_cgroup
+from nri_plugin.model.outputs import Class, Decision, Trigger
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.explain.describe import describe
+from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.request.request import Mode
+from nri_plugin.policy.rules.quiet import spelled
+from nri_plugin.support.text import quote
 
 _CLASSES = {
     Mode.EXCLUSIVE: Class.EXCLUSIVE,
@@ -21,7 +21,9 @@ _CLASSES = {
 }
 
 
-def decide(live: Live, trigger: Trigger, ledger: Ledger, intake: Intake, fenced: bool) -> Decision:
+def decide(
+    live: RunningContainer, trigger: Trigger, ledger: Ledger, intake: Admission, fenced: bool
+) -> Decision:
     grant, container, domains = live.grant, live.container, ledger.domains
     reasons, aligned = describe(grant, ledger)
     cpus = cpus_of(live, ledger)
@@ -57,7 +59,7 @@ def decide(live: Live, trigger: Trigger, ledger: Ledger, intake: Intake, fenced:
     )
 
 
-def _platform_notes(live: Live, intake: Intake) -> list[Reason]:
+def _platform_notes(live: RunningContainer, intake: Admission) -> list[Reason]:
     if intake.kubelet.static_cpu_policy:
         return [Reason(Code.DETAIL, "its cpuset is left to kubelet's static CPU policy")]
     movable = intake.abilities.cgroups and parse_pod_cgroup(live.pod.cgroup_parent)

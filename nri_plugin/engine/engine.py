@@ -5,42 +5,35 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
 from nri_plugin.engine import room
-from nri_plugin.engine._lookahead import Lookahead
-from nri_plugin.engine._permissions import Permissions
-from nri_plugin.engine._presets import honour_preset
-from nri_plugin.engine._sizing import Size, has_room_to_burst
-from nri_plugin.engine._totals import Totals
-from nri_plugin.engine._transaction import Transaction, replacing_parts, scratch
-from nri_plugin.engine._waiting import Waiting, note_waiting
+from nri_plugin.engine.admission import Admission, copy_devices
 from nri_plugin.engine.adoption import Adoption, OutOfTime
-from nri_plugin.engine.cgroups import Hierarchy
-from nri_plugin.engine.changes import (
-    Change,
-    Class,
-    Decision,
-    DomainRoom,
-    HostPlan,
-    MemoryRoom,
-    Trigger,
-)
+from nri_plugin.engine.containers import ContainerIndex, RunningContainer
 from nri_plugin.engine.decisions import decide
-from nri_plugin.engine.intake import Intake, copy_devices
+from nri_plugin.engine.desired import DesiredSettings
+from nri_plugin.engine.environment import ALL_ABILITIES, NO_PROBES, Abilities, Permissions, Probes
 from nri_plugin.engine.journal import Journal
-from nri_plugin.engine.ports import ALL_ABILITIES, NO_PROBES, Abilities, Probes
-from nri_plugin.engine.roster import Live, Roster
-from nri_plugin.engine.sandboxes import Sandboxes, one_each
-from nri_plugin.engine.settings import ContainerSettings
-from nri_plugin.policy._rules.joiners import claim_room_for_replicas
-from nri_plugin.policy.claims import MAX_WAITING, Claims
-from nri_plugin.policy.config import Config
-from nri_plugin.policy.describe import better_places
-from nri_plugin.policy.ledger import Grant, Ledger
-from nri_plugin.policy.placement import rest_of_pod
-from nri_plugin.policy.pools import PLAIN_KUBELET, Kubelet, Pools
-from nri_plugin.policy.reasons import Code, Reason, Refused
-from nri_plugin.policy.request import Mode, Request, is_sandboxed
-from nri_plugin.policy.running import never_narrow
-from nri_plugin.policy.workload import Container, Pod
+from nri_plugin.engine.lookahead import Lookahead
+from nri_plugin.engine.node import Transaction, replacing_parts, scratch
+from nri_plugin.engine.pending import PendingPods, note_waiting
+from nri_plugin.engine.pods import PodTotals, Sandboxes, one_each
+from nri_plugin.engine.presets import honour_preset
+from nri_plugin.model.cgroup_names import Hierarchy
+from nri_plugin.model.config import Config
+from nri_plugin.model.kubelet import DEFAULT_KUBELET, KubeletSettings
+from nri_plugin.model.outputs import Class, Decision, DesiredHost, DomainRoom, MemoryRoom, Trigger, Update
+from nri_plugin.model.pod import Container, Pod
+from nri_plugin.model.reasons import Code, Reason, Refused
+from nri_plugin.policy.allocator.existing import never_narrow
+from nri_plugin.policy.allocator.read import is_sandboxed
+from nri_plugin.policy.explain.alternatives import better_places
+from nri_plugin.policy.ledger.grant import Grant
+from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.ledger.pools import Pools
+from nri_plugin.policy.ledger.reservations import MAX_PENDING, Reservations
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.request.sizing import CountedSize, has_room_to_burst
+from nri_plugin.policy.rules.affinity_room import claim_room_for_replicas
+from nri_plugin.policy.rules.scope import rest_of_pod
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
@@ -60,16 +53,16 @@ class Engine:
         self,
         machine: Machine,
         config: Config,
-        kubelet: Kubelet = PLAIN_KUBELET,
+        kubelet: KubeletSettings = DEFAULT_KUBELET,
         *,
         abilities: Abilities = ALL_ABILITIES,
         probes: Probes = NO_PROBES,
         domains: Domains | None = None,
     ) -> None:
         self._domains = domains or Domains(machine)
-        self._intake = Intake(config, kubelet, abilities, probes)
-        self._claims, self._totals = Claims(), Totals()
-        self._waiting = Waiting(self._claims)
+        self._intake = Admission(config, kubelet, abilities, probes)
+        self._claims, self._totals = Reservations(), PodTotals()
+        self._waiting = PendingPods(self._claims)
         self._notes: dict[str, dict[str, Reason]] = {}  # by container id, and the edge that made them
         self.undelivered: dict[str, Reason] = {}  # by container id: what the runtime would not do or tell
         self._synchronized = False
@@ -92,7 +85,7 @@ class Engine:
             self._end(pod)
             self._adoption.retry()
 
-    def create(self, pod: Pod, container: Container, out_of_time: OutOfTime = _never) -> Change:
+    def create(self, pod: Pod, container: Container, out_of_time: OutOfTime = _never) -> Update:
         """The new container's own settings. Raises Refused."""
         self.run_pod(pod)
         # kubelet runs one attempt at a time, so an earlier one has gone even if we were not told.
@@ -114,11 +107,11 @@ class Engine:
             news = request.expected or container.name not in self._claims.waiting.get(pod.uid, ())
             request.expected = EMPTY
             note_waiting(self._claims, request)
-            if news and len(self._claims.waiting) <= MAX_WAITING:
+            if news and len(self._claims.waiting) <= MAX_PENDING:
                 self._lookahead.start_over()
             raise
 
-        live, path = Live(container, grant, size=size), ""
+        live, path = RunningContainer(container, grant, size=size), ""
         if self._intake.permissions.shape_creation:
             if container.cpus.mask:
                 live.preset = container.cpus
@@ -159,8 +152,6 @@ class Engine:
         if live := self._roster.by_id.get(container_id):
             live.doubted = True
             self._roster.dirty[live] = None
-
-    doubt = resend
 
     def found(self, pod: Pod, container: Container) -> None:
         """It is running with these settings, whatever we believed. It is judged as at a restart."""
@@ -205,7 +196,7 @@ class Engine:
         self,
         config: Config | None = None,
         machine: Machine | None = None,
-        kubelet: Kubelet | None = None,
+        kubelet: KubeletSettings | None = None,
         out_of_time: OutOfTime = _never,
     ) -> None:
         """Judge every container again. With no arguments: because the probes now say something else."""
@@ -273,16 +264,16 @@ class Engine:
         """All that the host's plan depends on, other than the pods and containers."""
         return self._intake, self._sandboxes.hierarchy
 
-    def pending_updates(self) -> list[tuple[Container, Change]]:
+    def pending_updates(self) -> list[tuple[Container, Update]]:
         return [(live.container, change) for live, change in self._settings.pending()]
 
-    def take_updates(self) -> list[Change]:
+    def take_updates(self) -> list[Update]:
         """The caller must deliver them."""
         return self._settings.take()
 
-    def host_plan(self) -> HostPlan:
+    def host_plan(self) -> DesiredHost:
         if not self._sandboxes.hierarchy and self._synchronized and self.permissions.host:
-            return HostPlan(no_pods=True)
+            return DesiredHost(no_pods=True)
         return self._sandboxes.host_plan(self._ledger, self._settings.fence, self._roster.quiet)
 
     # What there is to see
@@ -296,7 +287,7 @@ class Engine:
         return self._intake.config
 
     @property
-    def kubelet(self) -> Kubelet:
+    def kubelet(self) -> KubeletSettings:
         return self._intake.kubelet
 
     @property
@@ -385,7 +376,7 @@ class Engine:
     def install(self, container: Container, grant: Grant, notes: tuple[Reason, ...] = ()) -> None:
         """Enter a grant as it is, unjudged."""
         self.run_pod(grant.request.pod)
-        self._roster.add(Live(container, grant, notes))
+        self._roster.add(RunningContainer(container, grant, notes))
 
     @contextmanager
     def trial(self) -> Iterator[None]:
@@ -410,8 +401,8 @@ class Engine:
         pools = Pools(self.machine, self.config, self.kubelet)
         self._ledger = Ledger(self._domains, pools, self.config.headroom, self._claims)
         self._ledger.withheld = withheld
-        self._roster, self._lookahead = Roster(self._ledger), Lookahead(self._ledger)
-        self._settings = ContainerSettings(self._roster, self._intake, fenced)
+        self._roster, self._lookahead = ContainerIndex(self._ledger), Lookahead(self._ledger)
+        self._settings = DesiredSettings(self._roster, self._intake, fenced)
         self._adoption = Adoption(self._roster, self._intake, self._adopted, self._totals)
         self.journal.dry_run = self.permissions.dry_run
 
@@ -436,7 +427,7 @@ class Engine:
         self._notes = {id_: notes for id_, notes in self._notes.items() if id_ in self._roster.by_id}
         self._waiting.read_later(manifest.uid for manifest in self.probes.manifests())
 
-    def _size(self, pod: Pod, container: Container, total: int) -> Size:
+    def _size(self, pod: Pod, container: Container, total: int) -> CountedSize:
         return self._intake.size(pod, container, total, self._roster.counted_beside(pod.uid, container.name))
 
     def _read_neighbours(self, request: Request, out_of_time: OutOfTime) -> None:
@@ -446,7 +437,7 @@ class Engine:
                 out_of_time if self.abilities.intercept else _never, request.pod.namespace
             )
 
-    def _resize(self, live: Live, container: Container, out_of_time: OutOfTime) -> None:
+    def _resize(self, live: RunningContainer, container: Container, out_of_time: OutOfTime) -> None:
         pod, total = live.pod, self._totals.after_resize(live, container.resources.millicpu)
         size = self._size(pod, container, total)
         request = self._intake.request(pod, container, size=size)
@@ -464,25 +455,25 @@ class Engine:
             grant = self._intake.resize(request, container, self._ledger, previous)
             mems = container.mems or live.container.mems
             notes = never_narrow(grant, mems, self._ledger) if self.permissions.memory_nodes else ()
-            resized = Live(container, grant, notes, size=size, preset=live.preset)
+            resized = RunningContainer(container, grant, notes, size=size, preset=live.preset)
             honour_preset(resized, self._ledger)
             self._roster.add(resized)
             self._admit(resized, Trigger.RESIZED)
         self._totals.set(pod, total)
         self._adoption.retry()
 
-    def _withdraw_resize(self, live: Live) -> None:
+    def _withdraw_resize(self, live: RunningContainer) -> None:
         if live.refused_resize:
             live.refused_resize = ()
             self.journal.placed(live, Trigger.CHANGED)
 
-    def _adopted(self, live: Live, trigger: Trigger) -> None:
+    def _adopted(self, live: RunningContainer, trigger: Trigger) -> None:
         self._started(live, trigger)
         self._lookahead.start_over()
         if trigger is not Trigger.RESTORED or not self._adoption.busy:
             self._note_room()
 
-    def _admit(self, live: Live, trigger: Trigger) -> None:
+    def _admit(self, live: RunningContainer, trigger: Trigger) -> None:
         """For one that has just entered the roster. What could fail comes first."""
         grant, request = live.grant, live.grant.request
         if request.pod_scope:
@@ -494,13 +485,13 @@ class Engine:
         self._lookahead.started(grant) if trigger is Trigger.CREATED else self._lookahead.start_over()
         self._note_room(live)
 
-    def _started(self, live: Live, trigger: Trigger) -> None:
+    def _started(self, live: RunningContainer, trigger: Trigger) -> None:
         uid, name = live.pod.uid, live.container.name
         self._claims.started(uid, name)
         self._note_quota(uid)
         self.journal.placed(live, trigger)
 
-    def _release(self, live: Live) -> None:
+    def _release(self, live: RunningContainer) -> None:
         self._roster.remove(live)
         self._notes.pop(live.container.id, None)
         if live.grant.cpus:
@@ -520,7 +511,7 @@ class Engine:
     def _note_quota(self, uid: str) -> None:
         self._sandboxes.note_containers(self._roster.of_pod(uid))
 
-    def _note_room(self, newcomer: Live | None = None) -> None:
+    def _note_room(self, newcomer: RunningContainer | None = None) -> None:
         """What comes or goes can take or free others' idle spares, and confined containers' domains."""
         for grant in self._ledger.balance_spares() if self._ledger.lenders else ():
             if live := self._roster.find(grant.request.pod.uid, grant.request.name):
@@ -532,17 +523,17 @@ class Engine:
         trouble = self.undelivered.get(container_id)
         return [*self._notes.get(container_id, {}).values(), *([trouble] if trouble else ())]
 
-    def _decide(self, live: Live, trigger: Trigger) -> Decision:
+    def _decide(self, live: RunningContainer, trigger: Trigger) -> Decision:
         decision = decide(live, trigger, self._ledger, self._intake, self.fenced)
         notes = self._notes_on(live.container.id)
         return replace(decision, reasons=(*decision.reasons, *notes)) if notes else decision
 
 
-def _runs_shared(live: Live) -> bool:
+def _runs_shared(live: RunningContainer) -> bool:
     return live.grant.mode is Mode.SHARED
 
 
-def _counts_alike(new: Size, old: Size | None) -> bool:
+def _counts_alike(new: CountedSize, old: CountedSize | None) -> bool:
     """Quotas are left out, as we lift them."""
     if old is None:
         return True

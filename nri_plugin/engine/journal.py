@@ -4,20 +4,20 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from nri_plugin.engine.changes import Class, Decision, Trigger
-from nri_plugin.engine.roster import Live
-from nri_plugin.policy.reasons import _TOLD_BY_TEXT, Code
-from nri_plugin.policy.workload import Pod
+from nri_plugin.engine.containers import RunningContainer
+from nri_plugin.model.outputs import Class, Decision, Trigger
+from nri_plugin.model.pod import Pod
+from nri_plugin.model.reasons import TOLD_BY_TEXT, Code
 from nri_plugin.topology.cpuset import CpuSet
 
 
 class Journal:
     """The decisions that listeners have yet to hear, and the refusals that stand."""
 
-    def __init__(self, decide: Callable[[Live, Trigger], Decision]) -> None:
+    def __init__(self, decide: Callable[[RunningContainer, Trigger], Decision]) -> None:
         self.dry_run = False  # when this changes, every container is news again
         self._decide = decide
-        self._unread: deque[tuple[Live, Trigger] | Decision | Pod] = deque()
+        self._unread: deque[tuple[RunningContainer, Trigger] | Decision | Pod] = deque()
         self._told: dict[str, dict[str, object]] = {}  # by pod UID and container name
         self._refusals: dict[str, dict[str, Decision]] = {}
         self._overflowed: set[str] = set()  # container ids
@@ -25,7 +25,7 @@ class Journal:
     def __bool__(self) -> bool:
         return bool(self._unread)
 
-    def placed(self, live: Live, trigger: Trigger) -> None:
+    def placed(self, live: RunningContainer, trigger: Trigger) -> None:
         self._refusals.get(live.pod.uid, {}).pop(live.container.name, None)
         self._unread.append((live, trigger))
 
@@ -33,11 +33,11 @@ class Journal:
         self._refusals.setdefault(decision.pod.uid, {})[decision.container] = decision
         self._unread.append(decision)
 
-    def refused_resize(self, live: Live) -> None:
+    def refused_resize(self, live: RunningContainer) -> None:
         codes = frozenset(reason.code for reason in live.refused_resize)
         self._unread.append(replace(self._decide(live, Trigger.RESIZED), refused_resize=codes))
 
-    def review(self, confined: Iterable[Live], shared: CpuSet) -> None:
+    def review(self, confined: Iterable[RunningContainer], shared: CpuSet) -> None:
         overflowed = set()
         for live in confined:
             if overflows := not live.grant.cpus.mask & shared.mask:
@@ -67,7 +67,7 @@ class Journal:
 
     def _news(self, decision: Decision) -> Decision | None:
         told = self._told.setdefault(decision.pod.uid, {})
-        codes = frozenset(r if r.code in _TOLD_BY_TEXT else r.code for r in decision.reasons if r.warning)
+        codes = frozenset(r if r.code in TOLD_BY_TEXT else r.code for r in decision.reasons if r.warning)
         where = next((r.text for r in decision.reasons if r.code is Code.CONFINED), decision.held)
         before = told.get(decision.container)
         told[decision.container] = decision.class_, where, codes, self.dry_run

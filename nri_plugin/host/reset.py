@@ -5,11 +5,11 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from nri_plugin.host._quiet.parts import Parts
-from nri_plugin.host.notes import Notes, Purpose
-from nri_plugin.host.settings import CgroupSettings
-from nri_plugin.host.tree import HOST_FAULTS, HostError
-from nri_plugin.policy._quiet import KINDS
+from nri_plugin.host.cgroup.tree import HOST_FAULTS, HostError
+from nri_plugin.host.cgroup.writer import CgroupWriter
+from nri_plugin.host.controllers.quiet.controller import Parts
+from nri_plugin.host.earlier_values import EarlierValues, Purpose
+from nri_plugin.model.outputs import QUIET_KINDS
 
 
 class ResetFailed(Exception):
@@ -24,7 +24,7 @@ async def reset(host_root: Path, wait: float = 0) -> list[str]:
     """Says what it did, after waiting up to `wait` seconds for the daemon to exit. Raises ResetFailed."""
     done: list[str] = []
     failures: list[str] = []
-    with closing(CgroupSettings(host_root)) as settings, closing(Parts(host_root)) as quiet:
+    with closing(CgroupWriter(host_root)) as settings, closing(Parts(host_root)) as quiet:
         try:
             if not (_exists(settings.notes.path) or _exists(quiet.notes.path)):
                 return done
@@ -32,7 +32,7 @@ async def reset(host_root: Path, wait: float = 0) -> list[str]:
                 raise HostError("the daemon is still running and would set it all again: stop it first")
         except HOST_FAULTS as error:
             raise ResetFailed(done, [str(error)]) from error
-        for outcome in quiet.keep(None, KINDS).values():
+        for outcome in quiet.keep(None, QUIET_KINDS).values():
             done += outcome.undone
             failures += [cause for cause in outcome.stuck if cause not in failures]
         try:
@@ -59,7 +59,7 @@ def _exists(path: Path) -> bool:
     return True
 
 
-async def _daemon_has_gone(notes: Notes, wait: float) -> bool:
+async def _daemon_has_gone(notes: EarlierValues, wait: float) -> bool:
     deadline = time.monotonic() + wait
     while not notes.try_lock(exclusive=True):
         if time.monotonic() >= deadline:

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential, wait_random
 
-from nri_plugin.kube._failure import UNREADABLE as UNREADABLE
-from nri_plugin.kube._failure import ApiFailure as ApiFailure
-
 if TYPE_CHECKING:
-    from nri_plugin.kube.api import Api
+    from nri_plugin.kube.client import Api
+
+
+log = logging.getLogger(__name__)
 
 MAX_RETRY_AFTER = 300.0
 BACKOFF = wait_exponential(0.25, max=15) + wait_random(0, 0.25)
 
-log = logging.getLogger(__name__)
+UNREADABLE = 200  # as a failure's status: the server said yes, in words that make no sense
 
 
 def api_is_configured() -> bool:
@@ -27,7 +27,7 @@ def api_is_configured() -> bool:
 
 def open_api() -> Api:
     """Blocks while the client loads, so the daemon calls it in a thread. Raises ApiFailure."""
-    from nri_plugin.kube.api import Api
+    from nri_plugin.kube.client import Api
 
     return Api()
 
@@ -45,3 +45,17 @@ def keep_trying(what: str, worth_it: Callable[[ApiFailure], bool] = lambda failu
     return AsyncRetrying(
         retry=retry_if_exception(lambda error: isinstance(error, ApiFailure) and worth_it(error)), wait=wait
     )
+
+
+class ApiFailure(Exception):
+    """A call that the API server turned down or did not answer."""
+
+    def __init__(self, message: str, status: int = 0, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status = status  # 0 if there was no answer
+        self.retry_after = retry_after
+
+    @property
+    def passing(self) -> bool:
+        """Whether the same request may do better later."""
+        return self.status in (0, 401, 408, 429) or self.status >= 500

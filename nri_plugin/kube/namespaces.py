@@ -5,13 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from nri_plugin.kube._cache import PAUSE_SECONDS as PAUSE_SECONDS
-from nri_plugin.kube._cache import WATCH_SECONDS as WATCH_SECONDS
-from nri_plugin.kube._cache import Cache
-from nri_plugin.kube._resources import NAMESPACES, Object
+from nri_plugin.formats.kinds import NAMESPACES, Object
+from nri_plugin.kube.informer import Informer
 
 if TYPE_CHECKING:
-    from nri_plugin.kube.api import Api
+    from nri_plugin.kube.client import Api
 
 
 class Namespaces:
@@ -31,7 +29,7 @@ class Namespaces:
                 told.update(self.labels)
                 on_change()
 
-        cache = Cache(NAMESPACES, _labels, on_change=changed)
+        cache = Informer(NAMESPACES, _labels, on_change=changed)
         self.labels = cache.items
         try:
             await cache.run(api)

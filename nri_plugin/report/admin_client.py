@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import msgspec
 
-from nri_plugin.report.admin import CLIENT_SECONDS, ExplainRequest, StatusRequest
-from nri_plugin.report.views import Explanation, Snapshot, decode, encode
+from nri_plugin.formats.status import Explanation, Snapshot, decode, encode
+from nri_plugin.report.admin_server import CLIENT_SECONDS, ExplainRequest, StatusRequest
 
 T = TypeVar("T")
 

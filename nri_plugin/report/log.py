@@ -10,9 +10,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
-from nri_plugin.engine.changes import Decision, Notice, Trigger
-from nri_plugin.engine.ports import Listener
-from nri_plugin.report.terminal import plain
+from nri_plugin.model.outputs import Decision, Notice, Trigger
+from nri_plugin.service.ports import Listener
+from nri_plugin.support.text import plain
 
 MAX_WAITING_LINES = 4096
 FLUSH_SECONDS = 1.0

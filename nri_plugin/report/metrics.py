@@ -14,9 +14,9 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 from nri_plugin import __version__
-from nri_plugin.engine.changes import Class, Decision, DomainRoom, Notice, Topic, Trigger
-from nri_plugin.engine.ports import Listener
+from nri_plugin.model.outputs import Class, Decision, DomainRoom, Notice, Topic, Trigger
 from nri_plugin.report.http import HttpServer, Response
+from nri_plugin.service.ports import Listener
 
 if TYPE_CHECKING:
     from nri_plugin.engine.engine import Engine

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Protocol
 
-from nri_plugin.policy.workload import DEFAULT_PERIOD, Resources, millicpu_from_cgroup
+from nri_plugin.model.pod import DEFAULT_PERIOD, Resources, millicpu_from_cgroup
 
 _PAGE_SIZE = re.compile(r"([0-9]{1,6})([KMGT]?)i?B")
 _UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30, "T": 1 << 40}

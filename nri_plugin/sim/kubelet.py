@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 from uuid import UUID
 
-from nri_plugin.policy.workload import DEFAULT_PERIOD, MAX_SHARES, MIN_SHARES, QoS
+from nri_plugin.model.pod import DEFAULT_PERIOD, MAX_SHARES, MIN_SHARES, QoS
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.sim.hostroot import CGROUPS, write_files
 from nri_plugin.sim.runtime import Rejected, Runtime

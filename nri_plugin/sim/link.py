@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from nri_plugin.runtime.nri import api_pb2 as api
-from nri_plugin.runtime.nri.connection import CallFailed, Connection, Status
+from nri_plugin.runtime.nri.connection import CallFailed, Connection, StatusCode
 from nri_plugin.runtime.nri.events import METHODS
 from nri_plugin.runtime.nri.frames import MAX_MESSAGE, ProtocolError
 
@@ -87,7 +87,7 @@ class Link:
             try:
                 return await self._call(METHODS[event], request.SerializeToString())
             except CallFailed as error:
-                if event in _ANSWERED or error.status != Status.UNIMPLEMENTED:
+                if event in _ANSWERED or error.status != StatusCode.UNIMPLEMENTED:
                     raise
         change = api.StateChangeEvent(event=event, pod=request.pod, container=request.container)
         return await self._call("StateChange", change.SerializeToString())

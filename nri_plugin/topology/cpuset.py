@@ -10,6 +10,7 @@ from functools import lru_cache
 MAX_ID = 65_535
 
 _RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?")
+_MAX_LIST = 80
 
 
 class CpuSet:
@@ -114,3 +115,11 @@ def _cpulist(mask: int) -> str:
         runs.append(f"{first}-{last}" if first < last else str(first))
     runs.reverse()
     return ",".join(runs)
+
+
+def listed(noun: str, ids: CpuSet) -> str:
+    """Such as `CPU 3` or `NUMA nodes 0-1`, cut short if it is very ragged."""
+    text = str(ids)
+    if len(text) > _MAX_LIST:
+        text = f"{text[: text.rindex(',', 0, _MAX_LIST)]},... ({len(ids)} in all)"
+    return f"{noun}{'' if len(ids) == 1 else 's'} {text}"

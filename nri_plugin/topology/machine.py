@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from nri_plugin.topology._pci import PciDevice
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.pci import PciDevice
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import asyncio
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
-from nri_plugin.cli.checks.cluster import check_api
-from nri_plugin.engine.changes import Class, Notice, Topic
-from nri_plugin.kube.cluster import Cluster
-from nri_plugin.policy.config import Config, parse_config
-from nri_plugin.policy.reasons import Code, Reason
+from nri_plugin.cli.doctor.api import check_api
+from nri_plugin.kube.jobs import ApiJobs
+from nri_plugin.model.config import Config, parse_config
+from nri_plugin.model.outputs import Class, Notice, Topic
+from nri_plugin.model.reasons import Code, Reason
 from tests.support.kube import PINNED, decision, eventually, make_pod, refusal, running
 
 BY_LABEL = parse_config("platform: {pods: [{namespaceLabels: {tier: platform}}]}")
@@ -17,7 +17,7 @@ PATIENCE = 90
 
 @asynccontextmanager
 async def plugin(node="node-a", config=BY_LABEL):
-    ours = Cluster(node)
+    ours = ApiJobs(node)
     async with running(ours.run(SimpleNamespace(config=config), lambda: None)):
         yield ours
 

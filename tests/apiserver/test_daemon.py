@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from nri_plugin import daemon
+from nri_plugin.daemon import main as daemon
 from nri_plugin.sim.hostroot import write_host_root
 from nri_plugin.sim.kubelet import Kubelet, Size
 from nri_plugin.sim.runtime import Rejected, Runtime

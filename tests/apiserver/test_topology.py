@@ -3,12 +3,12 @@
 import asyncio
 from pathlib import Path
 
-from nri_plugin.cli.checks.cluster import check_api
-from nri_plugin.engine.changes import Notice, Topic
+from nri_plugin.cli.doctor.api import check_api
 from nri_plugin.engine.engine import Engine
-from nri_plugin.kube import nrt
-from nri_plugin.kube.cluster import Cluster
-from nri_plugin.policy.config import Config, parse_config
+from nri_plugin.kube.jobs import ApiJobs
+from nri_plugin.kube.publish import resource_topology
+from nri_plugin.model.config import Config, parse_config
+from nri_plugin.model.outputs import Notice, Topic
 from tests.support.kube import TWO_NODES, eventually, place, running
 
 ON = parse_config("nodeResourceTopology: true")
@@ -24,16 +24,16 @@ async def test_it_waits_for_its_crd_then_follows_the_node_and_leaves_when_switch
                 await asyncio.sleep(0.3)
 
     assert [finding.status for finding in await check_api(ON)] == ["ok", "fault"]
-    engine, ours = Engine(TWO_NODES, ON), Cluster("node-a")
+    engine, ours = Engine(TWO_NODES, ON), ApiJobs("node-a")
     ours.noticed(Notice(Topic.RUNTIME, True, "connected"))
     async with running(ours.run(engine, lambda: None)):
         await eventually(lambda: "is its CRD installed?" in caplog.text)
         crd = Path(__file__).with_name("crd.yaml")
         server.kubectl("apply", "-f", crd)
         server.kubectl("wait", "--for=condition=Established", "-f", crd)
-        await until_stored(nrt.describe("node-a", engine))
+        await until_stored(resource_topology.describe("node-a", engine))
         place(engine, "db", 4)
-        await until_stored(nrt.describe("node-a", engine))
+        await until_stored(resource_topology.describe("node-a", engine))
 
         assert [finding.status for finding in await check_api(ON)] == ["ok", "ok"]
         engine.reconfigure(config=Config())

@@ -8,10 +8,10 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from nri_plugin.cli.checks import runtime
-from nri_plugin.cli.checks.node import examine
-from nri_plugin.cli.doctor import doctor
-from nri_plugin.host.bus import SystemdBus
+from nri_plugin.cli.doctor import runtime
+from nri_plugin.cli.doctor.command import doctor
+from nri_plugin.cli.doctor.node import examine
+from nri_plugin.host.cgroup.systemd import SystemdBus
 from nri_plugin.sim.hostroot import write_host_root
 from nri_plugin.sim.link import CONTAINERD_2_1
 from nri_plugin.sim.runtime import Runtime

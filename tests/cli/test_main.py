@@ -22,7 +22,7 @@ def spawn(*arguments, stdin=b"", **environment):
 def started(monkeypatch):
     """The options of each daemon that would have been started."""
     options = []
-    monkeypatch.setattr("nri_plugin.daemon.run", options.append)
+    monkeypatch.setattr("nri_plugin.daemon.main.run", options.append)
     monkeypatch.setattr("nri_plugin.report.log.configure_logging", lambda *_: None)
     return options
 

@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from nri_plugin import daemon
-from nri_plugin.policy.workload import QoS
+from nri_plugin.daemon import main as daemon
+from nri_plugin.model.pod import QoS
 from nri_plugin.report.admin_client import ask_status
 from nri_plugin.report.log import DecisionLog
 from nri_plugin.runtime.nri import plugin

@@ -2,7 +2,7 @@
 
 import pytest
 
-from nri_plugin.policy.workload import QoS
+from nri_plugin.model.pod import QoS
 from nri_plugin.topology.shapes import Shape
 from tests.support.nri import eventually
 

@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from nri_plugin import watch
-from nri_plugin.engine.changes import NO_QUOTA, Topic
+from nri_plugin.daemon import reload
+from nri_plugin.model.outputs import Topic
+from nri_plugin.model.pod import NO_QUOTA
 from nri_plugin.sim.hostroot import write_files, write_sysfs
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from tests.support.nri import eventually, grid
@@ -82,7 +83,7 @@ async def test_ending_a_dry_run_pins_what_is_running(boot):
 
 
 async def test_kubelets_settings_are_read_as_it_restarts(boot, monkeypatch):
-    monkeypatch.setattr(watch, "_NODE_SECONDS", 3600)
+    monkeypatch.setattr(reload, "_NODE_SECONDS", 3600)
     node = await boot(grid(1, 8))
     container = await node.start("a", 2)
     reserved = container.cpus

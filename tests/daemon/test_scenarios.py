@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.engine.changes import NO_QUOTA, Class
-from nri_plugin.policy.workload import QoS
+from nri_plugin.model.outputs import Class
+from nri_plugin.model.pod import NO_QUOTA, QoS
 from nri_plugin.runtime.nri import api_pb2 as api
-from nri_plugin.runtime.placer import Placer
+from nri_plugin.service.placer import Placer
 from nri_plugin.sim.hostroot import write_files, write_sysfs
 from nri_plugin.sim.kubelet import GIB, Size
 from nri_plugin.sim.runtime import Rejected

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from nri_plugin.runtime.nri import strays
-from nri_plugin.runtime.placer import Placer
+from nri_plugin.runtime.nri import synchronize
+from nri_plugin.service.placer import Placer
 from nri_plugin.sim.kubelet import GIB, Size
 from nri_plugin.sim.runtime import Rejected
 from tests.support.nri import eventually, running
@@ -22,7 +22,7 @@ async def test_a_found_pod_that_stays_without_containers_is_forgotten(boot, monk
     async def listed():
         return {each.pod for each in (await node.status()).containers}
 
-    monkeypatch.setattr(strays, "PATIENCE", 0.05)
+    monkeypatch.setattr(synchronize, "PATIENCE", 0.05)
     node = await boot(FLAT)
     await node.start("running", 2)
     await refuse("found")
@@ -39,11 +39,11 @@ async def test_a_found_pod_that_stays_without_containers_is_forgotten(boot, monk
 
 
 async def test_one_that_got_a_container_after_the_last_look_is_kept(monkeypatch):
-    monkeypatch.setattr(strays, "PATIENCE", 0)
+    monkeypatch.setattr(synchronize, "PATIENCE", 0)
     rig = Rig()
     gone, db = rig.pod("gone"), rig.start("db", 2)
     placer = Placer(rig.engine)
-    sweep = strays.Strays(placer)
+    sweep = synchronize.Strays(placer)
     sweep.idle = {gone.id, rig.pod_of(db).id}
     async with running(sweep.run()):
         await eventually(lambda: not sweep.idle)

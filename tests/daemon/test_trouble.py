@@ -4,8 +4,8 @@ import logging
 
 import pytest
 
-from nri_plugin.engine.changes import Class, Topic
 from nri_plugin.engine.engine import Engine
+from nri_plugin.model.outputs import Class, Topic
 from nri_plugin.report.log import DecisionLog
 from nri_plugin.sim.hostroot import write_files
 from nri_plugin.sim.runtime import Rejected

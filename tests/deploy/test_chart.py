@@ -8,7 +8,7 @@ import yaml
 from deploy import generate
 from nri_plugin import __version__
 from nri_plugin.cli.main import app
-from nri_plugin.policy.config import Config, parse_config
+from nri_plugin.model.config import Config, parse_config
 from tests.support.chart import helm_template, host_paths, needs_helm, pod_of, render
 
 PLATFORM = {"platform": {"pods": [{"namespaces": ["kube-system"]}]}}

@@ -12,11 +12,11 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.generate import CHART
-from nri_plugin.engine.changes import Class, Decision, Notice, Topic, Trigger
 from nri_plugin.engine.engine import Engine
-from nri_plugin.policy.config import Config
-from nri_plugin.policy.reasons import Code, Reason
-from nri_plugin.policy.workload import Pod, QoS
+from nri_plugin.model.config import Config
+from nri_plugin.model.outputs import Class, Decision, Notice, Topic, Trigger
+from nri_plugin.model.pod import Pod, QoS
+from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.report.metrics import Metrics
 from nri_plugin.topology.shapes import MACHINES
 

@@ -3,7 +3,7 @@ import re
 
 import pytest
 
-from nri_plugin.policy.config import parse_config
+from nri_plugin.model.config import parse_config
 from tests.support.chart import host_paths, pod_of, render
 
 AWKWARD = ["m5.large", "m5_large", "M5-large", "m5-large", "windows", "64", "true", "x" * 63, "x" * 62]

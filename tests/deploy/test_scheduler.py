@@ -1,7 +1,7 @@
 import pytest
 import yaml
 
-from nri_plugin.policy.config import parse_config
+from nri_plugin.model.config import parse_config
 from tests.support.chart import render
 
 NAME = "nri-topology-scheduler"

@@ -2,9 +2,9 @@
 
 import pytest
 
-from nri_plugin.engine.ports import Probes
-from nri_plugin.policy._devices import DeviceReport
-from nri_plugin.policy.reasons import Code, Refused
+from nri_plugin.engine.environment import Probes
+from nri_plugin.model.pod import DeviceReport
+from nri_plugin.model.reasons import Code, Refused
 from nri_plugin.topology.shapes import Shape
 from tests.support.rig import Rig
 

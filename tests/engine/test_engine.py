@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.engine.cgroups import parse_pod_cgroup
-from nri_plugin.engine.changes import Class, Trigger
 from nri_plugin.engine.engine import Engine
-from nri_plugin.engine.ports import Abilities, Probes
-from nri_plugin.engine.record import Record, read_record
-from nri_plugin.policy.reasons import Code, Refused
-from nri_plugin.policy.workload import CAPPED_MILLICPU, QoS, millicpu_from_cgroup
+from nri_plugin.engine.environment import Abilities, Probes
+from nri_plugin.formats.record import Record, read_record
+from nri_plugin.model.cgroup_names import parse_pod_cgroup
+from nri_plugin.model.outputs import Class, Trigger
+from nri_plugin.model.pod import CAPPED_MILLICPU, QoS, millicpu_from_cgroup
+from nri_plugin.model.reasons import Code, Refused
 from nri_plugin.topology.shapes import Shape
 from tests.support.rig import BEST_EFFORT, BURSTABLE, FLAT, GIB, SMALL, Rig, cpus, resources
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from nri_plugin.engine.changes import Trigger
-from nri_plugin.policy.reasons import Code
+from nri_plugin.model.outputs import Trigger
+from nri_plugin.model.reasons import Code
 from tests.support.rig import BURSTABLE, FLAT, Rig, cpus, without
 
 

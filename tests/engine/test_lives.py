@@ -20,8 +20,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from nri_plugin.policy.reasons import Refused
-from nri_plugin.policy.workload import Container, QoS
+from nri_plugin.model.pod import Container, QoS
+from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.shapes import Shape
 from tests.engine.oracle import Oracle, lifted

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from bench.joining import second_replicas, stuck_after_reboot
-from nri_plugin.policy.reasons import Code, Refused
+from nri_plugin.model.reasons import Code, Refused
 from nri_plugin.topology.shapes import Shape
 from tests.support.rig import BURSTABLE, GIB, SMALL, Rig, cpus, resources
 

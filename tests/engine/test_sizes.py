@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.engine.changes import Class
-from nri_plugin.engine.ports import Probes
-from nri_plugin.kube._pods import read_pod
-from nri_plugin.policy.reasons import Code, Refused
-from nri_plugin.policy.workload import CAPPED_MILLICPU, Container, Resources
+from nri_plugin.engine.environment import Probes
+from nri_plugin.manifests.pod import read_pod
+from nri_plugin.model.outputs import Class
+from nri_plugin.model.pod import CAPPED_MILLICPU, Container, Resources
+from nri_plugin.model.reasons import Code, Refused
 from nri_plugin.topology.shapes import Shape
 from tests.support.rig import BURSTABLE, FLAT, Rig, cpus, resources
 

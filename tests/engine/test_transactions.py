@@ -4,11 +4,11 @@ import json
 
 import pytest
 
+from nri_plugin.engine import admission
 from nri_plugin.engine import engine as engine_module
-from nri_plugin.engine import intake
-from nri_plugin.engine.changes import Class
-from nri_plugin.policy.reasons import Code, Reason, Refused
-from nri_plugin.policy.workload import Container
+from nri_plugin.model.outputs import Class
+from nri_plugin.model.pod import Container
+from nri_plugin.model.reasons import Code, Reason, Refused
 from tests.support.rig import BURSTABLE, Rig, cpus, resources
 
 APART = {"anti-affinity": json.dumps([{"matchLabels": {"app": "db"}}])}
@@ -32,7 +32,7 @@ def rig():
 
 
 @pytest.mark.parametrize(
-    "step", [(intake, "place"), (engine_module, "never_narrow"), (engine_module, "rest_of_pod")]
+    "step", [(admission, "place"), (engine_module, "never_narrow"), (engine_module, "rest_of_pod")]
 )
 def test_a_bug_in_a_resize_changes_nothing(rig, monkeypatch, step):
     before = view(rig.engine)
@@ -45,7 +45,7 @@ def test_a_bug_in_a_resize_changes_nothing(rig, monkeypatch, step):
 
 def test_a_bug_in_a_reload_leaves_the_old_config_and_ledger(rig, monkeypatch):
     before = view(rig.engine)
-    monkeypatch.setattr(intake, "read_request", broken)
+    monkeypatch.setattr(admission, "read_request", broken)
     with pytest.raises(RuntimeError):
         rig.reconfigure("reservedCores: 2")
     assert view(rig.engine) == before and rig.engine.pools.reserved == cpus("0")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from nri_plugin.engine.changes import HostPlan, Topic
-from nri_plugin.host import cgroups
-from nri_plugin.policy.workload import Container, Pod, QoS
+from nri_plugin.host import linux
+from nri_plugin.model.outputs import DesiredHost, Topic
+from nri_plugin.model.pod import Container, Pod, QoS
 from nri_plugin.topology.cpuset import CpuSet
 
 if sys.platform == "linux":
@@ -60,7 +60,7 @@ class Node:
 
     async def start(self):
         engine = self.engine = StandInEngine()
-        self.host = cgroups.CgroupHost(self.files.root, self.notices.append, lambda job: job(engine))
+        self.host = linux.CgroupHost(self.files.root, self.notices.append, lambda job: job(engine))
         self._running = asyncio.create_task(self.host.run(self.told.append))
         await asyncio.sleep(0)
 
@@ -99,7 +99,7 @@ class Node:
         parts = {
             key: CpuSet.parse(value) if isinstance(value, str) else value for key, value in parts.items()
         }
-        return await self.host.enforce(HostPlan(self.files.hierarchy, **parts), timeout)
+        return await self.host.enforce(DesiredHost(self.files.hierarchy, **parts), timeout)
 
     @property
     def warning(self):
@@ -114,7 +114,7 @@ class Node:
 
     async def idle(self):
         """Let a few repair passes go by."""
-        await asyncio.sleep(cgroups.REPAIR_INTERVAL * 4)
+        await asyncio.sleep(linux.REPAIR_INTERVAL * 4)
 
 
 async def _cancel(task):
@@ -125,7 +125,7 @@ async def _cancel(task):
 
 @pytest.fixture(params=["cgroupfs", "systemd"])
 async def node(request, monkeypatch):
-    monkeypatch.setattr(cgroups, "REPAIR_INTERVAL", 0.02)
+    monkeypatch.setattr(linux, "REPAIR_INTERVAL", 0.02)
     with tempfile.TemporaryDirectory() as root:  # short enough for a socket's path
         node = Node(Files(Path(root), SYSTEMD if request.param == "systemd" else CGROUPFS))
         if request.param == "systemd":

@@ -4,9 +4,10 @@ import shutil
 
 import pytest
 
-from nri_plugin.engine.changes import HostPlan, Topic
-from nri_plugin.host import bus, cgroups
-from nri_plugin.host.tree import CgroupTree
+from nri_plugin.host import linux
+from nri_plugin.host.cgroup import systemd
+from nri_plugin.host.cgroup.tree import CgroupTree
+from nri_plugin.model.outputs import DesiredHost, Topic
 from nri_plugin.topology.cpuset import CpuSet
 
 systemd_only = pytest.mark.parametrize("node", ["systemd"], indirect=True)
@@ -24,7 +25,7 @@ async def test_the_fence_is_in_place_when_enforce_returns(node):
 async def test_an_unchanged_plan_touches_no_file(node, monkeypatch):
     pod = node.files.add_pod("a")
     await node.enforce(fence="0-3", unthrottled_pods={pod})
-    monkeypatch.setattr(cgroups, "REPAIR_INTERVAL", 1000)
+    monkeypatch.setattr(linux, "REPAIR_INTERVAL", 1000)
     await node.until(lambda: node.files.read(f"{pod}/cpu.max") == "max 100000")
     await asyncio.sleep(0.1)
     reads = []
@@ -65,7 +66,7 @@ async def test_a_restart_keeps_the_fence_and_the_operators_value(node):
         node.files.write(f"{parent}/cpuset.cpus", "1-7")
     await node.enforce(fence="0-3")
     await node.restart()
-    assert not await node.host.enforce(HostPlan(), 1)
+    assert not await node.host.enforce(DesiredHost(), 1)
     await node.idle()
     assert node.files.fence == "0-3"
 
@@ -77,7 +78,7 @@ async def test_a_restart_keeps_the_fence_and_the_operators_value(node):
 
 async def test_with_no_hierarchy_not_even_drift_is_repaired(node):
     await node.enforce(fence="0-3")
-    await node.host.enforce(HostPlan(), 1)
+    await node.host.enforce(DesiredHost(), 1)
     for parent in node.files.hierarchy.qos_parents:
         node.files.write(f"{parent}/cpuset.cpus", "0-5")
     await node.idle()
@@ -188,7 +189,7 @@ async def test_the_fence_comes_back_with_the_bus(node):
 @systemd_only
 async def test_a_late_write_never_outlives_a_newer_plan(node, monkeypatch, call_timeout):
     await node.enforce(fence="0-7")
-    monkeypatch.setattr(bus, "CALL_TIMEOUT", call_timeout)
+    monkeypatch.setattr(systemd, "CALL_TIMEOUT", call_timeout)
     node.systemd.awake.clear()
     assert not await node.enforce(fence="0-3", timeout=0.02)
     # The files match this plan, but the earlier call is still on its way. Waiting would outlast the test.
@@ -196,7 +197,7 @@ async def test_a_late_write_never_outlives_a_newer_plan(node, monkeypatch, call_
     await node.idle()
     assert node.told == []
 
-    monkeypatch.setattr(bus, "CALL_TIMEOUT", 30)
+    monkeypatch.setattr(systemd, "CALL_TIMEOUT", 30)
     node.systemd.awake.set()
     await node.until(lambda: node.told == [True])
     assert node.files.fence == "0-7"
@@ -227,7 +228,7 @@ async def test_a_fence_that_cannot_be_taken_down_is_not_said_to_be_gone(node):
 
 @cgroupfs_only
 async def test_a_repair_pass_that_starts_just_after_the_move_is_not_slowness(node, monkeypatch):
-    monkeypatch.setattr(cgroups, "REPAIR_INTERVAL", 0)
+    monkeypatch.setattr(linux, "REPAIR_INTERVAL", 0)
     await node.restart()
     for cpus in ("0-3", "0-5", "0-3", "0-3"):
         assert await node.enforce(fence=cpus)
@@ -248,7 +249,7 @@ async def test_the_fence_narrows_in_parents_that_were_made_anew(node):
 
 
 async def test_only_cgroupfs_narrows_the_fence_with_no_wait(node, monkeypatch):
-    monkeypatch.setattr(cgroups, "REPAIR_INTERVAL", 1000)
+    monkeypatch.setattr(linux, "REPAIR_INTERVAL", 1000)
     await node.restart()
     wide, narrow = CpuSet.parse("0-1,3,5-7"), CpuSet.parse("0-1")
     assert not node.host._narrow_fence(wide)

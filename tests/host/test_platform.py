@@ -1,8 +1,8 @@
-from nri_plugin.engine.changes import PlatformPlan
+from nri_plugin.model.outputs import DesiredPlatform
 
 
 def platform(node, weight=None, name="platform"):
-    return PlatformPlan(node.files.hierarchy.top_level(name), weight)
+    return DesiredPlatform(node.files.hierarchy.top_level(name), weight)
 
 
 async def test_the_cgroup_is_ready_for_its_first_container_and_keeps_kubepods_weight(node):

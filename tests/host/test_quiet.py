@@ -9,14 +9,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from nri_plugin.engine.changes import HostPlan, QuietCpus
-from nri_plugin.host import _files, tree
-from nri_plugin.host._quiet import interrupts, part, partitions, workqueues
-from nri_plugin.host._quiet.masks import format_mask, parse_mask
-from nri_plugin.host._quiet.notes import QuietNotes
-from nri_plugin.host._quiet.parts import Parts
+from nri_plugin.host import files as _files
+from nri_plugin.host.cgroup import tree
+from nri_plugin.host.controllers.quiet import base, interrupts, partitions, workqueues
+from nri_plugin.host.controllers.quiet.base import QuietNotes, format_mask, parse_mask
+from nri_plugin.host.controllers.quiet.controller import Parts
 from nri_plugin.host.reset import ResetFailed, reset
-from nri_plugin.policy._quiet import KINDS
+from nri_plugin.model.outputs import QUIET_KINDS, DesiredHost, QuietCpus
 from nri_plugin.sim.hostroot import write_files
 from nri_plugin.topology.cpuset import CpuSet
 from tests.support.cgroups import CGROUPFS, Files
@@ -47,7 +46,7 @@ def on_write(monkeypatch):
         def write(path, value, **options):
             _files.write_file(path, kernel_does(path, value) or value, **options)
 
-        for module in (tree, part, interrupts):
+        for module in (tree, base, interrupts):
             monkeypatch.setattr(module, "write_file", write)
 
     return install
@@ -56,7 +55,7 @@ def on_write(monkeypatch):
 def container(files, name, cpus, *kinds, started=True):
     pod = files.add_pod(name[0])
     path = f"{Path(pod).name}:cri-containerd:{name}" if files.hierarchy.systemd else f"{pod}/{name}"
-    quiet = QuietCpus(name, pod, path, CpuSet.parse(cpus), frozenset(kinds or KINDS))
+    quiet = QuietCpus(name, pod, path, CpuSet.parse(cpus), frozenset(kinds or QUIET_KINDS))
     if started:
         files.write(f"{cgroup_of(quiet)}/cpuset.cpus", cpus)
     return quiet
@@ -172,14 +171,14 @@ async def test_a_partition_that_its_removal_resets_is_not_made_again(node, kerne
 
 
 @one_driver
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", QUIET_KINDS)
 async def test_each_kind_changes_only_its_own(node, kernel, kind):
     quiet = container(node.files, "a", "4-5", kind)
     await node.enforce(quiet=(quiet,))
     await node.until(lambda: has_notes(node))
     await node.stop()
     changed = kernel.irqs != IRQS, bool(partition(node, quiet)[0]), bool(kernel.latencies)
-    assert changed == tuple(each == kind for each in KINDS)
+    assert changed == tuple(each == kind for each in QUIET_KINDS)
 
 
 @one_driver
@@ -192,7 +191,7 @@ async def test_what_an_earlier_run_left_is_undone(node, kernel, by):
         await reset(node.files.root)
     await node.restart()
     assert node.engine.withheld == quiet.cpus
-    await node.host.enforce(HostPlan(), 1)  # the runtime has not listed its containers yet
+    await node.host.enforce(DesiredHost(), 1)  # the runtime has not listed its containers yet
     await node.idle()
     assert kernel.default == "cf"
 
@@ -201,7 +200,7 @@ async def test_what_an_earlier_run_left_is_undone(node, kernel, by):
         assert "3 interrupts may use the same CPUs as before" in await reset(node.files.root)
         assert await reset(node.files.root) == []
     else:
-        await node.host.enforce(HostPlan(no_pods=True) if "no pods" in by else HostPlan(CGROUPFS), 1)
+        await node.host.enforce(DesiredHost(no_pods=True) if "no pods" in by else DesiredHost(CGROUPFS), 1)
     await node.until(lambda: not has_notes(node))
     assert (kernel.irqs, kernel.default, kernel.latencies) == (IRQS, "ff", {})
     assert partition(node, quiet) == ("member", "", "", "")
@@ -211,7 +210,7 @@ async def test_what_an_earlier_run_left_is_undone(node, kernel, by):
 async def test_a_pass_whose_thread_starts_after_the_stop_changes_nothing(node, kernel):
     parts = Parts(node.files.root)
     parts.close()
-    parts.keep(HostPlan(CGROUPFS, quiet=(container(node.files, "a", "4-5"),)), KINDS)
+    parts.keep(DesiredHost(CGROUPFS, quiet=(container(node.files, "a", "4-5"),)), QUIET_KINDS)
     assert (kernel.irqs, kernel.latencies, has_notes(node)) == (IRQS, {}, False)
 
 
@@ -256,7 +255,7 @@ async def test_an_interrupt_that_will_not_move_is_named_to_whom_it_disturbs(node
 
 
 @one_driver
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", QUIET_KINDS)
 async def test_missing_access_names_the_charts_value_and_leaves_nothing_to_undo(node, kernel, on_write, kind):
     def read_only(path, value):
         raise OSError(errno.EROFS, "Read-only file system", path)
@@ -431,7 +430,7 @@ def test_whenever_the_plugin_is_killed_all_comes_back(tmp_path, on_write, seed):
     def run(plan):
         parts = Parts(tmp_path)
         try:
-            return parts.keep(plan, KINDS)
+            return parts.keep(plan, QUIET_KINDS)
         except Killed:
             return None
         finally:
@@ -445,7 +444,7 @@ def test_whenever_the_plugin_is_killed_all_comes_back(tmp_path, on_write, seed):
             container(files, name, str(CpuSet.of(cpus[n::3]))) for n, name in enumerate(("a1", "a2", "b"))
         ]
         quiet = dice.sample(quiet, dice.randrange(4))
-        if outcomes := run(HostPlan(CGROUPFS, quiet=tuple(quiet))):
+        if outcomes := run(DesiredHost(CGROUPFS, quiet=tuple(quiet))):
             taken = CpuSet.union(each.cpus for each in quiet)
             assert not any(each.failed or each.stuck for each in outcomes.values())
             for irq, now in kernel.irqs.items():
@@ -475,8 +474,8 @@ def test_an_interrupt_that_appears_meanwhile_gets_its_usual_cpus_back(node, kern
     parts, quiet = Parts(node.files.root), container(node.files, "a1", "4-5", "interrupts")
     write_files(node.files.root / "sys/devices/system/node/node1", {"cpulist": "4-7"})
     (kernel.irq_dir / "default_smp_affinity").write_text("ffff\n")  # with room for CPUs that are not there
-    parts.keep(HostPlan(CGROUPFS, quiet=(quiet,)), KINDS)
+    parts.keep(DesiredHost(CGROUPFS, quiet=(quiet,)), QUIET_KINDS)
     kernel.set_irq(9, given)
     write_files(kernel.irq_dir, {"9/node": node_id})
-    parts.keep(None, KINDS)
+    parts.keep(None, QUIET_KINDS)
     assert kernel.irqs[9] == earlier

@@ -3,15 +3,15 @@ import os
 
 import pytest
 
-from nri_plugin.engine.changes import PlatformPlan
 from nri_plugin.host.reset import ResetFailed, reset
+from nri_plugin.model.outputs import DesiredPlatform
 
 
 async def set_everything(node):
     pod, cgroup = node.files.add_pod("a"), node.files.hierarchy.top_level("platform")
     for parent in node.files.hierarchy.qos_parents:
         node.files.write(f"{parent}/cpuset.cpus", "1-6")
-    await node.enforce(fence="0-3", unthrottled_pods={pod}, platform=PlatformPlan(cgroup, None))
+    await node.enforce(fence="0-3", unthrottled_pods={pod}, platform=DesiredPlatform(cgroup, None))
     await node.until(lambda: node.files.read(f"{pod}/cpu.max") == "max 100000")
     return pod, cgroup
 
@@ -76,7 +76,7 @@ async def test_a_failed_reset_can_be_run_again(node):
 @pytest.mark.parametrize("node", ["systemd"], indirect=True)
 async def test_a_host_that_never_had_a_bus_needs_nothing(node):
     await node.stop_bus()
-    platform = PlatformPlan("/platform.slice", 50)
+    platform = DesiredPlatform("/platform.slice", 50)
     assert not await node.enforce(fence="0-3", unthrottled_pods={node.files.add_pod("a")}, platform=platform)
     await node.idle()
     await node.stop()
@@ -91,7 +91,7 @@ async def test_a_host_that_turned_everything_down_needs_nothing(node):
         node.files.path(f"{pod}/cpu.max").unlink()
         for file in (f"{pod}/cpu.max", "/kubepods/burstable/cpuset.cpus", cgroup):
             os.mkfifo(node.files.path(file))
-    assert not await node.enforce(fence="0-3", unthrottled_pods={pod}, platform=PlatformPlan(cgroup, 50))
+    assert not await node.enforce(fence="0-3", unthrottled_pods={pod}, platform=DesiredPlatform(cgroup, 50))
     await node.enforce()
     await node.until(lambda: not node.files.notes.exists())
     await node.stop()

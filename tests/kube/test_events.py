@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nri_plugin.engine.changes import Class, Notice, Topic, Trigger
-from nri_plugin.kube.events import News, fit_note
-from nri_plugin.policy.reasons import Code, Reason
+from nri_plugin.kube.publish.events import EventFilter, fit_note
+from nri_plugin.model.outputs import Class, Notice, Topic, Trigger
+from nri_plugin.model.reasons import Code, Reason
 from tests.support.kube import PINNED, decision, make_pod, refusal
 
 SHARED = decision(Class.SHARED, Reason(Code.SHARED, "runs in the shared pool"))
@@ -16,7 +16,7 @@ CONFINED = decision(Class.SHARED, Reason(Code.CONFINED, "confined to NUMA node 0
 
 
 def told(*decisions):
-    news = News("node-a")
+    news = EventFilter("node-a")
     return [event for each in decisions if (event := news.of_container(each, False))]
 
 
@@ -49,7 +49,7 @@ def test_a_note_puts_warnings_first():
 
 
 def test_ordinary_containers_are_neither_told_nor_remembered():
-    news = News("node-a")
+    news = EventFilter("node-a")
     assert news.of_container(SHARED, False) is None
     assert news.of_container(decision(Class.UNTOUCHED, Reason(Code.UNTOUCHED, "left")), False) is None
     assert not news._pods
@@ -100,20 +100,20 @@ def test_what_is_restored_is_only_remembered():
 
 
 def test_a_dry_run_is_marked_and_the_real_thing_is_news():
-    news = News("node-a")
+    news = EventFilter("node-a")
     assert news.of_container(decision(), True).note.startswith("Dry run")
     assert news.of_container(decision(), False).note.startswith("Container main")
 
 
 def test_an_ended_pod_is_forgotten():
-    news = News("node-a")
+    news = EventFilter("node-a")
     news.of_container(decision(), False)
     news.forget(make_pod())
     assert not news._pods
 
 
 def test_the_node_tells_its_changes_but_not_its_connections():
-    news = News("node-a")
+    news = EventFilter("node-a")
     down, up = Notice(Topic.FENCE, False, "no bus"), Notice(Topic.FENCE, True, "holding")
     events = [news.of_node(each) for each in (down, down, up, Notice(Topic.RUNTIME, True, "connected"), down)]
     assert [event and event.reason for event in events] == [
@@ -141,7 +141,7 @@ def test_a_note_always_fits_and_prints(pieces):
 
 
 def test_the_end_of_a_dry_run_is_news_even_of_a_container_that_stays_where_it_is():
-    news = News("node-a")
+    news = EventFilter("node-a")
     news.of_container(decision(), True)
     assert news.of_container(decision(trigger=Trigger.RESTORED), False).note.startswith("Container main")
 
@@ -154,5 +154,5 @@ def test_another_thing_that_is_not_known_is_news():
 
 
 def test_every_topic_but_the_runtime_has_events():
-    news = News("node-a")
+    news = EventFilter("node-a")
     assert [topic for topic in Topic if not news.of_node(Notice(topic, False, "no"))] == [Topic.RUNTIME]

@@ -3,8 +3,8 @@ import os
 
 import pytest
 
-from nri_plugin.kube._kubeconfig import find_user_config
-from nri_plugin.policy.documents import BadInput
+from nri_plugin.kube.kubeconfig import find_user_config
+from nri_plugin.support.text import BadInput
 from tests.support.kube import write_kubeconfig
 
 

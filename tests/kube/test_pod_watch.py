@@ -7,9 +7,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from nri_plugin.kube import _cache, _pod_watch
-from nri_plugin.kube.cluster import Cluster
-from nri_plugin.policy.config import Config
+from nri_plugin.kube import informer
+from nri_plugin.kube import pods as _pod_watch
+from nri_plugin.kube.jobs import ApiJobs
+from nri_plugin.model.config import Config
 from tests.support.kube import api_pod, configured_api, eventually, running, write_kubeconfig
 
 TWO = {"limits": {"cpu": "2", "memory": "1Gi"}}
@@ -18,8 +19,8 @@ TWO = {"limits": {"cpu": "2", "memory": "1Gi"}}
 @pytest.fixture
 def api(tmp_path, monkeypatch):
     monkeypatch.setattr(_pod_watch, "FIRST_LIST_SECONDS", 1000)
-    monkeypatch.setattr(_cache, "PAUSE_SECONDS", 0.02)
-    monkeypatch.setattr("nri_plugin.kube.api.WATCH_GAP_SECONDS", 0.01)
+    monkeypatch.setattr(informer, "PAUSE_SECONDS", 0.02)
+    monkeypatch.setattr("nri_plugin.kube.client.WATCH_GAP_SECONDS", 0.01)
     with configured_api(tmp_path, monkeypatch) as server:
         yield server
 
@@ -27,7 +28,7 @@ def api(tmp_path, monkeypatch):
 @asynccontextmanager
 async def watching():
     """The watch once it has answered, with the UIDs and the notices that it has passed on."""
-    ours, changed, notices = Cluster("node-a"), [], []
+    ours, changed, notices = ApiJobs("node-a"), [], []
     ours.pods.subscribe(changed.append, notices.append)
     async with running(ours.run(SimpleNamespace(config=Config()), lambda: None, [ours.pods.run])):
         async with asyncio.timeout(60):
@@ -116,7 +117,7 @@ async def test_a_missing_permission_is_said_once_and_tried_ever_more_slowly(api,
         pauses.append(seconds)
         await sleep(0.001)
 
-    monkeypatch.setattr(_cache, "asyncio", SimpleNamespace(sleep=note, Event=asyncio.Event))
+    monkeypatch.setattr(informer, "asyncio", SimpleNamespace(sleep=note, Event=asyncio.Event))
     api.denied = {"pods"}
     async with watching() as (pods, _, notices):
         await eventually(lambda: len(pauses) > 16)

@@ -11,10 +11,9 @@ from contextlib import suppress
 from functools import cache
 from random import Random
 
-from nri_plugin.engine.ports import Probes
-from nri_plugin.policy._devices import DeviceReport
-from nri_plugin.policy.reasons import Refused
-from nri_plugin.policy.workload import QoS, Resources
+from nri_plugin.engine.environment import Probes
+from nri_plugin.model.pod import DeviceReport, QoS, Resources
+from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.shapes import Shape
 from tests.policy.histories import LEVELS, History
 from tests.support.rig import GIB, Rig, resources

@@ -13,9 +13,9 @@ from dataclasses import replace
 from functools import cache
 from random import Random
 
-from nri_plugin.engine.ports import Probes
-from nri_plugin.policy.reasons import Refused
-from nri_plugin.policy.workload import QoS
+from nri_plugin.engine.environment import Probes
+from nri_plugin.model.pod import QoS
+from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.shapes import Shape
 from tests.support.rig import GIB, Rig, resources

@@ -7,7 +7,7 @@ import os
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from nri_plugin.policy.reasons import Refused
+from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine, Node
 from tests.support.rig import BURSTABLE, GIB, Rig

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.engine.changes import Class
-from nri_plugin.engine.ports import Probes
-from nri_plugin.policy.reasons import Code, Refused
+from nri_plugin.engine.environment import Probes
+from nri_plugin.model.outputs import Class
+from nri_plugin.model.reasons import Code, Refused
 from nri_plugin.topology.machine import Node
 from nri_plugin.topology.shapes import Shape
 from tests.support.rig import BEST_EFFORT, BURSTABLE, FLAT, GIB, SMALL, Rig, cpus, resources

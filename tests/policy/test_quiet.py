@@ -2,10 +2,10 @@ from itertools import count
 
 import pytest
 
-from nri_plugin.policy._quiet import KEY, read_quiet
-from nri_plugin.policy.config import Config
-from nri_plugin.policy.reasons import Code
-from nri_plugin.policy.workload import Pod, QoS
+from nri_plugin.model.config import Config
+from nri_plugin.model.pod import Pod, QoS
+from nri_plugin.model.reasons import Code
+from nri_plugin.policy.rules.quiet import KEY, read_quiet
 
 ALL = {"interrupts", "balancing", "c-states"}
 IRQ, LOAD, SLEEP = "irq-load-balancing.crio.io", "cpu-load-balancing.crio.io", "cpu-c-states.crio.io"

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.engine.ports import Probes
-from nri_plugin.policy._devices import DeviceReport
-from nri_plugin.policy.reasons import Code, Refused
+from nri_plugin.engine.environment import Probes
+from nri_plugin.model.pod import DeviceReport
+from nri_plugin.model.reasons import Code, Refused
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Node
 from nri_plugin.topology.shapes import Shape

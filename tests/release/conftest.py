@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 PROJECT = Path(__file__).parents[2]
-RELEASES = ["ba19ba4"]
+RELEASES = ["ba19ba4", "cdce623"]
 
 
 @pytest.fixture(scope="session", params=RELEASES)

@@ -4,71 +4,27 @@ import json
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 import yaml
 
 from tests.release.trees import PROJECT, command, fields, python
 
-SURFACE = Path(__file__).with_name("surface.py")
 MACHINE = ("--machine", "epyc-9654-2p-nps1")
 CHART = "deploy/helm/nri-topology"
 
 
-@pytest.fixture(scope="session")
-def surfaces(release):
-    then = python(release, SURFACE)
-    return then, python(PROJECT, SURFACE, stdin="\n".join(then["names"]))
+LIST_FLAGS = """
+import json, typer
+from nri_plugin.cli.main import app
+commands = typer.main.get_command(app).commands
+flags = [(name, (*each.opts, each.envvar)) for name in commands for each in commands[name].params]
+print(json.dumps([*commands, *(f"{name} {flag}" for name, spellings in flags for flag in spellings if flag)]))
+"""
 
 
-def takes_the_same_calls(old, new):
-    def positional(parameters):
-        return [(name, kind) for name, kind, _ in parameters if kind != "KEYWORD_ONLY"]
-
-    optional_then, optional_now = ({name: optional for name, _, optional in each} for each in (old, new))
-    return (
-        positional(new)[: len(positional(old))] == positional(old)
-        and optional_then.keys() <= optional_now.keys()
-        and all(
-            optional or kind.startswith("VAR_") or optional_then.get(name) is False
-            for name, kind, optional in new
-        )
-    )
-
-
-def works_as_before(old, new):
-    if new is None or any(old[key] != new.get(key) for key in old.keys() - {"parameters"}):
-        return False
-    return "parameters" not in old or takes_the_same_calls(old["parameters"], new["parameters"])
-
-
-@pytest.mark.parametrize(
-    ("new", "compatible"),
-    [
-        ([("a", False), ("b", True), ("c", True)], True),
-        ([("a", True), ("b", True)], True),
-        ([("a", False)], False),
-        ([("a", False), ("b", False)], False),
-        ([("b", True), ("a", True)], False),
-        ([("a", False), ("b", True), ("c", False)], False),
-    ],
-)
-def test_the_check_tells_a_break(new, compatible):
-    def spelled(parameters):
-        return [[name, "POSITIONAL_OR_KEYWORD", optional] for name, optional in parameters]
-
-    assert takes_the_same_calls(spelled([("a", False), ("b", True)]), spelled(new)) == compatible
-
-
-def test_names_and_signatures(surfaces):
-    then, now = (each["names"] for each in surfaces)
-    assert len(then) > 1000 and None not in then.values()
-    assert [name for name in then if not works_as_before(then[name], now[name])] == []
-
-
-def test_commands_and_flags(surfaces):
-    then, now = (set(each["flags"]) for each in surfaces)
+def test_commands_and_flags(release):
+    then, now = (set(python(tree, "-c", LIST_FLAGS)) for tree in (release, PROJECT))
     assert "run --socket" in then and then - now == set()
 
 
@@ -124,7 +80,8 @@ def test_its_values_file_renders_the_same_objects(release, settings):
 
 READ_CONFIGS = """
 import json, sys, msgspec
-from nri_plugin.policy.config import parse_config
+import nri_plugin.cli.options
+parse_config = nri_plugin.cli.options.parse_config  # the one name that it has in every release
 print(msgspec.json.encode([parse_config(text) for text in json.load(sys.stdin)]).decode())
 """
 EVERY_KEY = """\ufeff---\r

@@ -8,7 +8,7 @@ from urllib.request import ProxyHandler, build_opener
 
 import pytest
 
-from nri_plugin.policy.workload import QoS
+from nri_plugin.model.pod import QoS
 from nri_plugin.sim.kubelet import Size
 from nri_plugin.sim.node import sim_node
 from nri_plugin.topology.shapes import MACHINES

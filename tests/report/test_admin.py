@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 
 from nri_plugin.engine.engine import Engine
-from nri_plugin.policy.config import Config
-from nri_plugin.policy.reasons import Refused
-from nri_plugin.policy.workload import Container, Pod, QoS, Resources
-from nri_plugin.report import admin
+from nri_plugin.engine.view import snapshot
+from nri_plugin.model.config import Config
+from nri_plugin.model.pod import Container, Pod, QoS, Resources
+from nri_plugin.model.reasons import Refused
+from nri_plugin.report import admin_server
 from nri_plugin.report.admin_client import NoAnswer, ask_status
-from nri_plugin.report.views import snapshot
 from nri_plugin.topology.shapes import Shape
 from tests.support.command import command
 from tests.support.machines import write_files
@@ -22,7 +22,7 @@ from tests.support.machines import write_files
 
 @pytest.fixture
 def path(monkeypatch):
-    monkeypatch.setattr(admin, "RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(admin_server, "RETRY_SECONDS", 0.01)
     with tempfile.TemporaryDirectory() as folder:  # pytest's own paths can be too long for a socket
         yield Path(folder, "admin.sock")
 
@@ -40,7 +40,7 @@ def engine():
 
 @asynccontextmanager
 async def serving(path, engine):
-    task = asyncio.create_task(admin.serve_admin(path, engine))
+    task = asyncio.create_task(admin_server.serve_admin(path, engine))
     await asyncio.sleep(0)  # it listens before it first waits
     try:
         yield task
@@ -99,7 +99,7 @@ async def test_a_bad_request_gets_an_error_and_harms_nobody(path, engine, line):
 
 
 async def test_a_silent_client_is_dropped(path, engine, monkeypatch):
-    monkeypatch.setattr(admin, "CLIENT_SECONDS", 0.01)
+    monkeypatch.setattr(admin_server, "CLIENT_SECONDS", 0.01)
     async with serving(path, engine):
         reader, writer = await asyncio.open_unix_connection(path)
         with closing(writer):

@@ -8,8 +8,8 @@ import pytest
 
 PRELUDE = """
 import logging, sys
-from nri_plugin.engine.changes import *
-from nri_plugin.policy.reasons import *
+from nri_plugin.model.outputs import *
+from nri_plugin.model.reasons import *
 from nri_plugin.report.log import DecisionLog, configure_logging
 from tests.support.kube import decision, make_pod, refusal
 configure_logging(sys.argv[1], "info")

@@ -5,10 +5,10 @@ from contextlib import suppress
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from nri_plugin.engine.changes import Class, Notice, Topic, Trigger
 from nri_plugin.engine.engine import Engine
-from nri_plugin.policy.config import Config
-from nri_plugin.policy.reasons import Code, Reason
+from nri_plugin.model.config import Config
+from nri_plugin.model.outputs import Class, Notice, Topic, Trigger
+from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.report import http
 from nri_plugin.report.metrics import PREFIX, Metrics
 from tests.support.kube import TWO_NODES, decision, eventually, place, refusal, running

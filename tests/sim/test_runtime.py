@@ -6,7 +6,7 @@ from contextlib import suppress
 import pytest
 
 from nri_plugin.runtime.nri import api_pb2 as api
-from nri_plugin.runtime.nri.connection import PLUGIN, RUNTIME, Connection, Status
+from nri_plugin.runtime.nri.connection import PLUGIN, RUNTIME, Connection, StatusCode
 from nri_plugin.sim.link import CONTAINERD_2_1, CONTAINERD_2_3
 from nri_plugin.sim.node import sim_node
 from tests.support.nri import eventually, grid, running
@@ -21,7 +21,7 @@ async def scripted_plugin(runtime, answers, heard, then_call=None):
         while call := await connection.next_call():
             heard.append(call.method)
             answer = answers.get(call.method, api.UpdatesResponse())
-            if isinstance(answer, Status):
+            if isinstance(answer, StatusCode):
                 connection.fail(call, answer, "no")
             elif answer is not None:
                 connection.reply(call, answer.SerializeToString())
@@ -44,7 +44,7 @@ async def test_a_newer_runtime_falls_back_to_state_change():
     heard = []
     async with (
         sim_node(grid(1, 4), CONTAINERD_2_3) as node,
-        running(scripted_plugin(node.runtime, {"RunPodSandbox": Status.UNIMPLEMENTED}, heard)),
+        running(scripted_plugin(node.runtime, {"RunPodSandbox": StatusCode.UNIMPLEMENTED}, heard)),
     ):
         await node.runtime.synchronized()
         await node.kubelet.start("a", 1)

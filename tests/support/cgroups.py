@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dbus_fast import Message
 
-from nri_plugin.engine.cgroups import Hierarchy, slice_path
+from nri_plugin.model.cgroup_names import Hierarchy, slice_path
 from nri_plugin.topology.cpuset import CpuSet
 
 CGROUPFS = Hierarchy(False, "/kubepods")

@@ -12,9 +12,9 @@ from urllib.parse import parse_qs, urlsplit
 
 import grpc
 
-from nri_plugin.engine.changes import Class, Decision, Trigger
-from nri_plugin.policy.reasons import Code, Reason
-from nri_plugin.policy.workload import Container, Pod, QoS, Resources
+from nri_plugin.model.outputs import Class, Decision, Trigger
+from nri_plugin.model.pod import Container, Pod, QoS, Resources
+from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine, Node
 

@@ -9,12 +9,12 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 
 from nri_plugin.engine.engine import Engine
-from nri_plugin.engine.ports import Listener
-from nri_plugin.policy.config import Config
-from nri_plugin.runtime._deliveries import Deliveries
+from nri_plugin.model.config import Config
 from nri_plugin.runtime.nri import ttrpc_pb2 as ttrpc
 from nri_plugin.runtime.nri.connection import PLUGIN
 from nri_plugin.runtime.nri.frames import REQUEST, Decoder, Message, encode
+from nri_plugin.service.ports import Listener
+from nri_plugin.service.update_queue import UpdateQueue
 from nri_plugin.topology.shapes import Shape
 
 CAPTURES = sorted((Path(__file__).parents[1] / "runtime/nri/captures").glob("*.jsonl.xz"))
@@ -59,7 +59,7 @@ class NotingPlacer(Listener):
         self.own, self.others, self.error = lambda container: None, [], None
         self.stranded = asyncio.Event()
         self.listener, self.timeout = self, None
-        self.deliveries, self.patience, self.can_reconnect = Deliveries(), 1.0, True
+        self.deliveries, self.patience, self.can_reconnect = UpdateQueue(), 1.0, True
         self.engine = Engine(grid(1, 4), Config())
 
     def called(self, name):

@@ -4,8 +4,8 @@ import itertools
 from dataclasses import replace
 
 from nri_plugin.engine.engine import Engine
-from nri_plugin.policy.config import parse_config
-from nri_plugin.policy.workload import Container, Pod, QoS, Resources
+from nri_plugin.model.config import parse_config
+from nri_plugin.model.pod import Container, Pod, QoS, Resources
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.shapes import Shape
 

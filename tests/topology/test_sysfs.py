@@ -4,11 +4,13 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.report.views import encode, machine_document
+from nri_plugin.formats.machine_file import machine_document
+from nri_plugin.formats.status import encode
 from nri_plugin.topology import sysfs_files
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.shapes import Shape
-from nri_plugin.topology.sysfs import BadTopology, free_hugepages, read_machine
+from nri_plugin.topology.sysfs import free_hugepages, read_machine
+from nri_plugin.topology.sysfs_files import BadTopology
 from tests.support.machines import REAL_MACHINES, real_root, right_reading, write_files, write_sysfs
 
 CPU = "sys/devices/system/cpu"

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from nri_plugin.runtime._versions import CONTAINERD, CRI_O, Version
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.runtime.cri.channel import Channel
+from nri_plugin.runtime.version import CONTAINERD, CRI_O, Version
 
 LIST_TIMEOUT = 10.0
 STATUS_TIMEOUT = 3.0  # short, as other containers wait their turn behind it
@@ -13,7 +13,7 @@ UPDATE_TIMEOUT = 20.0
 
 
 @dataclass(frozen=True)
-class Runtime(Version):
+class CriVersion(Version):
     """A runtime's version, and what it means for CRI."""
 
     @property
@@ -39,14 +39,14 @@ class Runtime(Version):
 class Client:
     """The CRI calls to one runtime. Every call raises CriError."""
 
-    def __init__(self, channel: Channel, runtime: Runtime) -> None:
+    def __init__(self, channel: Channel, runtime: CriVersion) -> None:
         self._channel = channel
         self.runtime = runtime
 
     @classmethod
     async def connect(cls, channel: Channel) -> "Client":
         version = await channel.call("Version", cri.Empty(), cri.VersionResponse, LIST_TIMEOUT)
-        return cls(channel, Runtime(version.runtime_name, version.runtime_version))
+        return cls(channel, CriVersion(version.runtime_name, version.runtime_version))
 
     async def containers(self) -> Sequence[cri.Container]:
         listing = await self._channel.call(

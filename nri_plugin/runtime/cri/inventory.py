@@ -6,13 +6,13 @@ import time
 from collections.abc import Iterable
 from dataclasses import replace
 
-from nri_plugin.engine.changes import Change
-from nri_plugin.policy.workload import Container, Pod
-from nri_plugin.runtime._courier import backoff
+from nri_plugin.model.outputs import Update
+from nri_plugin.model.pod import Container, Pod
 from nri_plugin.runtime.cri import translate
 from nri_plugin.runtime.cri.channel import CriError
 from nri_plugin.runtime.cri.client import Client
-from nri_plugin.runtime.cri.controls import Controls, Sighting
+from nri_plugin.runtime.cri.cpusets import Controls, Sighting
+from nri_plugin.support.tasks import backoff
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Inventory:
             del self.containers[id_]
         return ended
 
-    def record(self, change: Change) -> Sighting:
+    def record(self, change: Update) -> Sighting:
         """Count a change of ours as made, so as not to take it for someone else's."""
         seen = self.containers[change.container_id]
         seen = self.containers[change.container_id] = replace(

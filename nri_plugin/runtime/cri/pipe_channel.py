@@ -6,7 +6,7 @@ from typing import Any, cast
 import grpclib.client
 from grpclib.protocol import H2Protocol
 
-from nri_plugin.runtime.cri._grpclib import GrpclibChannel
+from nri_plugin.runtime.cri.grpclib_channel import GrpclibChannel
 
 
 class _Dialer(grpclib.client.Channel):

@@ -4,15 +4,15 @@ from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
 
-from nri_plugin.engine.changes import Change
-from nri_plugin.policy.reasons import Code, Reason
-from nri_plugin.policy.workload import Container, QoS
+from nri_plugin.model.outputs import Update
+from nri_plugin.model.pod import Container, QoS
+from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.runtime.cri.client import Client
-from nri_plugin.runtime.cri.controls import Controls, Sighting
+from nri_plugin.runtime.cri.cpusets import Controls, Sighting
 from nri_plugin.runtime.cri.inventory import Inventory
 from nri_plugin.runtime.cri.updates import Updates
-from nri_plugin.runtime.placer import Placer, Reply
+from nri_plugin.service.placer import Placer, Reply
 
 AUDITS_A_SWEEP = 20
 _UNSIZED = "the runtime does not report its resources, so it counts as asking for none and cannot be pinned"
@@ -121,7 +121,7 @@ class Reconciler:
             self._send([reply.own], urgent=True)
         self._send(reply.others)
 
-    def _send(self, changes: Iterable[Change], *, urgent: bool = False) -> None:
+    def _send(self, changes: Iterable[Update], *, urgent: bool = False) -> None:
         for change in changes:
             if not change.sets_resources or change.container_id not in self._inventory.containers:
                 continue

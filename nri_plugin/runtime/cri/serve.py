@@ -5,13 +5,13 @@ import logging
 import time
 from contextlib import AsyncExitStack
 
-from nri_plugin.engine.changes import Notice, Topic
+from nri_plugin.model.outputs import Notice, Topic
 from nri_plugin.runtime.cri.channel import CriError
 from nri_plugin.runtime.cri.client import Client
-from nri_plugin.runtime.cri.controls import Controls, JobObjects
+from nri_plugin.runtime.cri.cpusets import Controls, JobObjects
 from nri_plugin.runtime.cri.endpoint import Endpoint
 from nri_plugin.runtime.cri.reconciler import Reconciler
-from nri_plugin.runtime.placer import Placer
+from nri_plugin.service.placer import Placer
 
 log = logging.getLogger(__name__)
 

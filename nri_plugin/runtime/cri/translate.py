@@ -7,10 +7,10 @@ from typing import Any
 
 from google.protobuf.json_format import ParseDict, ParseError
 
-from nri_plugin.engine.cgroups import parse_pod_cgroup, qos_of
-from nri_plugin.engine.record import RECORD_KEY
-from nri_plugin.policy.annotations import concerning_us
-from nri_plugin.policy.workload import DEFAULT_PERIOD, Container, Pod, QoS, Resources
+from nri_plugin.formats.record import RECORD_KEY
+from nri_plugin.model.annotation_keys import concerning_us
+from nri_plugin.model.cgroup_names import parse_pod_cgroup, qos_of
+from nri_plugin.model.pod import DEFAULT_PERIOD, Container, Pod, QoS, Resources
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.runtime.resources import from_cgroup
 

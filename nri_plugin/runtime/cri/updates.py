@@ -3,33 +3,33 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from nri_plugin.engine.changes import Change
-from nri_plugin.runtime._courier import FIRST_RETRY as FIRST_RETRY
-from nri_plugin.runtime._courier import LAST_RETRY as LAST_RETRY
-from nri_plugin.runtime._courier import Courier
-from nri_plugin.runtime._courier import backoff as backoff
-from nri_plugin.runtime._deliveries import Deliveries
-from nri_plugin.runtime.cri.controls import Controls
+from nri_plugin.model.outputs import Update
+from nri_plugin.runtime.cri.cpusets import Controls
+from nri_plugin.service.update_queue import UpdateQueue
+from nri_plugin.service.update_sender import UpdateSender
 
 
 class Updates:
     """Hands changes to a courier, and keeps a part of each back until its container has started."""
 
     def __init__(
-        self, controls: Controls, on_trouble: Callable[[str, str], None], deliveries: Deliveries | None = None
+        self,
+        controls: Controls,
+        on_trouble: Callable[[str, str], None],
+        deliveries: UpdateQueue | None = None,
     ) -> None:
         """`on_trouble` takes a container's id and why its update keeps failing, or "" once it has landed.
 
         It is only for want of `deliveries`, which has a listener of its own.
         """
-        self._deliveries = deliveries or Deliveries(on_trouble)
-        self._courier = Courier(self._deliveries, controls.apply)
-        self._after_start: dict[str, Change] = {}
+        self._deliveries = deliveries or UpdateQueue(on_trouble)
+        self._courier = UpdateSender(self._deliveries, controls.apply)
+        self._after_start: dict[str, Update] = {}
 
     def __contains__(self, container_id: str) -> bool:
         return container_id in self._deliveries
 
-    def send(self, change: Change, *, running: bool, urgent: bool = False) -> None:
+    def send(self, change: Update, *, running: bool, urgent: bool = False) -> None:
         """`change` names its CPUs and memory nodes even if unchanged. An urgent one skips the queue."""
         id_ = change.container_id
         older = self._after_start.pop(id_, None)
@@ -49,7 +49,7 @@ class Updates:
 
     def started(self, container_id: str) -> None:
         if container_id in self._after_start:
-            self.send(Change(container_id), running=True, urgent=True)
+            self.send(Update(container_id), running=True, urgent=True)
 
     def drop(self, container_id: str) -> None:
         self._courier.recall(container_id)

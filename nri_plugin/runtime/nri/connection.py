@@ -35,7 +35,7 @@ PLUGIN = Service("nri.pkg.api.v1alpha1.Plugin", PLUGIN_CHANNEL)
 RUNTIME = Service("nri.pkg.api.v1alpha1.Runtime", RUNTIME_CHANNEL)
 
 
-class Status(IntEnum):
+class StatusCode(IntEnum):
     """The gRPC status codes that we answer with."""
 
     UNKNOWN = 2
@@ -104,7 +104,7 @@ class Connection(asyncio.BufferedProtocol):
     def reply(self, call: Call, payload: bytes = b"") -> None:
         self._respond(call.stream, ttrpc.Response(payload=payload))
 
-    def fail(self, call: Call, status: Status, text: str) -> None:
+    def fail(self, call: Call, status: StatusCode, text: str) -> None:
         self._respond(call.stream, ttrpc.Response(status=ttrpc.Status(code=status, message=text)))
 
     def close(self, cause: Exception | None = None) -> None:
@@ -157,7 +157,7 @@ class Connection(asyncio.BufferedProtocol):
                 self._incoming.append(call)
                 self._activity.set()
             else:
-                self.fail(call, Status.UNIMPLEMENTED, f"service {request.service[:100]}")
+                self.fail(call, StatusCode.UNIMPLEMENTED, f"service {request.service[:100]}")
         elif (answered := self._outgoing.get(stream)) and not answered.done():
             answered.set_result(ttrpc.Response.FromString(body))
 

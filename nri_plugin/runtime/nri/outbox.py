@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from nri_plugin.engine.changes import Change
-from nri_plugin.runtime._deliveries import Deliveries
+from nri_plugin.model.outputs import Update
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri.frames import MAX_MESSAGE
 from nri_plugin.runtime.nri.translate import write_update
+from nri_plugin.service.update_queue import UpdateQueue
 
 # The rest is for the container that the reply is about, and for the envelope.
 _ROOM = MAX_MESSAGE - (256 << 10)
@@ -17,14 +17,14 @@ class Outbox:
     """The wanted changes, as riders on replies. Those that would make a reply too large wait for the next."""
 
     def __init__(
-        self, deliveries: Deliveries | None = None, must_wait: Callable[[str], bool] = lambda id_: False
+        self, deliveries: UpdateQueue | None = None, must_wait: Callable[[str], bool] = lambda id_: False
     ) -> None:
-        self._deliveries, self._must_wait = deliveries or Deliveries(), must_wait
+        self._deliveries, self._must_wait = deliveries or UpdateQueue(), must_wait
 
     def __bool__(self) -> bool:
         return bool(self._deliveries.wanted())
 
-    def take(self, changes: Iterable[Change]) -> list[api.ContainerUpdate]:
+    def take(self, changes: Iterable[Update]) -> list[api.ContainerUpdate]:
         """Add `changes`, and take as many as one reply can hold."""
         for change in changes:
             self._deliveries.want(change)

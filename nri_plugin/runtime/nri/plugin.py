@@ -10,15 +10,15 @@ from pathlib import Path
 
 from tenacity import AsyncRetrying, retry_if_result, wait_exponential
 
-from nri_plugin.engine.changes import Notice, Topic
-from nri_plugin.runtime._update_socket import UpdateSocket
+from nri_plugin.model.outputs import Notice, Topic
+from nri_plugin.runtime.cri.sockets import UpdateSocket
 from nri_plugin.runtime.nri import api_pb2 as api
-from nri_plugin.runtime.nri._dispatch import Dispatcher
-from nri_plugin.runtime.nri._stops import Stops
 from nri_plugin.runtime.nri.connection import PLUGIN, RUNTIME, CallFailed, Connection
 from nri_plugin.runtime.nri.frames import ProtocolError
+from nri_plugin.runtime.nri.registration import Stops
 from nri_plugin.runtime.nri.session import Session
-from nri_plugin.runtime.placer import Placer
+from nri_plugin.runtime.nri.updates import Dispatcher
+from nri_plugin.service.placer import Placer
 
 log = logging.getLogger(__name__)
 

@@ -7,30 +7,28 @@ from collections.abc import Awaitable, Callable
 
 from google.protobuf.message import DecodeError
 
-from nri_plugin.engine.changes import Change, Notice, Topic
-from nri_plugin.policy.reasons import Refused
-from nri_plugin.policy.workload import Pod
-from nri_plugin.runtime._versions import CRI_O, Version
+from nri_plugin.model.outputs import Notice, Topic, Update
+from nri_plugin.model.pod import Pod
+from nri_plugin.model.reasons import Refused
 from nri_plugin.runtime.nri import api_pb2 as api
-from nri_plugin.runtime.nri._listing import fill_gaps, read_listing
-from nri_plugin.runtime.nri._stops import Stops
-from nri_plugin.runtime.nri.connection import Call, Connection, Status
+from nri_plugin.runtime.nri.connection import Call, Connection, StatusCode
 from nri_plugin.runtime.nri.events import METHODS, subscription
 from nri_plugin.runtime.nri.frames import ProtocolError
 from nri_plugin.runtime.nri.outbox import Outbox
-from nri_plugin.runtime.nri.starts import Starts
-from nri_plugin.runtime.nri.strays import Strays
+from nri_plugin.runtime.nri.registration import Stops
+from nri_plugin.runtime.nri.synchronize import Strays, fill_gaps, read_listing
 from nri_plugin.runtime.nri.translate import (
-    _read_container,
     forgets_cpus,
     names_a_size,
     overlay,
     read_container,
+    read_new_container,
     read_pod,
     write_adjustment,
     write_update,
 )
-from nri_plugin.runtime.placer import Placer
+from nri_plugin.runtime.version import CRI_O, Version
+from nri_plugin.service.placer import Placer
 
 log = logging.getLogger(__name__)
 
@@ -49,10 +47,8 @@ class Session:
         connection: Connection,
         placer: Placer,
         on_config: Callable[[str], None],
-        starts: Starts | None = None,
         stops: Stops | None = None,
     ) -> None:
-        """`starts` is not needed: the placer's deliveries know who is starting."""
         self.synchronized = asyncio.Event()
         self.runtime = Version()
         self.outbox = Outbox(placer.deliveries, self.must_wait)
@@ -104,17 +100,17 @@ class Session:
             elif method in METHODS.values():
                 await self._hear(method, api.EventRequest.FromString(call.payload))
             elif method != "Shutdown":
-                self._connection.fail(call, Status.UNIMPLEMENTED, f"method {method[:100]}")
+                self._connection.fail(call, StatusCode.UNIMPLEMENTED, f"method {method[:100]}")
                 return None
         except Refused as refusal:
-            self._connection.fail(call, Status.UNKNOWN, f"nri-topology: {refusal}"[:MAX_ERROR])
+            self._connection.fail(call, StatusCode.UNKNOWN, f"nri-topology: {refusal}"[:MAX_ERROR])
             return method
         except DecodeError:
             raise ProtocolError(f"a {method} request is not valid protobuf") from None
         except Exception as error:
             if method == "Configure":
                 # A plugin that the runtime started has no log but the runtime's.
-                self._connection.fail(call, Status.UNKNOWN, f"nri-topology: {error}"[:MAX_ERROR])
+                self._connection.fail(call, StatusCode.UNKNOWN, f"nri-topology: {error}"[:MAX_ERROR])
                 raise
             # An error would fail the container. An empty reply lets it run unadjusted.
             self._report_bug(method)
@@ -155,7 +151,7 @@ class Session:
         spec = request.container
         pod = self._pods.get(spec.pod_sandbox_id) or read_pod(api.PodSandbox.FromString(request.pod))
         self.strays.idle.discard(pod.id)
-        container = _read_container(spec, pod.id)  # a record that it has already is none of ours
+        container = read_new_container(spec, pod.id)  # a record that it has already is none of ours
         reply = await self._placer.create(pod, container)
         self._deliveries.start(container.id)
         response = api.CreateContainerResponse()
@@ -176,7 +172,7 @@ class Session:
         overlay(container.linux.resources, update)
         # The runtime has yet to hear of a wanted change, so the engine decides again from what it does have.
         reply = await self._placer.resize(read_container(container, pod))
-        self._deliveries.resizing(reply.own or Change(container.id))
+        self._deliveries.resizing(reply.own or Update(container.id))
         return _updates(self.outbox.take(reply.others), reply.own)
 
     async def _stop(self, payload: bytes) -> bytes:
@@ -215,7 +211,7 @@ class Session:
         self._placer.listener.failed(method)
 
 
-def _updates(others: list[api.ContainerUpdate], own: Change | None) -> bytes:
+def _updates(others: list[api.ContainerUpdate], own: Update | None) -> bytes:
     """The runtime takes the last update for the container's own."""
     last = own and write_update(own, ignore_failure=False)
     return api.UpdatesResponse(update=[*others, last] if last else others).SerializeToString()

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from functools import lru_cache
 
-from nri_plugin.engine.cgroups import qos_of
-from nri_plugin.engine.changes import Change
-from nri_plugin.engine.record import RECORD_KEY
-from nri_plugin.policy.annotations import concerning_us
-from nri_plugin.policy.workload import MIN_SHARES, Container, DeviceNode, Pod, QoS, Resources
+from nri_plugin.formats.record import RECORD_KEY
+from nri_plugin.model.annotation_keys import concerning_us
+from nri_plugin.model.cgroup_names import qos_of
+from nri_plugin.model.outputs import Update
+from nri_plugin.model.pod import MIN_SHARES, Container, DeviceNode, Pod, QoS, Resources
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.resources import from_cgroup
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -36,10 +36,10 @@ def read_container(container: api.Container, pod: api.PodSandbox) -> Container:
     record = container.annotations.get(RECORD_KEY, "")
     # CRI-O copies a pod's annotations to its containers, so a pod could write its own record.
     forged = record and record == pod.annotations.get(RECORD_KEY)
-    return _read_container(container, pod.id, "" if forged else record)
+    return read_new_container(container, pod.id, "" if forged else record)
 
 
-def _read_container(container: api.Container, pod_id: str, record: str = "") -> Container:
+def read_new_container(container: api.Container, pod_id: str, record: str = "") -> Container:
     linux = container.linux
     resources, devices = linux.resources, linux.devices
     cpu = resources.cpu
@@ -82,7 +82,7 @@ def forgets_cpus(update: api.LinuxResources, pod: Pod) -> bool:
     return pod.qos is QoS.GUARANTEED and cpu.shares.value == MIN_SHARES and no_limit
 
 
-def write_adjustment(change: Change, adjustment: api.ContainerAdjustment, env: Iterable[bytes] = ()) -> None:
+def write_adjustment(change: Update, adjustment: api.ContainerAdjustment, env: Iterable[bytes] = ()) -> None:
     """`env` is the container's own environment, which wins over ours."""
     _write_resources(change, adjustment.linux.resources)
     if change.cgroup_path:
@@ -95,7 +95,7 @@ def write_adjustment(change: Change, adjustment: api.ContainerAdjustment, env: I
             adjustment.env.add(key=name, value=value)
 
 
-def write_update(change: Change, *, ignore_failure: bool) -> api.ContainerUpdate | None:
+def write_update(change: Update, *, ignore_failure: bool) -> api.ContainerUpdate | None:
     """None if nothing would change: even a blank update costs the runtime a call to runc."""
     if not change.sets_resources:
         return None
@@ -118,7 +118,7 @@ def _parse_resources(message: bytes) -> Resources:
     return _read_resources(api.LinuxResources.FromString(message))
 
 
-def _write_resources(change: Change, resources: api.LinuxResources) -> None:
+def _write_resources(change: Update, resources: api.LinuxResources) -> None:
     cpu = resources.cpu
     if cpus := str(change.cpus):
         cpu.cpus = cpus

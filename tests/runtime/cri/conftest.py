@@ -4,10 +4,11 @@ from contextlib import suppress
 import pytest
 
 from nri_plugin.engine.engine import Engine
-from nri_plugin.engine.ports import Abilities, Listener
-from nri_plugin.policy.config import Config
+from nri_plugin.engine.environment import Abilities
+from nri_plugin.model.config import Config
 from nri_plugin.runtime.cri import client, serve, updates
-from nri_plugin.runtime.placer import Placer
+from nri_plugin.service.placer import Placer
+from nri_plugin.service.ports import Listener
 from nri_plugin.topology.shapes import Shape
 from tests.support.cri import FakeRuntime, until
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from nri_plugin.engine.changes import Topic
-from nri_plugin.policy.config import Config
+from nri_plugin.model.config import Config
+from nri_plugin.model.outputs import Topic
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.runtime.cri import serve
 from tests.support.cri import cgroup_info, linux, until

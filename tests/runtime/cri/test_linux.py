@@ -2,7 +2,7 @@
 
 import pytest
 
-from nri_plugin.engine.changes import Class
+from nri_plugin.model.outputs import Class
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.topology.cpuset import CpuSet
 from tests.support.cri import cgroup_info, linux, until

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from nri_plugin.policy.workload import QoS
+from nri_plugin.model.pod import QoS
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.runtime.cri.endpoint import Endpoint
 from nri_plugin.runtime.cri.translate import linux_qos, read_pod, windows_resources

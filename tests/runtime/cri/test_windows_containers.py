@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.engine.changes import Class
+from nri_plugin.model.outputs import Class
 from nri_plugin.topology.cpuset import EMPTY
 from nri_plugin.topology.windows_buffer import parse_machine
 from tests.support.cri import until, windows

@@ -2,8 +2,8 @@
 
 import pytest
 
-from nri_plugin.engine.changes import NO_QUOTA, Change
-from nri_plugin.policy.workload import QoS
+from nri_plugin.model.outputs import Update
+from nri_plugin.model.pod import NO_QUOTA, QoS
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri import ttrpc_pb2 as ttrpc
 from nri_plugin.runtime.nri.frames import RESPONSE, Decoder
@@ -22,8 +22,8 @@ async def replayed(request):
     def own(container):
         pod = next(pod for pod, created in placer.called("create") if created.id == container.id)
         if pod.name == "besteffort":
-            return Change(container.id, cgroup_path=f"platform.slice:cri-containerd:{container.id}")
-        return Change(container.id, *PINNED) if pod.name == "guaranteed" else None
+            return Update(container.id, cgroup_path=f"platform.slice:cri-containerd:{container.id}")
+        return Update(container.id, *PINNED) if pod.name == "guaranteed" else None
 
     placer.own, placer.capture = own, request.param
     async with socket_path() as path, raw_runtime(path) as peers, running(serve_nri(placer, path, print)):

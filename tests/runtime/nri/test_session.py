@@ -5,9 +5,10 @@ from dataclasses import replace
 
 import pytest
 
-from nri_plugin.engine.changes import NO_QUOTA, Change
-from nri_plugin.engine.record import RECORD_KEY
-from nri_plugin.policy.reasons import Code, Reason, Refused
+from nri_plugin.formats.record import RECORD_KEY
+from nri_plugin.model.outputs import Update
+from nri_plugin.model.pod import NO_QUOTA
+from nri_plugin.model.reasons import Code, Reason, Refused
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri import plugin
 from nri_plugin.sim.kubelet import GIB, Kubelet
@@ -64,7 +65,7 @@ async def test_a_pods_life_in_both_styles_of_event(kubelet, placer):
 
 
 async def test_what_was_set_at_creation_comes_back_in_synchronize(kubelet, placer):
-    placer.own = lambda container: Change(
+    placer.own = lambda container: Update(
         container.id, cpus("2-3"), cpus("0"), NO_QUOTA, "/platform/x", "note"
     )
     async with connected(kubelet, placer):
@@ -88,7 +89,7 @@ async def test_a_record_that_the_pod_wrote_itself_is_not_believed(kubelet, place
 @pytest.mark.parametrize("kubelet", [CONTAINERD_2_3], indirect=True)
 async def test_a_split_synchronize_is_joined_oldest_first(kubelet, placer):
     started = [await kubelet.start(f"p{n}", annotations={"big": "x" * 65536}) for n in range(150)]
-    placer.others = [Change(started[0].spec.id, cpus("1"))]
+    placer.others = [Update(started[0].spec.id, cpus("1"))]
     async with connected(kubelet, placer):
         [(pods, containers)] = placer.called("synchronize")
     assert placer.methods.count("Synchronize") > 2
@@ -108,7 +109,7 @@ async def test_an_unreadable_container_does_not_spoil_synchronize(kubelet, place
 async def test_a_partial_update_is_merged_and_the_own_update_comes_last(kubelet, placer):
     async with connected(kubelet, placer) as runtime:
         a, b = await kubelet.start("a", 2, hugepages={"1GB": GIB}), await kubelet.start("b")
-        placer.own, placer.others = lambda each: Change(each.id, cpus("1")), [Change(b.spec.id, cpus("2"))]
+        placer.own, placer.others = lambda each: Update(each.id, cpus("1")), [Update(b.spec.id, cpus("2"))]
         partial = api.LinuxResources(
             cpu={"cpus": "0-7", "shares": {}, "quota": {}}, memory={"limit": {"value": 5}}
         )
@@ -125,8 +126,8 @@ async def test_no_update_is_blank(kubelet, placer):
     async with connected(kubelet, placer) as runtime:
         a, b = await kubelet.start("a"), await kubelet.start("b")
         placer.own, placer.others = (
-            lambda each: Change(each.id),
-            [Change(b.spec.id, record="only at creation")],
+            lambda each: Update(each.id),
+            [Update(b.spec.id, record="only at creation")],
         )
         assert await runtime.update(a.spec.id, api.LinuxResources()) == []
 
@@ -158,10 +159,10 @@ async def test_updates_past_the_size_of_a_reply_ride_on_the_next(kubelet, placer
     long, short = CpuSet.of(range(0, 8192, 2)), cpus("1")
     async with connected(kubelet, placer) as runtime:
         shared = [await kubelet.start(f"p{n}") for n in range(230)]
-        placer.others = [Change(each.spec.id, long, quota=7) for each in shared]
+        placer.others = [Update(each.spec.id, long, quota=7) for each in shared]
         await kubelet.start("first")
         assert 150 < runtime.updates < 228
-        placer.others = [Change(shared[-2].spec.id, short)]
+        placer.others = [Update(shared[-2].spec.id, short)]
         await shared[-1].stop()
     assert [each.spec.linux.resources.cpu.cpus for each in shared] == [str(long)] * 228 + ["1", ""]
     assert shared[-2].quota == 7
@@ -171,7 +172,7 @@ async def test_stranded_changes_ride_on_a_new_synchronize(kubelet, placer, monke
     monkeypatch.setattr(plugin, "QUIET", 0.01)
     async with connected(kubelet, placer) as runtime:
         container = await kubelet.start("a")
-        placer.others = [Change(container.spec.id, cpus("3"))]
+        placer.others = [Update(container.spec.id, cpus("3"))]
         placer.stranded.set()
         await runtime.synchronized(2)
         assert container.cpus == cpus("3")

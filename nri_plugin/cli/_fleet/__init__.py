@@ -1,1 +1,0 @@
-"""The commands' view of a whole cluster, from the NodePlacements that its nodes publish."""

@@ -1,1 +1,0 @@
-"""What `doctor` looks at. No check changes anything."""

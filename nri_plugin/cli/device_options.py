@@ -1,0 +1,69 @@
+"""The devices that `plan` assumes: those of `--device`, and the GPUs among the machine's PCI devices."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+
+from nri_plugin.support.text import BadInput, quote
+from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.machine import Machine
+from nri_plugin.whatif.device_manager import MAX_NODES, Stock
+
+_COUNTED = re.compile(r"([^:]+):\s*([0-9]{1,9})\s*")
+# By PCI vendor: the resource that its device plugin offers each GPU as, unless it is set up otherwise.
+_GPU_RESOURCES = {"10de": "nvidia.com/gpu", "1002": "amd.com/gpu"}
+
+
+def parse_devices(texts: Iterable[str], machine: Machine) -> tuple[dict[str, CpuSet], Stock]:
+    """Those given as RESOURCE=NODES, which never run out, and those given with counts. Raises BadInput."""
+    fixed: dict[str, CpuSet] = {}
+    stock: defaultdict[str, Counter[int]] = defaultdict(Counter)
+    for text in texts:
+        resource, _, where = (part.strip() for part in text.partition("="))
+        try:
+            if ":" in where:
+                stock[resource].update(_parse_counts(where, machine))
+            else:
+                fixed[resource] = _parse_nodes(where, machine)
+            if resource in fixed and resource in stock:
+                raise ValueError("give this resource either always with counts, or never")
+        except ValueError as error:
+            raise BadInput(f"--device {quote(text)}: {error}") from None
+    if len({node for counts in stock.values() for node in counts}) > MAX_NODES:
+        raise BadInput(f"--device: counted devices may be on {MAX_NODES} NUMA nodes at most")
+    return fixed, dict(stock)
+
+
+def gpus_of(machine: Machine) -> Stock:
+    """None are given if any has no node, since the rest would then pass for all."""
+    found: defaultdict[str, list[int | None]] = defaultdict(list)
+    for device in machine.pci:
+        resource = _GPU_RESOURCES.get(device.id.partition(":")[0])
+        if resource and device.kind in ("gpu", "accelerator") and device.driver != "vfio-pci":
+            found[resource].append(device.node)
+    return {
+        resource: Counter(node for node in nodes if node is not None)
+        for resource, nodes in found.items()
+        if None not in nodes and len(set(nodes)) <= MAX_NODES
+    }
+
+
+def spell(resource: str, counts: Counter[int]) -> str:
+    """As `--device` takes it."""
+    return f"{resource}={','.join(f'{node}:{count}' for node, count in sorted(counts.items()))}"
+
+
+def _parse_counts(text: str, machine: Machine) -> Counter[int]:
+    counts = Counter[int]()
+    for part in text.split(","):
+        if not (match := _COUNTED.fullmatch(part)):
+            raise ValueError("write NODE:COUNT for each NUMA node, as in 0:4,1:4")
+        counts.update(dict.fromkeys(_parse_nodes(match[1], machine), int(match[2])))
+    return +counts
+
+
+def _parse_nodes(text: str, machine: Machine) -> CpuSet:
+    nodes, known = CpuSet.parse(text), CpuSet.of(node.id for node in machine.nodes)
+    if not (nodes and nodes <= known):
+        raise ValueError(f"write RESOURCE=NODES, with NUMA nodes among {known}")
+    return nodes

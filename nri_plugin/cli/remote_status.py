@@ -1,0 +1,74 @@
+"""`status` and `explain` for a node that is elsewhere: its engine is restored, and asked as on the node."""
+
+import time
+
+from msgspec.structs import replace
+
+from nri_plugin.cli.cluster import Reader, describe_age
+from nri_plugin.engine.engine import Engine
+from nri_plugin.engine.view import snapshot
+from nri_plugin.formats.kinds import PODS, Object
+from nri_plugin.formats.node_placement import PLACEMENTS, read_placement
+from nri_plugin.formats.node_state import BadState
+from nri_plugin.formats.status import ContainerView, Explanation, Snapshot
+from nri_plugin.manifests.pod import read_pod
+from nri_plugin.model.outputs import Class
+from nri_plugin.support.text import BadInput, quote
+from nri_plugin.whatif.restore import restore
+
+
+async def status_of(reader: Reader, node: str) -> Snapshot:
+    engine, caveats = await _restored(reader, node)
+    view = snapshot(engine)
+    return replace(view, warnings=(*caveats, *view.warnings))
+
+
+async def explain_pod(reader: Reader, namespace: str, name: str) -> list[Explanation]:
+    namespace = namespace or reader.namespace
+    if not (pod := await reader.one(PODS, name, namespace)):
+        raise BadInput(f"the cluster has no pod {quote(f'{namespace}/{name}')}")
+    if not (node := pod["spec"].get("nodeName")):
+        return _pending(pod)
+    engine, caveats = await _restored(reader, node)
+    if not (found := engine.explain(namespace, name)):
+        why = "; ".join(caveats) or "it has yet to start, or has finished"
+        raise BadInput(f"its node {node} reports no container of it: {why}")
+    views = (ContainerView.of(decision) for decision, _ in found)
+    return [
+        Explanation(
+            replace(
+                view, reasons=(f"on node {node}", *caveats, *view.reasons), warnings=caveats + view.warnings
+            ),
+            tuple(passed_over),
+        )
+        for view, (_, passed_over) in zip(views, found, strict=True)
+    ]
+
+
+def _pending(pod: Object) -> list[Explanation]:
+    conditions = (pod.get("status") or {}).get("conditions") or ()
+    said = next((each.get("message") for each in conditions if each.get("type") == "PodScheduled"), None)
+    why, manifest = (
+        (f"it is Pending, with no node: {said or 'no scheduler has looked at it yet'}",),
+        read_pod(pod),
+    )
+    names = manifest.namespace, manifest.name
+    return [
+        Explanation(ContainerView(*names, each.name, Class.REFUSED, reasons=why, warnings=why), ())
+        for each in manifest.spec.containers
+    ]
+
+
+async def _restored(reader: Reader, node: str) -> tuple[Engine, tuple[str, ...]]:
+    """The node's engine, and a warning if its state is stale."""
+    if not (node and (found := await reader.one(PLACEMENTS, node))):
+        raise BadInput(f"the node {quote(node)} has no NodePlacement; `nodes` lists those that publish one")
+    placement, now = read_placement(found), time.time()
+    try:
+        engine = restore(placement.state()).engine
+    except BadState as error:
+        raise BadInput(f"node {node}: {error}") from None
+    age = describe_age(now - placement.updated)
+    return engine, (
+        f"this is stale: {node} last wrote {age} ago; see whether its daemon runs",
+    ) * placement.stale(now)

@@ -1,0 +1,61 @@
+"""The table of nodes and their room."""
+
+import time
+from collections.abc import Sequence
+
+from nri_plugin.cli.cluster import describe_age
+from nri_plugin.cli.options import Output
+from nri_plugin.cli.render.terminal import complain, print_json
+from nri_plugin.formats.node_placement import ACTIVE, Placement
+from nri_plugin.formats.node_state import VERSION
+from nri_plugin.support.text import plain
+
+NONE_PUBLISHED = "no node publishes a NodePlacement; set publishState: true in the plugin's config"
+
+_HEADER = ("NAME", "FREE", "ALIGNED", "PINNED", "MISALIGNED", "REFUSED", "UPDATED", "NOTE")
+
+
+def print_rooms(placements: Sequence[Placement], output: Output) -> None:
+    now = time.time()
+    if not placements:
+        complain(NONE_PUBLISHED)
+    if output is Output.JSON:
+        print_json({"nodes": [_entry(each, now) for each in placements]})
+    elif placements:
+        print_table([_HEADER, *(_row(each, now) for each in placements)])
+        usable = [each for each in placements if not _note(each, now)]
+        largest = max((each.largest_aligned_cpus for each in usable), default=0)
+        print(
+            f"\n{len(usable)} of {len(placements)} nodes are current and placing. They have "
+            f"{sum(each.free_cpus for each in usable)} CPUs free, and could align a container of {largest}."
+        )
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+
+
+def _entry(node: Placement, now: float) -> dict[str, object]:
+    return {
+        "name": node.name,
+        "freeCPUs": node.free_cpus,
+        "largestAlignedCPUs": node.largest_aligned_cpus,
+        "exclusive": node.exclusive,
+        "misaligned": node.misaligned,
+        "refused": node.refused,
+        "mode": node.mode,
+        "version": node.version,
+        "stale": node.stale(now),
+    }
+
+
+def _row(node: Placement, now: float) -> tuple[str, ...]:
+    figures = node.free_cpus, node.largest_aligned_cpus, node.exclusive, node.misaligned, node.refused
+    age = describe_age(now - node.updated) if node.updated else "-"
+    return plain(node.name), *map(str, figures), age, _note(node, now)
+
+
+def _note(node: Placement, now: float) -> str:
+    notes = ["stale"] * node.stale(now) + ["newer version"] * (node.version > VERSION)
+    return ", ".join(notes + [plain(node.mode[:32])] * (node.mode != ACTIVE))

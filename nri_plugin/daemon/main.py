@@ -1,0 +1,181 @@
+"""Wires the engine to a runtime, the host and the reporters."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from nri_plugin import __version__
+from nri_plugin.daemon.reload import Reloader, Sources
+from nri_plugin.devices.locator import DeviceLocator
+from nri_plugin.engine.engine import Engine
+from nri_plugin.engine.environment import Abilities, Probes
+from nri_plugin.host.last_places import LastPlaces
+from nri_plugin.kube.jobs import ApiJobs
+from nri_plugin.kube.pods import PodWatch
+from nri_plugin.kube.publish.node_placement import Publisher
+from nri_plugin.report.admin_server import serve_admin
+from nri_plugin.report.log import DecisionLog
+from nri_plugin.report.metrics import Metrics
+from nri_plugin.runtime.cri.sockets import UpdateSocket
+from nri_plugin.service.audit import Audit
+from nri_plugin.service.placer import Placer
+from nri_plugin.service.ports import Host, Kernel, Listener
+from nri_plugin.topology.machine import Machine
+from nri_plugin.topology.sysfs import free_hugepages
+
+log = logging.getLogger(__name__)
+
+_RESTART_SECONDS = 5.0
+
+Job = Callable[[], Awaitable[None]]
+
+
+@dataclass
+class Options:
+    """What `run` was given on its command line."""
+
+    config: Path | None
+    socket: Path
+    cri: str | None
+    host_root: Path
+    admin_socket: Path
+    listen: str | None
+    machine: Machine | None = None  # instead of the host's
+    update_socket: Path | None = None  # instead of the runtime's usual CRI socket
+
+
+def run(options: Options) -> None:
+    """Serve until SIGTERM or SIGINT. What we set on the host stays in force: only `reset` undoes it."""
+
+    async def until_signalled() -> None:
+        loop, task = asyncio.get_running_loop(), asyncio.ensure_future(serve(options))
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(task.cancel))
+        with suppress(asyncio.CancelledError):
+            await task
+
+    # Placement makes few cycles, and with the default threshold collections land in the middle of replies.
+    gc.freeze()
+    gc.set_threshold(20_000)
+    asyncio.run(until_signalled())
+    log.info("stopped")
+
+
+async def serve(options: Options) -> None:
+    """Until cancelled or, if the runtime started us, until it is gone."""
+    root = options.host_root
+    sources = Sources(options.config, root, options.machine)
+    machine = sources.machine()
+    has_cgroups = sys.platform != "win32"
+
+    cluster = ApiJobs(os.environ.get("NODE_NAME"))
+    pods = cluster.pods
+
+    def pod_changed(uid: str) -> None:
+        placer.tell(lambda engine: engine.pod_changed(uid))
+
+    devices = DeviceLocator(root, pods.manifest, pod_changed)
+    places = LastPlaces(root, lambda: engine.permissions.host)
+    engine: Engine = Engine(
+        machine,
+        sources.config(),
+        sources.kubelet(),
+        abilities=Abilities(intercept=not options.cri, cgroups=has_cgroups),
+        probes=Probes(
+            partial(free_hugepages, root),
+            cluster.namespace_labels,
+            devices.nodes,
+            devices.report,
+            manifest=pods.manifest,
+            manifests=pods.manifests,
+            last_places=places.take,
+        ),
+    )
+    publisher = Publisher(cluster.node_name, engine)
+    listeners: list[Listener] = [places, DecisionLog(), cluster, publisher]
+    jobs: list[Job] = [partial(serve_admin, options.admin_socket, engine)]
+    if options.listen:
+        listeners.append(metrics := Metrics(engine, lambda: cluster.dropped_events))
+        jobs.append(partial(metrics.serve, options.listen))
+
+    host, kernel, turn = Host(), Kernel(), AsyncExitStack()
+    if has_cgroups:
+        from nri_plugin.host.cgroup.reader import CgroupKernel
+        from nri_plugin.host.linux import CgroupHost
+
+        host = CgroupHost(root, lambda notice: placer.notice(notice), lambda job: placer.tell(job))
+        kernel = CgroupKernel(root)
+    placer = Placer(engine, host, devices, listeners, kernel)
+    watch = Reloader(sources, placer)
+    pods.subscribe(pod_changed, placer.notice)
+    jobs += [
+        partial(host.run, placer.fence_changed),
+        partial(
+            cluster.run,
+            engine,
+            watch.judge_again,
+            [pods.run, publisher.run, partial(devices.run, node_name=cluster.node_name)],
+        ),
+        watch.run,
+    ]
+    if has_cgroups:
+        from nri_plugin.host.lock import sole_daemon
+
+        await turn.enter_async_context(sole_daemon(root, placer.notice))
+        jobs.append(Audit(placer).run)
+
+    log.info(
+        "nri-topology %s on CPUs %s; reserved: %s",
+        __version__,
+        machine.online,
+        engine.pools.reserved or "none",
+    )
+    watch.announce()
+    tasks = [asyncio.create_task(_keep_running(job, placer)) for job in jobs]
+    try:
+        await _serve_runtime(options, placer, watch, pods)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(placer.close(), *tasks, return_exceptions=True)
+        await turn.aclose()
+
+
+async def _serve_runtime(options: Options, placer: Placer, watch: Reloader, pods: PodWatch) -> None:
+    if not options.cri:
+        from nri_plugin.runtime.nri.plugin import serve_nri
+        from nri_plugin.runtime.nri.registration import Stops
+
+        sockets = UpdateSocket(options.host_root, options.update_socket)
+        stops = Stops(placer, pods.deleting, pods.wait)
+        await serve_nri(placer, options.socket, watch.config_from_runtime, sockets, stops)
+        return
+
+    from nri_plugin.runtime.cri.serve import serve_cri
+
+    await pods.wait()
+    jobs = None
+    if sys.platform == "win32":
+        from nri_plugin.host.job_objects import JobObjects
+
+        jobs = JobObjects()
+    await serve_cri(placer, options.cri, jobs)
+
+
+async def _keep_running(job: Job, placer: Placer) -> None:
+    """A bug beside the start path must not take placement down with it."""
+    while True:
+        try:
+            return await job()
+        except Exception:
+            log.exception("a bug in background work, which starts again in %g s", _RESTART_SECONDS)
+            placer.listener.failed("background")
+            await asyncio.sleep(_RESTART_SECONDS)

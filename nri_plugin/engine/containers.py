@@ -1,0 +1,110 @@
+"""The live containers, and the ledger that their grants add up to."""
+
+from collections import Counter
+from copy import copy
+from dataclasses import dataclass
+
+from nri_plugin.model.cgroup_names import parse_pod_cgroup, top_level_of
+from nri_plugin.model.pod import Container, Pod, QoS, Resources
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.ledger.grant import Grant
+from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.request.request import Mode
+from nri_plugin.policy.request.sizing import CountedSize
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
+
+_OFF_THE_POOL = Mode.EXCLUSIVE, Mode.UNTOUCHED  # whose cpusets do not follow the shared pool
+
+
+@dataclass(slots=True, eq=False)
+class RunningContainer:
+    """A running container, and what it was given."""
+
+    container: Container  # as the runtime has it
+    grant: Grant
+    notes: tuple[Reason, ...] = ()
+    waiting: bool = False  # found running, and not yet judged
+    behind_fence: bool = False  # under one of the two QoS parents
+    doubted: bool = False  # the kernel may not have what the runtime has, so that is to be sent again
+    size: CountedSize | None = None  # what it counts for
+    preset: CpuSet = EMPTY  # the cpuset that the runtime gave it of its own accord
+    refused_resize: tuple[Reason, ...] = ()  # why its last resize was refused, if it was
+    earlier: Grant | None = None  # while it waits to be judged: its grant from before the reload
+
+    @property
+    def pod(self) -> Pod:
+        return self.grant.request.pod
+
+    @property
+    def all_notes(self) -> tuple[Reason, ...]:
+        refused = [Reason(Code.UNMET, f"a resize was refused: {each.text}") for each in self.refused_resize]
+        return (*self.notes, *refused)
+
+
+class ContainerIndex:
+    """The running containers, indexed so that no event needs a walk over those behind the fence."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self.ledger = ledger
+        self.by_id: dict[str, RunningContainer] = {}
+        self.by_pod: dict[str, dict[str, RunningContainer]] = {}  # by pod UID and container name
+        self.outside_fence: dict[
+            RunningContainer, None
+        ] = {}  # those whose own cpuset must follow the shared pool
+        self.confined: dict[RunningContainer, None] = {}
+        self.without_room: dict[
+            RunningContainer, None
+        ] = {}  # those that want a place of their own and have none
+        self.quiet: dict[RunningContainer, None] = {}
+        self.modes_behind_fence: Counter[Mode] = Counter()
+        self.dirty: dict[RunningContainer, None] = {}  # those whose settings may differ from the runtime's
+        self.undo_log: list[tuple[RunningContainer, RunningContainer | None]] | None = None
+        """During a transaction, each one that came or went, and for the latter what it was like."""
+
+    def add(self, live: RunningContainer) -> None:
+        grant, container = live.grant, live.container
+        request, pod = grant.request, grant.request.pod
+        in_qos_parent = pod.qos is not QoS.GUARANTEED and parse_pod_cgroup(pod.cgroup_parent) is not None
+        live.behind_fence = in_qos_parent and not top_level_of(container.cgroup_path)
+        self.ledger.add(grant)
+        self.by_id[container.id] = live
+        self.by_pod.setdefault(pod.uid, {})[container.name] = live
+        self.dirty[live] = None
+        if live.behind_fence:
+            self.modes_behind_fence[grant.mode] += 1
+        elif grant.mode not in _OFF_THE_POOL:
+            self.outside_fence[live] = None
+        if grant.held.mask:
+            if request.quiet:
+                self.quiet[live] = None
+        elif grant.confined:
+            self.confined[live] = None
+        elif not grant.cpus.mask and request.located:
+            self.without_room[live] = None
+        if self.undo_log is not None:
+            self.undo_log.append((live, None))
+
+    def remove(self, live: RunningContainer) -> None:
+        self.ledger.remove(live.grant)
+        del self.by_id[live.container.id]
+        siblings = self.by_pod[live.pod.uid]
+        del siblings[live.container.name]
+        if not siblings:
+            del self.by_pod[live.pod.uid]
+        self.modes_behind_fence[live.grant.mode] -= live.behind_fence
+        for index in (self.dirty, self.outside_fence, self.confined, self.without_room, self.quiet):
+            index.pop(live, None)
+        if self.undo_log is not None:
+            self.undo_log.append((live, copy(live)))
+
+    def find(self, uid: str, name: str) -> RunningContainer | None:
+        return self.by_pod.get(uid, {}).get(name)
+
+    def of_pod(self, uid: str) -> list[RunningContainer]:
+        return list(self.by_pod.get(uid, {}).values())
+
+    def counted_beside(self, uid: str, name: str) -> list[Resources]:
+        """What the pod's other containers count for."""
+        if not (siblings := self.by_pod.get(uid)):
+            return []
+        return [live.grant.request.resources for other, live in siblings.items() if other != name]

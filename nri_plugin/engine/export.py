@@ -1,0 +1,146 @@
+"""A node's state as versioned data: export it from an engine, and restore one that decides the same.
+
+It leaves the node, so it holds only what placement and its reports need. Of a pod that neither has nor
+wants a place of its own, that is its names and its CPU request: no labels, annotations or memory.
+"""
+
+from collections import Counter
+from dataclasses import replace
+
+import msgspec
+from msgspec import Raw
+
+from nri_plugin.engine.engine import Engine
+from nri_plugin.formats.node_state import (
+    VERSION,
+    ContainerState,
+    NodeState,
+    PodState,
+    ReasonStates,
+    SizeState,
+)
+from nri_plugin.formats.scheduler_hint import HINT_KEY, RETRY_KEY
+from nri_plugin.model.config import Config
+from nri_plugin.model.pod import Container, Pod, Resources
+from nri_plugin.model.pod_spec import requests_of
+from nri_plugin.model.reasons import Reason
+from nri_plugin.policy.ledger.grant import Grant
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.topology.cpuset import EMPTY
+from nri_plugin.topology.machine import Machine, Node
+
+_MEMORY_BITS = 11
+
+
+# From an engine
+
+
+def export(engine: Engine) -> NodeState:
+    pods: dict[str, PodState] = {}
+
+    def entry(pod: Pod, located: bool = False) -> PodState:
+        if not (state := pods.get(pod.uid)):
+            state = pods[pod.uid] = PodState(pod.uid, pod.namespace, pod.name, pod.qos)
+        if located and not state.located:
+            state.located, state.handler, state.total = True, pod.runtime_handler, _size(pod.total)
+            state.labels = {key: value for key, value in sorted(pod.labels.items()) if _is_own_label(key)}
+            state.annotations = {key: text for key, text in sorted(pod.annotations.items()) if _steers(key)}
+        return state
+
+    for pod in engine.pods():
+        entry(pod)
+    for container, grant, notes in engine.placed():
+        entry(grant.request.pod, grant.request.located).containers.append(_running(container, grant, notes))
+    for refusal in engine.journal.refusals():
+        entry(refusal.pod).refused[refusal.container] = _notes(refusal.reasons)
+    claims = engine.ledger.claims
+    for uid, state in pods.items():
+        state.stopped = {name: last.spelled() for name, last in claims.stopped_of(uid).items()}
+        state.earmarked, state.for_replicas = str(claims.earmark_of(uid)), str(claims.kept_for_replicas(uid))
+
+    has_pages = any(any(node.hugepages.values()) for node in engine.machine.nodes)
+    free_pages = engine.probes.free_hugepages() if has_pages else {}
+    return NodeState(
+        VERSION,
+        _raw(_rounded(engine.machine)),
+        _raw(_settings(engine.config)),
+        _raw(engine.kubelet),
+        engine.abilities.cgroups,
+        str(engine.ledger.withheld),
+        {node: dict(pages) for node, pages in free_pages.items()},
+        list(pods.values()),
+        _requested(engine),
+    )
+
+
+def _requested(engine: Engine) -> dict[str, int]:
+    """By the pods' specs, or where those are not known by what their containers count for."""
+    total = sum(
+        (requests_of(each.spec) for each in engine.probes.manifests() if not each.mirror), Counter[str]()
+    )
+    total["pods"] += sum(not engine.probes.manifest(pod.uid) for pod in engine.pods())
+    for _, grant, _ in engine.placed():
+        if not engine.probes.manifest(grant.request.pod.uid):
+            total.update(cpu=grant.request.resources.millicpu, memory=grant.request.resources.counted_memory)
+    return dict(sorted((+total).items()))
+
+
+def _is_own_label(key: str) -> bool:
+    """kubelet adds labels to each sandbox that only repeat its names."""
+    return not key.startswith(("io.kubernetes.", "io.cri-containerd."))
+
+
+def _steers(key: str) -> bool:
+    return key not in (HINT_KEY, RETRY_KEY) and not key.startswith("kubernetes.io/")
+
+
+def _asking(request: Request) -> ContainerState:
+    resources = request.resources
+    size = _size(resources) if request.located else SizeState(resources.millicpu)
+    devices = {node: request.device_counts.get(node, 0) for node in request.devices}
+    return ContainerState(request.name, size, request.mode.name.lower(), request.why, devices=devices)
+
+
+def _running(container: Container, grant: Grant, notes: tuple[Reason, ...]) -> ContainerState:
+    request, state = grant.request, _asking(grant.request)
+    # A located container's warnings come back when its annotations are read again.
+    state.notes = _notes((*grant.notes, *(() if request.located else request.warnings), *notes))
+    if grant.mode is Mode.UNTOUCHED:
+        state.cpus, state.mems = str(container.cpus), str(container.mems)
+    elif grant.cpus:
+        state.cpus, state.mems = str(grant.cpus), str(grant.mems)
+        state.taken = "" if grant.taken in (grant.cpus, EMPTY) else str(grant.taken)
+        state.held = "" if grant.held == grant.taken else str(grant.held)
+        state.free_before = None if grant.free_before is None else str(grant.free_before)
+    return state
+
+
+def _size(resources: Resources) -> SizeState:
+    pages = {size: limit for size, limit in resources.hugepages.items() if limit}
+    return SizeState(resources.millicpu, resources.memory, resources.memory_request, pages)
+
+
+def _notes(reasons: tuple[Reason, ...]) -> ReasonStates:
+    return tuple((reason.code.value, reason.text) for reason in reasons)
+
+
+def _settings(config: Config) -> dict[str, object]:
+    """Only those that are set, so that a new key troubles an older reader only where it is used."""
+    usual = msgspec.to_builtins(Config())
+    return {key: value for key, value in msgspec.to_builtins(config).items() if value != usual[key]}
+
+
+def _rounded(machine: Machine) -> Machine:
+    """Servers of one model differ by a few pages. With memory rounded down by up to 0.1%, they are equal."""
+
+    def round_down(node: Node) -> Node:
+        if not node.memory_bytes:
+            return node
+        spare_bits = max(0, node.memory_bytes.bit_length() - _MEMORY_BITS)
+        return replace(node, memory_bytes=node.memory_bytes >> spare_bits << spare_bits)
+
+    return replace(machine, nodes=tuple(map(round_down, machine.nodes)), pci=())
+
+
+def _raw(value: object) -> Raw:
+    return Raw(msgspec.json.encode(value, enc_hook=str))

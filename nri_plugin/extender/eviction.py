@@ -1,0 +1,173 @@
+"""Evicts a pod that its node has long refused, so that its controller makes one that is scheduled anew."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+import time
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+from nri_plugin.extender.cluster import Fleet
+from nri_plugin.formats.kinds import EVENTS, NODES, PODS, Object, Resource
+from nri_plugin.formats.node_state import PodState
+from nri_plugin.kube.access import ApiFailure
+from nri_plugin.kube.publish.event_queue import CONTROLLER
+from nri_plugin.kube.publish.events import fit_note
+from nri_plugin.manifests.fields import Fields
+from nri_plugin.manifests.node_filter import NodeFilter
+from nri_plugin.manifests.pod import read_pod
+from nri_plugin.model.pod_spec import requests_of
+from nri_plugin.support.text import BadInput
+
+if TYPE_CHECKING:
+    from nri_plugin.kube.client import Api
+
+# Of one controller's pods that were made after an eviction, and were refused in their turn.
+MAX_FRUITLESS = 2
+MAX_PAUSE_SECONDS = 3600.0
+_NODES_LOOKED_UP = 20
+
+_LEASES = Resource("coordination.k8s.io/v1", "Lease", "leases")
+_EVICTIONS = Resource("v1", "Eviction", "pods", "eviction")
+# A DaemonSet's pod would come back to the same node, and a Job counts an eviction as a failure.
+_REPLACERS = ("ReplicaSet", "ReplicationController", "StatefulSet")
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Refusal:
+    """When a refused pod is next looked at."""
+
+    due: float
+    pause: float
+
+
+@dataclass
+class _EvictionHistory:
+    """What has been done to one controller's pods."""
+
+    first: float  # its first eviction and its last, in seconds since the epoch
+    last: float
+    fruitless: int = 0
+
+
+class Evictor:
+    """Looks at each refused pod after `patience` seconds, and then at doubling intervals.
+
+    With a `lease`, as NAMESPACE/NAME, it evicts only while the kube-scheduler on its own host holds that.
+    """
+
+    def __init__(self, api: Api, fleet: Fleet, patience: float, lease: str = "") -> None:
+        self._lease = lease
+        self.evicted = 0
+        self._api, self._fleet, self._patience = api, fleet, patience
+        self._refusals: dict[str, _Refusal] = {}  # by pod UID
+        self._records: dict[str, _EvictionHistory] = {}  # by the controller's UID
+
+    async def run(self) -> None:
+        """Until cancelled."""
+        await self._fleet.ready.wait()
+        while True:
+            await asyncio.sleep(min(self._patience / 4, 10))
+            if not self._fleet.trouble:
+                await self._review(time.monotonic())
+
+    async def _review(self, now: float) -> None:
+        refused = {pod.uid: pod for node in self._fleet.nodes.values() for pod in node.refused()}
+        fresh = _Refusal(now + self._patience, self._patience)
+        self._refusals = {uid: self._refusals.get(uid) or replace(fresh) for uid in refused}
+        for uid, refusal in self._refusals.items():
+            if now < refusal.due:
+                continue
+            refusal.due, refusal.pause = now + refusal.pause, min(2 * refusal.pause, MAX_PAUSE_SECONDS)
+            state = refused[uid]
+            try:
+                if await self._leads() and await self._consider(state):
+                    return  # the next one is judged once this one's replacement has taken its room
+            except (ApiFailure, BadInput) as failure:
+                log.warning("%s/%s is not evicted for now: %s", state.namespace, state.name, failure)
+
+    async def _leads(self) -> bool:
+        if not self._lease:
+            return True
+        namespace, _, name = self._lease.rpartition("/")
+        holder = (await self._api.get(_LEASES, name, namespace))["spec"].get("holderIdentity") or ""
+        return holder.startswith(f"{socket.gethostname()}_")
+
+    async def _consider(self, state: PodState) -> bool:
+        pod = await self._api.get(PODS, state.name, state.namespace)
+        metadata = pod["metadata"]
+        owners: list[Object] = metadata.get("ownerReferences") or []
+        owner = next((each for each in owners if each.get("controller")), {})
+        if (
+            metadata["uid"] != state.uid
+            or "deletionTimestamp" in metadata
+            or owner.get("kind") not in _REPLACERS
+        ):
+            return False
+        record = self._records.get(owner["uid"])
+        created = datetime.fromisoformat(metadata["creationTimestamp"]).timestamp()
+        if record and created > record.last + MAX_PAUSE_SECONDS:
+            record = None  # so late a pod replaces none that we evicted
+        replacement = record is not None and created >= int(record.first)
+        if record and replacement:
+            pause = min(self._patience * 2 ** (record.fruitless + 1), MAX_PAUSE_SECONDS)
+            if record.fruitless >= MAX_FRUITLESS or time.time() < record.last + pause:
+                return False
+        if not (elsewhere := await self._other_node(pod)):
+            return False
+
+        names = {"namespace": state.namespace, "name": state.name}
+        only_it = {"preconditions": {"uid": state.uid}}
+        await self._api.create(
+            _EVICTIONS, {"apiVersion": "policy/v1", "metadata": names, "deleteOptions": only_it}
+        )
+        self.evicted += 1
+        record = self._records[owner["uid"]] = record or _EvictionHistory(time.time() - 1, 0)
+        record.last, record.fruitless = time.time(), record.fruitless + replacement
+        await self._tell(state, pod["spec"]["nodeName"], elsewhere)
+        return True
+
+    async def _other_node(self, pod: Object) -> str:
+        """One that would start it, and that its selectors, tolerations and requests allow. Empty if none."""
+        spec = {key: value for key, value in pod["spec"].items() if key != "nodeName"}
+        node_filter, candidate = NodeFilter.of(Fields(spec)), self._fleet.candidate(read_pod(pod))
+        looked_up = 0
+        for name, node in list(self._fleet.nodes.items()):
+            await asyncio.sleep(0)  # requests come first
+            if name != pod["spec"]["nodeName"] and node.verdict(candidate).score:
+                found = await self._api.get(NODES, name)
+                totals = node.totals((found.get("status") or {}).get("allocatable"))
+                if node_filter.admits(found) and not totals.lack(requests_of(candidate.manifest.spec)):
+                    return name
+                if (looked_up := looked_up + 1) == _NODES_LOOKED_UP:
+                    break
+        return ""
+
+    async def _tell(self, state: PodState, node: str, elsewhere: str) -> None:
+        reasons = [text for notes in state.refused.values() for _, text in notes]
+        note = fit_note(f"Evicted, as {node} refuses it and {elsewhere} would not: ", reasons)
+        log.info("%s/%s: %s", state.namespace, state.name, note)
+        regarding = {"apiVersion": "v1", "kind": "Pod", "namespace": state.namespace, "name": state.name}
+        event = {
+            "metadata": {
+                "namespace": state.namespace,
+                "name": f"{state.name[:200].rstrip('.-')}.{state.uid}",
+            },
+            "eventTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+            "type": "Warning",
+            "reason": "EvictedAsRefused",
+            "action": "Evict",
+            "note": note,
+            "regarding": regarding | {"uid": state.uid},
+            "reportingController": CONTROLLER,
+            "reportingInstance": socket.gethostname()[:128],
+        }
+        try:
+            await self._api.create(EVENTS, event)
+        except ApiFailure as failure:
+            log.warning("no Event tells of that: %s", failure)

@@ -1,0 +1,48 @@
+"""The kinds of object that we read and write, and where the API server keeps them."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+from urllib.parse import quote
+
+if TYPE_CHECKING:
+    pass
+
+
+Object = dict[str, Any]
+
+
+class Resource(NamedTuple):
+    """One kind of object in the API. A subresource's `kind` is that of the body which is sent to it."""
+
+    api_version: str  # such as v1 or apps/v1
+    kind: str
+    plural: str
+    subresource: str = ""
+
+    def path(self, namespace: str = "", name: str = "") -> str:
+        root = "apis" if "/" in self.api_version else "api"
+        scope = ("namespaces", namespace) if namespace else ()
+        parts = (*scope, self.plural, name, self.subresource)
+        return "/".join((root, self.api_version, *(_segment(part) for part in parts if part)))
+
+    def typed(self, body: Object) -> Object:
+        """The body with its apiVersion and kind, unless it has its own."""
+        return {"apiVersion": self.api_version, "kind": self.kind, **body}
+
+
+def _segment(name: str) -> str:
+    """Whatever a name holds, it stays one part of the path."""
+    return quote(name, safe="") if name.strip(".") else name.replace(".", "%2E")
+
+
+NAMESPACES = Resource("v1", "Namespace", "namespaces")
+NODES = Resource("v1", "Node", "nodes")
+PODS = Resource("v1", "Pod", "pods")
+BINDINGS = Resource("v1", "Binding", "pods", "binding")
+EVENTS = Resource("events.k8s.io/v1", "Event", "events")
+REVIEWS = Resource("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews")
+TOPOLOGIES = Resource("topology.node.k8s.io/v1alpha2", "NodeResourceTopology", "noderesourcetopologies")
+
+
+RUNTIME_CLASSES = Resource("node.k8s.io/v1", "RuntimeClass", "runtimeclasses")

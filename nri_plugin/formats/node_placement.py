@@ -1,0 +1,70 @@
+"""The NodePlacement object: a node's state, under a few figures that can be read without decoding it."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+import msgspec
+
+from nri_plugin.formats.kinds import Object, Resource
+from nri_plugin.formats.node_state import BadState, NodeState, check_version, decode
+
+PLACEMENTS = Resource("topology.nri.io/v1alpha1", "NodePlacement", "nodeplacements")
+
+HEARTBEAT_SECONDS = 120.0
+STALE_SECONDS = 300.0
+MAX_STATE_BYTES = 1 << 20  # etcd takes 1.5 MiB
+
+ACTIVE, DRY_RUN, DISABLED = "active", "dry-run", "disabled"
+
+
+class PlacementStatus(msgspec.Struct, rename="camel"):
+    """A NodePlacement's `status`, as the API server has it."""
+
+    version: int
+    updated: datetime
+    mode: str = ACTIVE
+    free_cpus: int = msgspec.field(default=0, name="freeCPUs")
+    largest_aligned_cpus: int = msgspec.field(default=0, name="largestAlignedCPUs")
+    exclusive: int = 0
+    misaligned: int = 0
+    refused: int = 0
+    state: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Placement:
+    """What one node last published."""
+
+    name: str
+    version: int = 0
+    updated: float = 0  # seconds since the epoch, by the node's clock
+    mode: str = ACTIVE
+    free_cpus: int = 0
+    largest_aligned_cpus: int = 0
+    exclusive: int = 0  # this and the next two count containers
+    misaligned: int = 0
+    refused: int = 0
+    text: str = ""  # the state, still encoded
+
+    def stale(self, now: float) -> bool:
+        return now - self.updated > STALE_SECONDS
+
+    def state(self) -> NodeState:
+        """Raises BadState."""
+        check_version(self.version)
+        if not self.text:
+            raise BadState(
+                "its NodePlacement has no state: it is too large, or was not written by the daemon"
+            )
+        return decode(self.text)
+
+
+def read_placement(api_object: Object) -> Placement:
+    """Never raises. An object that makes no sense has no state, and counts as stale."""
+    name = api_object["metadata"]["name"]
+    try:
+        status = msgspec.convert(api_object.get("status"), PlacementStatus)
+    except msgspec.ValidationError:
+        return Placement(name)
+    version, updated, *figures = msgspec.structs.astuple(status)
+    return Placement(name, version, updated.timestamp(), *figures)

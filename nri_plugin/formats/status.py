@@ -1,0 +1,88 @@
+"""A node's state as plain data: what the admin socket sends, `-o json` prints and pictures show."""
+
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+from msgspec import Struct, field
+
+from nri_plugin.model.outputs import Class, Decision
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.machine import Machine
+
+if TYPE_CHECKING:
+    pass
+
+
+T = TypeVar("T")
+
+
+class ContainerView(Struct, frozen=True):
+    """Where one container runs, and why."""
+
+    namespace: str
+    pod: str
+    container: str
+    class_: Class = field(name="class")
+    cpus: CpuSet = EMPTY
+    mems: CpuSet = EMPTY
+    reasons: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()  # those of the reasons that need attention
+    id: str = ""
+    held: CpuSet = EMPTY
+    confined: bool = False
+    aligned: bool | None = None
+    finished: bool = False  # in a plan, an init container that has given its CPUs back
+
+    @classmethod
+    def of(cls, decision: Decision) -> "ContainerView":
+        return cls(
+            decision.pod.namespace,
+            decision.pod.name,
+            decision.container,
+            decision.class_,
+            decision.cpus,
+            decision.mems,
+            tuple(reason.text for reason in decision.reasons),
+            tuple(reason.text for reason in decision.reasons if reason.warning),
+            decision.container_id,
+            decision.held,
+            decision.confined,
+            decision.aligned,
+        )
+
+    @property
+    def name(self) -> str:
+        return f"{self.namespace}/{self.pod}/{self.container}"
+
+
+class Snapshot(Struct, frozen=True):
+    """A node and its containers at one moment."""
+
+    machine: Machine
+    containers: tuple[ContainerView, ...] = ()
+    reserved: CpuSet = EMPTY
+    shared: CpuSet = EMPTY
+    dry_run: bool = False
+    warnings: tuple[str, ...] = ()
+
+
+class Explanation(Struct, frozen=True):
+    """A container's placement, and why it is not elsewhere."""
+
+    placement: ContainerView
+    passed_over: tuple[str, ...]  # why each better place lost
+
+
+def snapshot_document(node: Snapshot) -> dict[str, Any]:
+    """What `plan` and `status` print as JSON. The machine is left to `topology`."""
+    return {key: value for key, value in msgspec.structs.asdict(node).items() if key != "machine"}
+
+
+def encode(value: object) -> bytes:
+    """JSON on one line, with CPU sets as cpulists."""
+    return msgspec.json.encode(value, enc_hook=str)
+
+
+def decode(data: bytes, into: type[T]) -> T:
+    """Raises msgspec.DecodeError."""
+    return msgspec.json.decode(data, type=into, dec_hook=lambda _, text: CpuSet.parse(str(text)))

@@ -1,1 +1,0 @@
-"""Quiet CPUs: keeps interrupts, load balancing and deep sleep off the CPUs of containers that ask."""

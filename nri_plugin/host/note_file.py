@@ -1,0 +1,86 @@
+"""A file of notes under `run/`, so that a boot clears it, and the lock that keeps `reset` from a daemon."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Generic, TypeVar
+
+import msgspec
+
+from nri_plugin.host.cgroup.tree import HostError
+
+Content = TypeVar("Content", bound=msgspec.Struct)
+
+# Any name that a cgroup can have, and so no way out of the tree.
+CgroupPath = Annotated[str, msgspec.Meta(pattern=r"\A(/(?!\.\.?(/|\Z))[^/\n\x00]+)+\Z")]
+
+
+class NoteFile(Generic[Content]):
+    """Holds one struct as JSON. With nothing to note, there is no file."""
+
+    def __init__(self, host_root: Path, name: str, blank: Content) -> None:
+        self.path = host_root / "run/nri-topology" / name
+        self._blank = blank
+        self._content: Content | None = None
+        self._lock: int | None = None
+
+    @property
+    def content(self) -> Content:
+        """Read at first use. To change it, `save` a changed copy."""
+        if self._content is None:
+            self._content = self._read()
+            if self._content != self._blank:
+                self.try_lock()
+        return self._content
+
+    @property
+    def empty(self) -> bool:
+        return self.content == self._blank
+
+    def save(self, content: Content) -> None:
+        """Once this returns, it would survive our death."""
+        if content != self.content:
+            self._write(content)
+            self._content = content
+
+    def rewrite_if_lost(self) -> None:
+        """Without the file, our next run would take our own values for the operator's."""
+        if not self.empty and self._read() != self.content:
+            self._write(self.content)
+
+    def try_lock(self, *, exclusive: bool = False) -> bool:
+        """Daemons share the lock, and `reset` can have it to itself once they have gone."""
+        import fcntl
+
+        if self._lock is None:
+            self._lock = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(self._lock, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _read(self) -> Content:
+        try:
+            return msgspec.json.decode(self.path.read_bytes(), type=type(self._blank))
+        except FileNotFoundError:
+            return self._blank
+        except msgspec.DecodeError as error:
+            raise HostError(
+                f"{self.path} is damaged or from another version ({error}): "
+                "run that version's `reset`, or delete the file"
+            ) from None
+
+    def _write(self, content: Content) -> None:
+        if content == self._blank:
+            self.path.unlink(missing_ok=True)
+            return
+        self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.try_lock()
+        draft = self.path.with_suffix(".new")
+        draft.write_bytes(msgspec.json.encode(content))
+        draft.replace(self.path)

@@ -1,0 +1,145 @@
+"""The daemon's dealings with the Kubernetes API. All of them run in the background."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable, Coroutine, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from nri_plugin.kube.access import ApiFailure, api_is_configured, keep_trying, open_api
+from nri_plugin.kube.namespaces import Namespaces
+from nri_plugin.kube.pods import PodWatch
+from nri_plugin.kube.publish import resource_topology
+from nri_plugin.kube.publish.event_queue import EventQueue
+from nri_plugin.kube.publish.events import EventFilter
+from nri_plugin.model.config import Config
+from nri_plugin.model.outputs import Decision, Notice, Topic
+from nri_plugin.model.pod import Pod
+from nri_plugin.service.ports import Listener
+from nri_plugin.support.tasks import next_tick
+
+if TYPE_CHECKING:
+    from nri_plugin.engine.engine import Engine
+    from nri_plugin.kube.client import Api
+
+CONFIG_POLL_SECONDS = 0.5
+
+_Job = Callable[["Api"], Coroutine[Any, Any, None]]
+
+log = logging.getLogger(__name__)
+
+
+def needs_namespaces(config: Config) -> bool:
+    return any(pods.namespace_labels for pods in config.platform.pods)
+
+
+class ApiJobs(Listener):
+    """The node's link to the API server: it posts Events, and runs the jobs that watch and publish."""
+
+    def __init__(self, node_name: str | None) -> None:
+        self._node_name = (node_name or socket.gethostname()).strip().lower()  # as kubelet does
+        self._has_api = api_is_configured()
+        self._engine: Engine | None = None
+        self._news = EventFilter(self._node_name)
+        self._outbox = EventQueue(self._node_name)
+        self._namespaces = Namespaces()
+        self.pods = PodWatch(self._node_name)  # it watches only if `pods.run` is among the jobs
+        self._ok: dict[Topic, bool] = {}
+
+    @property
+    def node_name(self) -> str:
+        return self._node_name
+
+    @property
+    def dropped_events(self) -> int:
+        return self._outbox.dropped
+
+    def namespace_labels(self, namespace: str) -> Mapping[str, str] | None:
+        """None while the namespace is not known."""
+        return self._namespaces.labels.get(namespace)
+
+    def decided(self, decision: Decision) -> None:
+        dry_run = self._engine is not None and self._engine.config.dry_run
+        if self._has_api and (event := self._news.of_container(decision, dry_run)):
+            self._outbox.put(event)
+
+    def noticed(self, notice: Notice) -> None:
+        self._ok[notice.topic] = notice.ok
+        if self._has_api and (event := self._news.of_node(notice)):
+            self._outbox.put(event)
+
+    def pod_ended(self, pod: Pod) -> None:
+        self._news.forget(pod)
+
+    async def run(self, engine: Engine, on_namespaces: Callable[[], None], jobs: Iterable[_Job] = ()) -> None:
+        """Until cancelled. Each of `jobs` runs beside our own once there is a client, if ever."""
+        self._engine = engine
+        if not self._has_api:
+            log.info("no Events will be posted: this is not a pod, and KUBECONFIG is not set")
+            await _until(lambda: needs_namespaces(engine.config))
+            log.warning("namespaceLabels matches no pod without the Kubernetes API: set KUBECONFIG")
+            await asyncio.Future()
+
+        # At boot, the kubeconfig may be written after we start.
+        api: Api = await keep_trying("set up the Kubernetes client")(self._open)
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._outbox.run(api))
+                tasks.create_task(self._watch_namespaces(api, engine, on_namespaces))
+                tasks.create_task(self._publish_topology(api, engine))
+                for job in jobs:
+                    tasks.create_task(job(api))
+        finally:
+            await api.aclose()
+
+    async def _open(self) -> Api:
+        try:
+            return await asyncio.to_thread(open_api)
+        except ApiFailure as failure:
+            self.pods.report(failure)
+            raise
+
+    async def _watch_namespaces(self, api: Api, engine: Engine, on_change: Callable[[], None]) -> None:
+        while True:
+            await _while(
+                lambda: needs_namespaces(engine.config), lambda: self._namespaces.run(api, on_change)
+            )
+
+    async def _publish_topology(self, api: Api, engine: Engine) -> None:
+        def wanted() -> bool:
+            # Figures for placements that are not made would mislead the scheduler.
+            placing = self._ok.get(Topic.PLACEMENT, True) and not engine.config.dry_run
+            return engine.config.node_resource_topology and placing
+
+        def synchronized() -> bool:
+            return self._ok.get(Topic.RUNTIME, False)
+
+        while True:
+            await _while(
+                wanted,
+                lambda: resource_topology.publish(
+                    api, self._node_name, engine, synchronized, self.pods.past_pending
+                ),
+            )
+            try:
+                delete = keep_trying("delete the NodeResourceTopology", lambda failure: failure.passing)
+                await delete(api.delete_topology, self._node_name)
+            except ApiFailure as failure:
+                if failure.status != 404:
+                    log.warning("the NodeResourceTopology is left behind, out of date: %s", failure)
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    while not condition():
+        await next_tick(CONFIG_POLL_SECONDS)
+
+
+async def _while(wanted: Callable[[], bool], job: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Start `job` once it is wanted, and return when it no longer is."""
+    await _until(wanted)
+    async with asyncio.TaskGroup() as tasks:
+        running = tasks.create_task(job())
+        await _until(lambda: not wanted())
+        running.cancel()

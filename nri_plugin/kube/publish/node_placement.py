@@ -1,0 +1,118 @@
+"""Keeps this node's NodePlacement up to date."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from nri_plugin.engine.engine import Engine
+from nri_plugin.engine.export import export
+from nri_plugin.formats.kinds import NODES, Object
+from nri_plugin.formats.node_placement import (
+    ACTIVE,
+    DISABLED,
+    DRY_RUN,
+    HEARTBEAT_SECONDS,
+    MAX_STATE_BYTES,
+    PLACEMENTS,
+    PlacementStatus,
+)
+from nri_plugin.formats.node_state import VERSION, encode
+from nri_plugin.kube.access import ApiFailure, keep_trying
+from nri_plugin.model.outputs import Class, Notice, Topic
+from nri_plugin.service.ports import Listener
+from nri_plugin.topology.domains import Level
+
+if TYPE_CHECKING:
+    from nri_plugin.engine.engine import Engine
+    from nri_plugin.kube.client import Api
+
+
+log = logging.getLogger(__name__)
+
+# The least time between two writes. Changes that come closer together make one.
+PAUSE_SECONDS = 1.0
+
+
+class Publisher(Listener):
+    """Writes the NodePlacement while the config has publishState: on each change, and as a heartbeat."""
+
+    def __init__(self, node_name: str, engine: Engine) -> None:
+        self._node_name, self._engine = node_name, engine
+        self._synchronized = False
+        self._published = ""  # the state, as last written
+        self._node_uid = ""
+        self._heartbeat_at = 0.0
+
+    def noticed(self, notice: Notice) -> None:
+        if notice.topic is Topic.RUNTIME:
+            self._synchronized = notice.ok
+
+    async def run(self, api: Api) -> None:
+        """Until cancelled. The object outlives the daemon, so that a restart does not hold up scheduling."""
+        while True:
+            if self._engine.config.publish_state:
+                what = "publish the NodePlacement (are its CRD and this Node there?)"
+                await keep_trying(what)(self._write_if_due, api)
+            elif self._published:
+                await self._withdraw(api)
+            await asyncio.sleep(PAUSE_SECONDS)
+
+    async def _write_if_due(self, api: Api) -> None:
+
+        due = time.monotonic() >= self._heartbeat_at
+        if due and self._ready:
+            # A Node that is registered anew has another UID.
+            self._node_uid = (await api.get(NODES, self._node_name))["metadata"]["uid"]
+        if not (self._node_uid and self._ready):
+            return
+        text = encode(export(self._engine))
+        if due or text != self._published:
+            body = describe(self._node_name, self._node_uid, self._engine, text)
+            if not body["status"]["state"] and due:
+                log.warning("the node's state is too large to publish, at %d KiB", len(text) >> 10)
+            await api.apply(PLACEMENTS, body)
+            self._published = text
+        if due:
+            self._heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
+
+    @property
+    def _ready(self) -> bool:
+        """Until the runtime has listed its containers, the node would look empty."""
+        return self._engine.config.publish_state and self._synchronized and not self._engine.catching_up
+
+    async def _withdraw(self, api: Api) -> None:
+
+        try:
+            delete = keep_trying("delete the NodePlacement", lambda failure: failure.passing)
+            await delete(api.delete, PLACEMENTS, self._node_name)
+        except ApiFailure as failure:
+            if failure.status != 404:
+                log.warning("the NodePlacement is left behind, and will go stale: %s", failure)
+        self._published, self._heartbeat_at = "", 0.0
+
+
+def describe(node_name: str, node_uid: str, engine: Engine, text: str) -> Object:
+    """The object for a node whose state encodes to `text`. The API server deletes it with its Node."""
+    decisions, rooms = engine.decisions(), engine.cpu_room()
+    status = PlacementStatus(
+        VERSION,
+        datetime.now(UTC).replace(microsecond=0),
+        DISABLED if engine.kubelet.static_cpu_policy else DRY_RUN if engine.config.dry_run else ACTIVE,
+        min(sum(room.free for room in rooms if room.level == Level.SOCKET), engine.ledger.spare),
+        max(room.largest_aligned for room in rooms),
+        exclusive=sum(each.class_ is Class.EXCLUSIVE for each in decisions),
+        misaligned=sum(each.aligned is False for each in decisions),
+        refused=sum(each.class_ is Class.REFUSED for each in decisions),
+        state=text if len(text.encode()) <= MAX_STATE_BYTES else "",
+    )
+    owner = {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_uid}
+    return {
+        "metadata": {"name": node_name, "ownerReferences": [owner]},
+        "status": msgspec.to_builtins(status),
+    }

@@ -1,0 +1,138 @@
+"""What kubelet says that it has given each container: over its PodResources API, and in its checkpoint.
+
+kubelet allocates devices before the sandbox runs. We call List, which needs no feature gate; Get is off by
+default before 1.34. Neither shows plain init containers, and only the checkpoint does.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+from urllib.parse import quote
+
+import msgspec
+
+from nri_plugin.kubelet.files import under
+from nri_plugin.topology.cpuset import EMPTY, MAX_ID, CpuSet
+
+if TYPE_CHECKING:
+    from nri_plugin.kubelet import podresources_pb2
+
+SOCKET = "pod-resources/kubelet.sock"  # in kubelet's root directory
+LIST = "/v1.PodResourcesLister/List"
+CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"  # whatever its root directory
+
+PodName = tuple[str, str]  # namespace and name: List does not give the UID
+
+
+class PluginDevice(NamedTuple):
+    """A device from a device plugin."""
+
+    resource: str
+    id: str
+    nodes: CpuSet = EMPTY  # as its plugin names them
+
+
+class ClaimedDevice(NamedTuple):
+    """A device that was allocated to a ResourceClaim."""
+
+    driver: str
+    pool: str
+    name: str
+    request: str = ""  # the claim's request that it answers, which only the API server tells
+
+
+class Allocation(NamedTuple):
+    """One container's devices."""
+
+    devices: tuple[PluginDevice, ...]
+    claims: Mapping[str, tuple[ClaimedDevice, ...]]  # by the ResourceClaim's name
+
+
+Allocations = Mapping[str, Allocation]  # a pod's, by container
+
+
+def socket_of(host_root: Path, root_dir: str) -> Path:
+    """Where the PodResources socket of a kubelet with this root directory is seen."""
+    return under(host_root, f"{root_dir}/{SOCKET}")
+
+
+def list_allocations(socket: Path, timeout: float) -> dict[PodName, Allocations]:
+    """Blocks. Raises TimeoutError, BlockingIOError when kubelet is rate-limiting, or another OSError."""
+    import grpc
+
+    from nri_plugin.kubelet.podresources_pb2 import Listing
+
+    options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", 16 << 20)]
+    # A channel for each call, so that no back-off outlasts a restart of kubelet.
+    with grpc.insecure_channel(f"unix:{quote(str(socket))}", options) as channel:
+        call = channel.unary_unary(LIST, bytes, Listing.FromString)
+        try:
+            reply = call(b"", timeout=timeout)
+        except grpc.RpcError as error:
+            kinds = {
+                grpc.StatusCode.DEADLINE_EXCEEDED: TimeoutError,
+                grpc.StatusCode.RESOURCE_EXHAUSTED: BlockingIOError,
+            }
+            raise kinds.get(error.code(), ConnectionError)(error.details()) from None
+
+    # A deleted pod can linger beside its namesake, and then there is no telling whose devices are whose.
+    namesakes = Counter((pod.namespace, pod.name) for pod in reply.pods)
+    return {
+        (pod.namespace, pod.name): {each.name: _allocation(each) for each in pod.containers}
+        for pod in reply.pods
+        if namesakes[pod.namespace, pod.name] == 1
+    }
+
+
+def _allocation(container: "podresources_pb2.Container") -> Allocation:
+    devices = _joined(
+        (device.resource, id_, [node.id for node in device.topology.nodes])
+        for number, device in enumerate(container.devices)
+        for id_ in device.ids or [str(number)]
+    )
+    claims = {
+        claim.name: tuple(ClaimedDevice(d.driver, d.pool, d.name) for d in claim.devices if d.name)
+        for claim in container.claims
+    }
+    return Allocation(devices, claims)
+
+
+def _joined(entries: Iterable[tuple[str, str, list[int]]]) -> tuple[PluginDevice, ...]:
+    """A device with several nodes may be entered once for each."""
+    nodes: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for resource, id_, named in entries:
+        nodes[resource, id_] += (node for node in named if 0 <= node <= MAX_ID)
+    return tuple(PluginDevice(*key, CpuSet.of(named)) for key, named in nodes.items())
+
+
+class _Entry(msgspec.Struct):
+    """One container's devices of one resource, in the checkpoint."""
+
+    pod: str = msgspec.field(name="PodUID")
+    container: str = msgspec.field(name="ContainerName")
+    resource: str = msgspec.field(name="ResourceName")
+    ids: dict[int, list[str]] = msgspec.field(name="DeviceIDs")  # by node, or under -1
+
+
+class _Data(msgspec.Struct, rename="pascal"):
+    """The checkpoint's payload."""
+
+    pod_device_entries: list[_Entry] | None = None
+
+
+def read_checkpoint(path: Path) -> dict[str, dict[str, tuple[PluginDevice, ...]]]:
+    """Device plugins' devices, by pod UID and container.
+
+    The format is kubelet's own affair, so a file that is absent or has changed simply tells nothing.
+    """
+    try:
+        parts = msgspec.json.decode(path.read_bytes(), type=dict[str, msgspec.Raw])
+        entries = msgspec.json.decode(parts["Data"], type=_Data).pod_device_entries or []
+    except (OSError, KeyError, msgspec.DecodeError):
+        return {}
+    pods: defaultdict[str, dict[str, tuple[PluginDevice, ...]]] = defaultdict(dict)
+    for entry in entries:
+        devices = _joined((entry.resource, id_, [node]) for node, ids in entry.ids.items() for id_ in ids)
+        pods[entry.pod][entry.container] = pods[entry.pod].get(entry.container, ()) + devices
+    return dict(pods)

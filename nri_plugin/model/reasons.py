@@ -1,0 +1,61 @@
+"""Why a container is where it is. Refusals, Events, logs and metrics are all views of these."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import NamedTuple
+
+
+class Code(StrEnum):
+    """The kind of a reason. Each is also a metric's label value, so the set stays small and fixed."""
+
+    PINNED = "pinned"
+    CONFINED = "confined"
+    SHARED = "shared"
+    PLATFORM = "platform"
+    UNTOUCHED = "untouched"
+    DETAIL = "detail"
+
+    MISALIGNED = "misaligned"
+    FELL_BACK = "fell-back"
+    OVERFLOWED = "overflowed"
+    IGNORED = "ignored"
+    NEEDS_RESTART = "needs-restart"
+    UNMET = "unmet"  # a requirement of a container that could not be refused
+    UNKNOWN = "unknown"  # something was capped, or could not be parsed or seen
+    NOT_IN_FORCE = "not-in-force"  # the kernel does not have what we set
+    NOT_QUIET = "not-quiet"
+
+    BAD_ANNOTATION = "bad-annotation"
+    NOT_ELIGIBLE = "not-eligible"
+    NO_CPUS = "no-cpus"
+    NO_MEMORY = "no-memory"
+    ALIGNMENT = "alignment"
+    AFFINITY = "affinity"
+    ANTI_AFFINITY = "anti-affinity"
+    DEVICES = "devices"
+
+
+_NORMAL = frozenset({Code.PINNED, Code.CONFINED, Code.SHARED, Code.PLATFORM, Code.UNTOUCHED, Code.DETAIL})
+
+
+class Reason(NamedTuple):
+    """One thing to say about a container: a code for programs, and a sentence for people."""
+
+    code: Code
+    text: str
+
+    @property
+    def warning(self) -> bool:
+        return self.code not in _NORMAL
+
+
+# These codes each cover many causes, which only the text tells apart.
+TOLD_BY_TEXT = (Code.UNKNOWN, Code.NOT_QUIET)
+
+
+class Refused(Exception):
+    """The container must not be created, or resized. Nothing was allocated."""
+
+    def __init__(self, reasons: Iterable[Reason]) -> None:
+        self.reasons = tuple(reasons)
+        super().__init__("; ".join(reason.text for reason in self.reasons))

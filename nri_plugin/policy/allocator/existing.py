@@ -1,0 +1,80 @@
+"""What a running container's own settings say about the grant that it has."""
+
+from dataclasses import replace
+
+from nri_plugin.model.pod import CAPPED_MILLICPU
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.ledger.grant import Grant
+from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.rules import RULES, supply
+from nri_plugin.topology.cpuset import EMPTY, CpuSet, listed
+
+
+def recognise(
+    request: Request, ledger: Ledger, cpus: CpuSet, recorded_count: int, in_use: CpuSet
+) -> Grant | None:
+    """The exclusive grant that a cpuset amounts to, if any. Its idle spares are never among `in_use`."""
+    if request.resources.millicpu == CAPPED_MILLICPU and request.resources.quota <= 0:
+        # With its shares at their cap and its quota lifted, only the cpuset still shows its size.
+        for count in sorted({len(cpus), recorded_count}, reverse=True):
+            larger = replace(request, resources=replace(request.resources, millicpu=1000 * count))
+            if count > request.count and (grant := _as_grant(larger, ledger, cpus, in_use)):
+                return grant
+    return _as_grant(request, ledger, cpus, in_use)
+
+
+def _as_grant(request: Request, ledger: Ledger, cpus: CpuSet, in_use: CpuSet) -> Grant | None:
+    domains, pools = ledger.domains, ledger.pools
+    isolated = request.only_isolated or (request.isolated and cpus & pools.isolated)
+    if not 0 < len(cpus) <= request.count:
+        return None
+    taken = supply.takes(request, domains, cpus)
+    in_pool = taken <= (pools.isolated if isolated else pools.allocatable)
+    if len(taken) != request.count or not in_pool or taken & ledger.held:
+        return None
+    held = supply.holds(request, domains, taken)
+    if held is not taken:
+        held = taken | (held & (pools.allocatable | pools.isolated)) - ledger.held - in_use
+    return None if ledger.shared <= held else Grant(request, Mode.EXCLUSIVE, cpus, taken, held)
+
+
+def sole_domain(request: Request, ledger: Ledger, cpus: CpuSet) -> CpuSet:
+    """The domain, at the levels that a shared container cares about, that has all of `cpus`; else nothing."""
+    cpus &= ledger.domains.machine.online
+    homes = (ledger.domains.cells(levels).of(cpus.first).cpus for levels in request.confining_levels if cpus)
+    return next((home for home in homes if cpus <= home), EMPTY)
+
+
+def meets_requirements(grant: Grant, ledger: Ledger) -> bool:
+    """Whether its rules allow it to stay where it is."""
+    return all(rule.is_met(grant, ledger) for rule in RULES if rule.applies(grant.request, ledger))
+
+
+def keep_memory(grant: Grant, mems: CpuSet, ledger: Ledger) -> tuple[Reason, ...]:
+    """Gives `grant` the memory nodes that its container has, and those of its CPUs if it lacks them."""
+    domains, request = ledger.domains, grant.request
+    local = CpuSet.union(domains.mems_of[node.index] for node in domains.numa.touching(grant.cpus))
+    if not request.local_memory:
+        grant.mems = EMPTY
+    elif mems and local <= mems:
+        grant.mems = mems
+    else:
+        grant.mems = ledger.memory.mems(grant.cpus, ledger.memory.need_when_empty(request.resources))
+        return never_narrow(grant, mems, ledger)
+    return ()
+
+
+def never_narrow(grant: Grant, mems: CpuSet, ledger: Ledger) -> tuple[Reason, ...]:
+    """Widens `grant.mems` to all that its running container has: the kernel would migrate its pages."""
+    wanted, everywhere = grant.mems, ledger.domains.memory_nodes
+    if not wanted:
+        return ()
+    grant.mems = ((mems & everywhere) | wanted) if mems else EMPTY
+    if (grant.mems or everywhere) == wanted:
+        return ()
+    text = (
+        f"its memory stays on {listed('node', grant.mems or everywhere)}, since a running container's is "
+        f"never narrowed; restart it to use only {listed('node', wanted)}"
+    )
+    return (Reason(Code.NEEDS_RESTART, text),)

@@ -1,0 +1,80 @@
+"""Why a container could not be placed. The rules that really bind are found by trying without them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.allocator.confined import confine
+from nri_plugin.policy.allocator.exclusive import pin
+from nri_plugin.policy.request.request import Mode
+from nri_plugin.policy.rules import POOL
+from nri_plugin.policy.rules.base import Rule
+from nri_plugin.policy.rules.context import Context
+from nri_plugin.policy.rules.wording import on_offer
+from nri_plugin.policy.search.tightest import Budget
+from nri_plugin.topology.cpuset import CpuSet
+
+_STEPS = 1_000  # any place will do
+
+
+def diagnose(demand: Context) -> list[Reason]:
+    """The container would be placed if all that these reasons name were lifted."""
+    rules = [rule for rule in demand.rules if rule.lift(demand)]
+    if not _fits(bare := _with_only(demand, [])):
+        found = [*POOL.why_not(bare, demand.free)]
+        found += (reason for rule in rules for reason in rule.why_not(demand, _left(demand, rules, rule)))
+        return found or [_together(demand, rules)]
+
+    reasons: list[Reason] = []
+    while not reasons or not _fits(_with_only(demand, rules)):
+        conflict = _conflict(demand, rules)
+        narrowed = _with_only(demand, conflict)
+        words = {rule: [*rule.why_not(narrowed, _left(narrowed, conflict, rule))] for rule in conflict}
+        named = [rule for rule in conflict if words[rule]]
+        if named:
+            reasons += (reason for rule in named for reason in words[rule])
+        else:
+            shared = narrowed.request.mode is not Mode.EXCLUSIVE
+            too_full = [*POOL.why_not(narrowed, _left(narrowed, conflict))] if shared else []
+            reasons += too_full or [_together(narrowed, conflict)]
+        rules = [rule for rule in rules if rule not in (named or conflict)]
+    return reasons
+
+
+def _conflict(demand: Context, rules: Sequence[Rule]) -> list[Rule]:
+    """Some of `rules` that cannot all be met, though all but any one of them can."""
+    conflict = list(rules)
+    for rule in reversed(rules):
+        fewer = [each for each in conflict if each is not rule]
+        if fewer and not _fits(_with_only(demand, fewer)):
+            conflict = fewer
+    return conflict
+
+
+def _with_only(demand: Context, kept: Sequence[Rule]) -> Context:
+    for rule in demand.rules:
+        if rule not in kept:
+            demand = rule.lift(demand) or demand
+    return demand
+
+
+def _fits(demand: Context) -> bool:
+    request, demand = demand.request, replace(demand, budget=Budget(_STEPS))
+    if request.mode is Mode.EXCLUSIVE:
+        return pin(demand, demand.previous) is not None
+    return not (request.demands_place or demand.bounds.rules) or confine(demand, demand.previous) is not None
+
+
+def _left(demand: Context, rules: Sequence[Rule], but: Rule | None = None) -> CpuSet:
+    """The free CPUs that the other rules leave, or all of them if those leave none."""
+    free = demand.free
+    for rule in rules:
+        free = free if rule is but else rule.narrow(demand, free)
+    return free or demand.free
+
+
+def _together(demand: Context, rules: Sequence[Rule]) -> Reason:
+    settings = "; ".join(rule.setting(demand, demand.free) for rule in rules)
+    what = f"all of these at once: {settings}" if rules else "the requests of confined containers"
+    text = f"no set of free CPUs ({on_offer(demand.request, demand.free)}) suits {what}"
+    return Reason(Code.ALIGNMENT, f"{text}; ask for less, or relax its annotations")

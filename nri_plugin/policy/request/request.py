@@ -1,0 +1,100 @@
+"""What a container asks for, as data. `request.py` reads it from the pod and the config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, StrEnum, auto
+
+from nri_plugin.model.config import Alignment
+from nri_plugin.model.pod import Pod, Resources
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.request.terms import Term
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.domains import Level
+
+_NO_LEVELS = frozenset[Level]()
+
+
+class Mode(Enum):
+    """The kind of CPUs that a container asks for, or gets."""
+
+    EXCLUSIVE = auto()
+    SHARED = auto()
+    RESERVED = auto()  # shares the reserved CPUs
+    PLATFORM = auto()  # the same, in the platform cgroup
+    UNTOUCHED = auto()
+
+
+class Smt(StrEnum):
+    """How a container uses the threads of its cores."""
+
+    AUTO = "auto"
+    WHOLE_CORES = "whole-cores"
+    SINGLE_THREAD = "single-thread"
+
+
+@dataclass(slots=True)
+class Request:
+    """One container's size, the kind of CPUs that it wants, and its rules' settings."""
+
+    pod: Pod
+    name: str
+    resources: Resources
+    mode: Mode = Mode.SHARED
+    why: str = ""  # why it has this mode, unless that is EXCLUSIVE
+    insists: bool = False  # refuse it rather than run it shared
+    node_insists: bool = False  # the same, by the config
+    isolated: bool = False  # from the isolated CPUs first
+    only_isolated: bool = False
+    align: Level | None = None
+    pod_scope: bool = False
+    alignment: Alignment = Alignment.BEST_EFFORT
+    smt: Smt = Smt.AUTO
+    own_l3: bool = False
+    local_memory: bool = True
+    terms: tuple[Term, ...] = ()
+    terms_unread: bool = False
+    devices: CpuSet = EMPTY  # NUMA node ids
+    warnings: tuple[Reason, ...] = ()
+    problems: tuple[Reason, ...] = ()  # any of these refuses it
+    device_counts: Mapping[int, int] = field(default_factory=dict)  # by NUMA node id, where that is known
+    unlocated_devices: tuple[str, ...] = ()  # each device whose node cannot be found, and why
+    planned: CpuSet = EMPTY  # where the scheduler expects it; only a hint
+    quiet: frozenset[str] = frozenset()  # what is to be kept off its CPUs; the engine fills it in
+    lends_spares: bool = False  # its idle spares go to other pods that would otherwise have no room
+    expected: CpuSet = EMPTY  # where it fits in with the pods that are waiting; the engine fills it in
+    options: dict[str, str] = field(default_factory=dict)  # by key, the annotations that only one rule reads
+    lasting: Resources | None = None  # its pod's size, if the spec shows that its init containers are done
+
+    @property
+    def count(self) -> int:
+        return self.resources.millicpu // 1000
+
+    @property
+    def confining_levels(self) -> list[frozenset[Level]]:
+        """If it runs shared, it is in one domain of all the levels that it names, or else of the required."""
+        align = [self.align] if self.align else []
+        named = frozenset(align + [term.level for term in self.terms])
+        required = frozenset(align + [term.level for term in self.terms if term.required])
+        return [named] if required in (named, frozenset()) else [named, required]
+
+    @property
+    def aligned_levels(self) -> frozenset[Level]:
+        """The levels at which `align` or the node's `alignment` wants it in a single domain."""
+        if self.alignment is Alignment.BEST_EFFORT and not self.align:
+            return _NO_LEVELS
+        single_node = self.alignment is Alignment.SINGLE_NUMA_NODE
+        return frozenset(filter(None, (self.align, Level.NUMA if single_node else None)))
+
+    @property
+    def located(self) -> bool:
+        """Whether it asks to be in particular domains."""
+        return self.mode is Mode.EXCLUSIVE or (self.mode is Mode.SHARED and bool(self.align or self.terms))
+
+    @property
+    def lenient_warnings(self) -> tuple[Reason, ...]:
+        """Its warnings and its problems, for a container that is not to be refused over them."""
+        return self.warnings + tuple(Reason(Code.IGNORED, f"ignored: {each.text}") for each in self.problems)
+
+    @property
+    def demands_place(self) -> bool:
+        return self.align is not None or any(term.required for term in self.terms)

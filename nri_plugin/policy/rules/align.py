@@ -1,0 +1,80 @@
+"""`align`, and the node's `alignment: single-numa-node`: a container lies in one domain."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nri_plugin.model.annotation_keys import OURS
+from nri_plugin.model.config import Alignment
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.ledger.grant import Grant
+from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.request.annotations import Annotations
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.rules import supply
+from nri_plugin.policy.rules.base import Rule
+from nri_plugin.policy.rules.wording import holders, noun_of
+from nri_plugin.support.text import counted
+from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.domains import Level
+
+if TYPE_CHECKING:
+    from nri_plugin.policy.rules.context import Context
+
+
+class Align(Rule):
+    """Keeps a container in one domain. The search offers it one of its `aligned_levels` at a time."""
+
+    key = "align"
+
+    def read(self, request: Request, annotations: Annotations) -> None:
+        align = annotations.choice(self.key, "auto", *Level)
+        request.align = Level(align) if align and align != "auto" else None
+
+    def applies(self, request: Request, ledger: Ledger) -> bool:
+        return bool(request.aligned_levels)
+
+    def setting(self, demand: Context, free: CpuSet) -> str:
+        return alignment_setting(demand.request)
+
+    def lift(self, demand: Context) -> Context:
+        restricted = demand.request.alignment is Alignment.RESTRICTED
+        return demand.asking(
+            align=None, alignment=Alignment.RESTRICTED if restricted else Alignment.BEST_EFFORT
+        )
+
+    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
+        request, ledger, count = demand.request, demand.ledger, demand.request.count
+        cells = [cell.cpus for cell in ledger.domains.cells(demand.aligned_levels).touching(demand.pool)]
+        if request.mode is not Mode.EXCLUSIVE or not cells:
+            return
+        offers = {cell: len(supply.usable(request, ledger, free & cell)) for cell in cells}
+        roomiest, largest = (
+            max(offers, key=offers.__getitem__),
+            max(len(cell & demand.pool) for cell in cells),
+        )
+        asked = f"{alignment_setting(request)} wants its {counted(count, 'CPU')} in one "
+        asked += noun_of(demand.aligned_levels)
+        if largest < count:
+            text = f"{asked}, but the largest has {largest} that can be exclusive; ask for fewer, or widen it"
+            yield Reason(Code.ALIGNMENT, text)
+        elif offers[roomiest] < count:
+            which = "the roomiest" if free == demand.free else "the roomiest that its other rules allow"
+            text = (
+                f"{asked}, but {which} has {offers[roomiest]} to give{holders(ledger, roomiest, request.pod)}"
+            )
+            yield Reason(Code.ALIGNMENT, f"{text}; ask for fewer, widen it, or make room")
+
+    def is_met(self, grant: Grant, ledger: Ledger) -> bool:
+        align = grant.request.align
+        return not align or len(ledger.domains[align].touching(grant.cpus)) == 1
+
+    def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
+        if not self.is_met(grant, ledger):
+            text = f"{alignment_setting(grant.request)} is not met: it was found pinned across several"
+            yield Reason(Code.UNMET, f"{text}; restart it")
+
+
+def alignment_setting(request: Request) -> str:
+    return f"align{OURS}: {request.align}" if request.align else f"alignment: {request.alignment}"

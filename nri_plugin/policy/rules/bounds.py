@@ -1,0 +1,93 @@
+"""Turns a newcomer's terms, and those of running pods, into sets of CPUs."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from nri_plugin.model.pod import Pod
+from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.request.request import Request
+from nri_plugin.policy.request.terms import Term
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.domains import Domains
+
+_MAX_OTHERS_PREFERENCES = 8
+
+
+@dataclass
+class RequiredTerm:
+    """A required term, and the CPUs that it leaves the newcomer."""
+
+    allowed: CpuSet
+    pods: Sequence[Pod]  # those that the term selects, or those that own it
+    term: Term | None  # None: running pods' anti-affinity
+
+
+@dataclass
+class Bounds:
+    """What all the terms that bear on one container allow and prefer."""
+
+    domains: Domains
+    rules: list[RequiredTerm] = field(default_factory=list)
+    wishes: Counter[CpuSet] = field(default_factory=Counter)  # its preferences: a weight for being in each
+    courtesies: list[tuple[CpuSet, int]] = field(default_factory=list)  # running pods' preferences for it
+
+    def allowed(self, cpus: CpuSet, kept: CpuSet = EMPTY) -> CpuSet:
+        """As in Kubernetes, a container may stay beside `kept` after the pod that drew it there has gone."""
+        for rule in self.rules:
+            stays = rule.term and rule.term.attracts and kept and self.domains[rule.term.level].around(kept)
+            cpus &= rule.allowed | (stays or EMPTY)
+        return cpus
+
+    def only(self, keep: Callable[[Term | None], bool]) -> "Bounds":
+        """With fewer required terms."""
+        return Bounds(self.domains, [r for r in self.rules if keep(r.term)], self.wishes, self.courtesies)
+
+
+def find_bounds(request: Request, ledger: Ledger) -> Bounds:
+    if not (request.terms or ledger.with_terms):
+        return _unbounded(ledger.domains)
+    bounds = Bounds(ledger.domains)
+    if request.terms:
+        _add_own_terms(bounds, request, ledger)
+    if ledger.with_terms:
+        _add_others_terms(bounds, request.pod, ledger)
+    return bounds
+
+
+_unbounded = lru_cache(maxsize=2)(Bounds)
+
+
+def _add_own_terms(bounds: Bounds, request: Request, ledger: Ledger) -> None:
+    pod, online = request.pod, ledger.domains.machine.online
+    for term in request.terms:
+        selected = ledger.selections.selected(term, pod)
+        if term.attracts and not selected and (term.selects(pod, pod) or not term.required):
+            continue  # the first of its kind may start anywhere
+        there = ledger.domains[term.level].around(selected.cpus)
+        allowed = there if term.attracts else online - there
+        if allowed == online:
+            continue
+        if term.required:
+            bounds.rules.append(RequiredTerm(allowed, selected, term))
+        else:
+            bounds.wishes[allowed] += term.weight
+
+
+def _add_others_terms(bounds: Bounds, pod: Pod, ledger: Ledger) -> None:
+    online = ledger.domains.machine.online
+    preferences: Counter[CpuSet] = Counter()
+    barred, barring = EMPTY, list[Pod]()
+    for effect, owners in ledger.selections.selecting(pod).items():
+        domains = ledger.domains[effect.level]
+        if effect.binding:
+            barred |= domains.around(owners.cpus)
+            barring += owners
+            continue
+        for mask, weight in (+owners.weights).items():
+            there = domains.around(CpuSet(mask))
+            preferences[there if effect.attracts else online - there] += weight
+    if barred:
+        bounds.rules.append(RequiredTerm(online - barred, barring, None))
+    bounds.courtesies = preferences.most_common(_MAX_OTHERS_PREFERENCES)

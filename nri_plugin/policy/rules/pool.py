@@ -1,0 +1,88 @@
+"""`cpus`: which pool a container draws on, and that the pool has enough to give."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nri_plugin.model.annotation_keys import OURS
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.request.annotations import Annotations
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.rules import supply
+from nri_plugin.policy.rules.base import Rule
+from nri_plugin.policy.rules.wording import holders, noun_of
+from nri_plugin.support.text import counted
+from nri_plugin.topology.cpuset import CpuSet, listed
+
+if TYPE_CHECKING:
+    from nri_plugin.policy.rules.context import Context
+
+
+class Pool(Rule):
+    """Leaves the shared pool one CPU, and its containers' requests. It is the one rule never lifted."""
+
+    key = "cpus"
+
+    def read(self, request: Request, annotations: Annotations) -> None:
+        privileged = ("isolated", "untouched")
+        cpus = annotations.choice(self.key, "auto", "exclusive", "shared", *privileged, privileged=privileged)
+        if cpus in ("exclusive", "isolated"):
+            annotations.need_exclusive(f"cpus{OURS}: {cpus}")
+        request.only_isolated = cpus == "isolated"
+        request.options[self.key] = cpus = cpus or _peer_cpus(annotations)
+        request.isolated = cpus == "isolated"
+
+    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
+        if demand.request.mode is Mode.EXCLUSIVE:
+            yield from _too_few_cpus(demand)
+        elif free:
+            yield from _too_little_shared(demand, free)
+
+
+def _peer_cpus(annotations: Annotations) -> str:
+    """nri-plugins' preferences, in its own order of precedence."""
+    if annotations.peer_flag("cpu.preserve", privileged=True):
+        return "untouched"
+    if annotations.peer_flag("prefer-reserved-cpus", privileged=True):
+        return "reserved"
+    if shared := annotations.peer_flag("prefer-shared-cpus"):
+        return "shared"
+    if annotations.peer_flag("prefer-isolated-cpus", privileged=True):
+        return "isolated"
+    return "auto" if shared is None else "exclusive"
+
+
+def _too_few_cpus(demand: Context) -> Iterator[Reason]:
+    request, ledger, count = demand.request, demand.ledger, demand.request.count
+    pool, free = demand.pool, demand.free
+    wants = f"it needs {counted(count, 'isolated CPU' if request.only_isolated else 'exclusive CPU')}"
+    in_use = holders(ledger, pool, request.pod)
+    if returning := (pool & ledger.withheld) - ledger.held:
+        in_use += f", and {listed('CPU', returning)} cannot be given out yet"
+    if len(free) < count:
+        fix = "boot the node with more isolcpus" if request.only_isolated else "use another node"
+        text = f"{wants}, but {len(free)} of {len(pool)} are free{in_use}"
+        yield Reason(Code.NO_CPUS, f"{text}; ask for fewer, or {fix}")
+        return
+    spare = min(ledger.spare, len(free - supply.held_back(ledger, free, count)))
+    if spare < count and not request.only_isolated:
+        text = (
+            f"{wants}, but only {spare} can leave the shared pool, which keeps at least one CPU and the "
+            f"{ledger.shared_millicpu}m that its containers requested{in_use}"
+        )
+        yield Reason(Code.NO_CPUS, f"{text}; ask for fewer, or use another node")
+
+
+def _too_little_shared(demand: Context, free: CpuSet) -> Iterator[Reason]:
+    request, ledger = demand.request, demand.ledger
+    levels, millicpu = request.confining_levels[-1], request.resources.millicpu
+    parts = ledger.domains.cells(levels).split(free.mask)
+    rooms = {cell.cpus: 1000 * part.bit_count() - ledger.demand_in(cell.cpus) for cell, part in parts}
+    roomiest = max(rooms, key=rooms.__getitem__)
+    if rooms[roomiest] < millicpu:
+        text = (
+            f"it must share one {noun_of(levels)} and requests {millicpu}m, but the roomiest has "
+            f"{max(0, rooms[roomiest])}m of shared CPU left{holders(ledger, roomiest, request.pod)}"
+        )
+        yield Reason(Code.ALIGNMENT, f"{text}; request less, widen the level, or make room")

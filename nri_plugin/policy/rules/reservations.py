@@ -1,0 +1,30 @@
+"""Claims: CPUs that another pod is expected to want go to this one only when nothing as good is free."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.request.request import Request
+from nri_plugin.policy.rules.base import Rule
+from nri_plugin.topology.cpuset import CpuSet
+
+if TYPE_CHECKING:
+    from nri_plugin.policy.rules.context import Context
+
+
+class AvoidReservations(Rule):
+    """Spares what stopped containers had, and the CPUs of the rest of a pod or of replicas to come."""
+
+    passed_over = "another pod has a claim on them"
+
+    def applies(self, request: Request, ledger: Ledger) -> bool:
+        return bool(ledger.claims)
+
+    def alternatives(self, demand: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+        claimed = demand.ledger.claims.of_others(demand.request.pod.uid)
+        if taken & (claimed | demand.claimed_for_memory) and demand.claimed_for_memory:
+            yield free - claimed - demand.claimed_for_memory
+        if taken & claimed:
+            yield free - claimed

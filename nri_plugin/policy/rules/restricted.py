@@ -1,0 +1,56 @@
+"""The node's `alignment: restricted`: no more NUMA nodes than a container would need on an empty machine."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from nri_plugin.model.annotation_keys import OURS
+from nri_plugin.model.config import Alignment
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.request.request import Request
+from nri_plugin.policy.rules.base import Rank, Rule
+from nri_plugin.policy.rules.wording import holders, short_of
+from nri_plugin.policy.search.ideal import restricted_nodes
+from nri_plugin.support.text import counted
+from nri_plugin.topology.cpuset import CpuSet
+
+if TYPE_CHECKING:
+    from nri_plugin.policy.rules.context import Context
+
+
+class Restricted(Rule):
+    """Keeps a container to the fewest NUMA nodes. As in kubelet, those of its memory count too."""
+
+    def applies(self, request: Request, ledger: Ledger) -> bool:
+        return request.alignment is Alignment.RESTRICTED
+
+    def accepts(self, demand: Context, rank: Rank) -> bool:
+        fits = not demand.memory or demand.memory.fits_anywhere
+        return fits and rank.nodes <= restricted_nodes(demand.request, demand.ledger)
+
+    def setting(self, demand: Context, free: CpuSet) -> str:
+        return "alignment: restricted"
+
+    def lift(self, demand: Context) -> Context:
+        return demand.asking(alignment=Alignment.BEST_EFFORT)
+
+    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
+        request, ledger, need = demand.request, demand.ledger, demand.memory
+        most = restricted_nodes(request, ledger)
+        wants = f"alignment: restricted wants it on {counted(most, 'NUMA node')}"
+        parts = sorted(ledger.domains.numa.split(free.mask), key=lambda part: -part[1].bit_count())
+        offered = sum(part.bit_count() for _, part in parts[:most])
+        if offered < request.count:
+            text = f"{wants}, and the roomiest offer {offered} of its {counted(request.count, 'CPU')}"
+            text += holders(ledger, demand.pool, request.pod)
+            yield Reason(Code.ALIGNMENT, f"{text}; ask for fewer, or make room")
+        roomy = [node.index for node, part in parts if part.bit_count() * most >= request.count]
+        if not need or not roomy:
+            return
+        first = min(roomy, key=lambda node: (len(need.nodes_for((node,))), need.missing([node])))
+        within = need.only([first, *(node for node in need.nodes_for((first,)) if node != first)][:most])
+        if not within.fits_anywhere:
+            text = f"{wants}, but {short_of(within, 'the best place with free CPUs has')}"
+            yield Reason(Code.NO_MEMORY, f"{text}; ask for less, or set memory{OURS}: any")

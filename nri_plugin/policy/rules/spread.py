@@ -1,0 +1,131 @@
+"""`spread: numa`: equal shares, to within a core, of the NUMA nodes that a container needs."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations, islice
+from typing import TYPE_CHECKING
+
+from nri_plugin.model.annotation_keys import OURS
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.ledger.grant import Grant
+from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.request.annotations import Annotations
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.rules.base import Rule, Shares
+from nri_plugin.policy.rules.shares import deal
+from nri_plugin.policy.search.tightest import Spans
+from nri_plugin.support.text import counted
+from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.domains import Domains
+
+if TYPE_CHECKING:
+    from nri_plugin.policy.rules.context import Context
+
+
+_MAX_SETS = 256
+
+
+class SpreadOverNuma(Rule):
+    """Deals equal shares out over NUMA nodes, over more if need be. With no way at all, it packs."""
+
+    key = "spread"
+
+    def read(self, request: Request, annotations: Annotations) -> None:
+        if spread := annotations.choice(self.key, "none", "numa", "l3"):
+            request.options[self.key] = spread
+            if spread != "none":
+                annotations.suits_exclusive(f"spread{OURS}: {spread}")
+
+    def applies(self, request: Request, ledger: Ledger) -> bool:
+        return request.options.get(self.key) == "numa" and request.mode is Mode.EXCLUSIVE
+
+    def divide(self, demand: Context, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
+        domains, request = demand.ledger.domains, demand.request
+        needed = [domains.numa.domains[index].cpus for index in demand.nodes_for(tightest)]
+        for size in range(min(len(needed), len(tightest)), len(domains.numa) + 1):
+            for nodes in node_sets(demand, free, needed, size):
+                shares = deal(len(tightest), dict.fromkeys(nodes, 1), free, domains, request)
+                if shares and _are_even([count for _, count in shares], domains):
+                    yield shares
+
+    def unevenness(self, demand: Context, cpus: CpuSet) -> tuple[int, ...]:
+        domains = demand.ledger.domains
+        counts = domains.numa._counts(cpus)
+        return (len(counts) < len(demand.nodes_for(cpus)) or not _are_even(counts, domains),)
+
+    def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
+        counts = ledger.domains.numa._counts(grant.taken)
+        shares = " + ".join(map(str, counts))
+        if _are_even(counts, ledger.domains) or len(grant.request.devices) > 1:
+            yield Reason(Code.DETAIL, f"spread over {counted(len(counts), 'NUMA node')}: {shares} CPUs")
+        else:
+            yield Reason(
+                Code.MISALIGNED, f"it is spread unevenly, {shares} CPUs, for want of room on its nodes"
+            )
+
+    def ideal(self, grant: Grant, ledger: Ledger, actual: Spans, tightest: Spans) -> Spans:
+        domains = ledger.domains
+        nodes = max(tightest.nodes, _fewest_for_equal_shares(grant.request.count, ledger))
+        sockets = max(tightest.sockets, -(-nodes * len(domains.sockets) // len(domains.numa)))
+        return Spans(nodes, sockets, actual.l3s, actual.cores)
+
+
+def node_sets(demand: Context, free: CpuSet, first: Sequence[CpuSet], size: int) -> list[Sequence[CpuSet]]:
+    """Sets of `size` nodes with free CPUs and room for its memory: on the fewest sockets, like `first`."""
+    domains, own = demand.ledger.domains, CpuSet.union(first)
+    nodes = [node.cpus for node in domains.numa.touching(free)]
+    nodes.sort(key=lambda cpus: (not cpus & own, -len(cpus & free)))
+    sets: list[Sequence[CpuSet]] = list(islice(combinations(nodes, size), _MAX_SETS))
+    sets = [each for each in sets if len(demand.nodes_for(CpuSet.union(each))) <= max(size, len(first))]
+    return sorted(sets, key=lambda each: len(domains.sockets.touching(CpuSet.union(each))))
+
+
+def _fewest_for_equal_shares(count: int, ledger: Ledger) -> int:
+    """Of an empty machine's nodes; 0 if no number of them will do."""
+    sizes = sorted((len(node.cpus & ledger.pools.allocatable) for node in ledger.domains.numa), reverse=True)
+    for number, smallest in enumerate(sizes, 1):
+        if sum(min(size, smallest + ledger.domains.cores.width) for size in sizes[:number]) >= count:
+            return number
+    return 0
+
+
+def _are_even(counts: Sequence[int], domains: Domains) -> bool:
+    return max(counts) - min(counts) <= domains.cores.width
+
+
+class SpreadOverL3(Rule):
+    """Deals whole cores out over L3 caches, each of which has its own link to memory."""
+
+    key = "spread"  # read with `spread: numa`
+    divides = "l3s"
+
+    def applies(self, request: Request, ledger: Ledger) -> bool:
+        return request.options.get(self.key) == "l3" and request.mode is Mode.EXCLUSIVE
+
+    def divide(self, demand: Context, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
+        domains, count = demand.ledger.domains, len(tightest)
+        own = [node.cpus for node in domains.numa.touching(tightest)]
+        most = -(-count // domains.cores.width)
+        found = []
+        for nodes in [own, *node_sets(demand, free, own, len(own))]:
+            here = free & CpuSet.union(nodes)
+            whole = domains.cores.inside(here)
+            here = whole if len(whole) >= count else here
+            caches = [CpuSet(part) for _, part in domains.l3.split(here.mask)]
+            # Those that it is in already, and then the fullest, which leaves whole caches to others.
+            caches.sort(key=lambda cpus: (not cpus & demand.previous, len(cpus)))
+            if shares := deal(count, dict.fromkeys(caches[:most], 1), here, domains, demand.request):
+                found.append(shares)
+        yield from sorted(found, key=len, reverse=True)
+
+    def unevenness(self, demand: Context, cpus: CpuSet) -> tuple[int, ...]:
+        counts = demand.ledger.domains.l3._counts(cpus)
+        return -len(counts), max(counts)
+
+    def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
+        caches = len(ledger.domains.l3.touching(grant.taken))
+        yield Reason(Code.DETAIL, f"spread over {counted(caches, 'L3 cache')}")
+
+    def ideal(self, grant: Grant, ledger: Ledger, actual: Spans, tightest: Spans) -> Spans:
+        return tightest._replace(l3s=actual.l3s)

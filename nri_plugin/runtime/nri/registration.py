@@ -1,0 +1,100 @@
+"""Chooses the moment to register.
+
+containerd synchronizes a new plugin only once no operation is under way, and holds back every later one
+meanwhile. A stop lasts for its grace period, and hanging up does not end the wait. Neither NRI nor CRI
+shows a stop before it is over, so we go by the pods that the API server says are being deleted.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from importlib import import_module
+
+from nri_plugin.model.outputs import Notice, Topic
+from nri_plugin.runtime.cri.sockets import UpdateSocket
+from nri_plugin.runtime.version import Version
+from nri_plugin.service.placer import Placer
+
+log = logging.getLogger(__name__)
+
+# All in seconds.
+LONGEST_WAIT = 300.0
+LIST_TIMEOUT = 30.0  # the pod watch gives up much sooner on an API server that is away
+POLL_INTERVAL = 0.25
+
+
+async def _at_once() -> None:
+    pass
+
+
+class Stops:
+    """The pods on this node that are known to be stopping."""
+
+    def __init__(
+        self,
+        placer: Placer,
+        deleting: Callable[[], Mapping[str, str]] = dict,
+        listed: Callable[[], Awaitable[None]] = _at_once,
+    ) -> None:
+        """`deleting` gives names by UID, and can be believed once `listed` has returned."""
+        self._placer, self._deleting, self._listed = placer, deleting, listed
+        self._waiting_since: float | None = None
+
+    def under_way(self, *, engine_is_current: bool = True) -> list[str]:
+        """The pods' names. One with no container left holds nothing up."""
+        deleting = self._deleting()
+        if deleting and engine_is_current:
+            running = {pod.uid for pod, _ in self._placer.engine.containers()}
+            return sorted(name for uid, name in deleting.items() if uid in running)
+        return sorted(deleting.values())
+
+    def is_stopping(self, container_id: str) -> bool:
+        known = self._placer.engine.container(container_id)
+        return known is not None and known[0].uid in self._deleting()
+
+    def registered(self) -> None:
+        self._waiting_since = None
+
+    async def wait_out(self, sockets: UpdateSocket | None) -> None:
+        """Return when none is under way, or at the bound. Meanwhile containers are placed through CRI."""
+        if self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LIST_TIMEOUT):
+                    await self._listed()
+        deadline = self._waiting_since + LONGEST_WAIT
+        if not self._deleting() or time.monotonic() >= deadline:
+            return
+        current = asyncio.Event()
+        async with asyncio.TaskGroup() as tasks:
+            standing_in = tasks.create_task(self._stand_in(sockets, current))
+            while names := self.under_way(engine_is_current=current.is_set()):
+                if time.monotonic() >= deadline:
+                    text = "registering after %g s, though %s; containerd may hold up starts until it has"
+                    log.warning(text, LONGEST_WAIT, describe(names))
+                    break
+                self._announce(names, current.is_set())
+                await asyncio.sleep(POLL_INTERVAL)
+            standing_in.cancel()
+
+    async def _stand_in(self, sockets: UpdateSocket | None, current: asyncio.Event) -> None:
+        if paths := sockets and sockets.found(Version()):
+            await asyncio.to_thread(import_module, "nri_plugin.runtime.cri.stand_in")
+            from nri_plugin.runtime.cri.stand_in import stand_in
+
+            await stand_in(self._placer, paths, current)
+
+    def _announce(self, names: list[str], standing_in: bool) -> None:
+        meanwhile = "are placed just after they start, through CRI" if standing_in else "start unplaced"
+        text = (
+            f"waiting up to {LONGEST_WAIT:g} s to register, as {describe(names)} and containerd would hold up"
+            f" every start until it has; meanwhile containers {meanwhile}"
+        )
+        self._placer.notice(Notice(Topic.RUNTIME, False, text))
+
+
+def describe(names: list[str]) -> str:
+    others = f" (and {len(names) - 1} more)" if len(names) > 1 else ""
+    return f"pod {names[0]}{others} has yet to stop"

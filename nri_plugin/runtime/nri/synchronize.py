@@ -1,0 +1,116 @@
+"""The node as Synchronize lists it, with the two gaps in some runtimes' lists made good."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from nri_plugin.formats.record import read_record
+from nri_plugin.model.pod import NO_QUOTA, Container, Pod, QoS
+from nri_plugin.runtime.nri import api_pb2 as api
+from nri_plugin.runtime.nri.translate import read_container, read_pod
+from nri_plugin.runtime.version import CRI_O, Version
+from nri_plugin.service.placer import Placer
+from nri_plugin.service.ports import KernelError, KernelView
+
+# Seconds. kubelet tries a live pod's containers again after five minutes at most.
+PATIENCE = 360.0
+
+
+@dataclass
+class Listing:
+    """The pods and the live containers, oldest first."""
+
+    pods: dict[str, Pod]
+    containers: list[Container]
+    unstarted: set[str]  # ids of those that are created and not yet running
+    left_out: set[str]  # ids of those among them that the runtime did not list
+
+
+def read_listing(parts: Sequence[api.SynchronizeRequest], on_bug: Callable[[], None]) -> Listing:
+    """One that cannot be read costs only itself."""
+    listing = Listing({}, [], set(), set())
+    sandboxes = {sandbox.id: sandbox for part in parts for sandbox in part.pods}
+    for id_, sandbox in sandboxes.items():
+        try:
+            listing.pods[id_] = read_pod(sandbox)
+        except ValueError:
+            on_bug()
+    for each in sorted([each for part in parts for each in part.containers], key=lambda c: c.created_at):
+        state, sandbox_id = each.state, each.pod_sandbox_id
+        if state != api.CONTAINER_STOPPED and sandbox_id in listing.pods:
+            try:
+                listing.containers.append(read_container(each, sandboxes[sandbox_id]))
+            except ValueError:
+                on_bug()
+            if state == api.CONTAINER_CREATED:
+                listing.unstarted.add(each.id)
+    return listing
+
+
+def fill_gaps(listing: Listing, runtime: Version, placer: Placer) -> None:
+    if runtime.is_a(CRI_O):
+        listing.containers = [_as_it_runs(listing.pods[c.pod_id], c, placer) for c in listing.containers]
+    if not runtime.lists_creations and (starting := placer.deliveries.starting()):
+        listed = {container.id for container in listing.containers}
+        for pod, container in filter(None, map(placer.engine.container, starting)):
+            if container.id not in listed and pod.id in listing.pods:
+                listing.containers.append(container)
+                listing.left_out.add(container.id)
+        listing.unstarted |= listing.left_out
+
+
+def _as_it_runs(pod: Pod, listed: Container, placer: Placer) -> Container:
+    """CRI-O forgets updates when it restarts, and lists each container as it was created."""
+    view = KernelView()
+    with suppress(KernelError):  # the audit will say so
+        view = placer.kernel.look(listed.cgroup_path)
+    cpus = view.own_cpus or (view.cpus if listed.cpus and pod.qos is QoS.GUARANTEED else listed.cpus)
+    runs = replace(listed, cpus=cpus, mems=view.own_mems or listed.mems)
+    if pod.qos is not QoS.GUARANTEED:
+        return runs
+    old = listed.resources
+    size = replace(old, quota=view.quota or old.quota, memory=view.memory or old.memory)
+    if view.quota > 0:
+        size = replace(size, millicpu=view.quota * 1000 // (view.period or size.period))
+    elif size.quota == NO_QUOTA and cpus != listed.cpus:
+        size = replace(size, millicpu=_size_of_pinned(pod, listed, runs, placer))
+    return replace(runs, resources=size)
+
+
+def _size_of_pinned(pod: Pod, listed: Container, runs: Container, placer: Placer) -> int:
+    """In millicpu. With its quota lifted, the kernel shows its size only in its cpuset."""
+    engine = placer.engine
+    if (known := engine.container(runs.id)) and known[1].cpus == runs.cpus:
+        return known[1].resources.millicpu
+    manifest = engine.probes.manifest(pod.uid)
+    if manifest and (spec := manifest.spec.container(runs.name)) and spec.requested_millicpu:
+        return spec.requested_millicpu
+    if not runs.cpus <= engine.pools.allocatable | engine.pools.isolated:
+        return listed.resources.millicpu  # no grant of ours, so it tells nothing
+    threads = read_record(listed.record).exclusive // len(listed.cpus) if listed.cpus else 1
+    return 1000 * len(runs.cpus) * max(1, threads)
+
+
+class Strays:
+    """The pods and containers that may be gone without a word.
+
+    A pod that is ended too early loses only its claims: its next container brings it back.
+    """
+
+    def __init__(self, placer: Placer) -> None:
+        self._placer = placer
+        self.found: set[str] = set()  # the ids of the pods that Synchronize listed
+        self.idle: set[str] = set()  # those that have had no container, nor a try at one, since the last look
+        self.left_out: set[str] = set()  # ids of containers that were being created, and were not listed
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(PATIENCE)
+            while self.left_out:
+                if self._placer.deliveries.is_starting(container_id := self.left_out.pop()):
+                    await self._placer.remove(container_id)
+            while self.idle:
+                if (pod_id := self.idle.pop()) in self._placer.engine.idle_pod_ids():
+                    await self._placer.stop_pod(pod_id)
+            self.idle = self.found & self._placer.engine.idle_pod_ids()

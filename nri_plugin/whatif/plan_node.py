@@ -1,0 +1,82 @@
+"""Starts manifests' pods on an engine, as kubelet and a runtime would."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace as replace_field
+
+from msgspec.structs import replace
+
+from nri_plugin.engine.view import snapshot
+from nri_plugin.formats.status import ContainerView, Snapshot
+from nri_plugin.manifests.files import Manifests
+from nri_plugin.model.config import Config
+from nri_plugin.model.kubelet import KubeletSettings
+from nri_plugin.model.outputs import Class
+from nri_plugin.model.pod import DeviceReport
+from nri_plugin.model.pod_spec import PodManifest
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.machine import Machine
+from nri_plugin.whatif.capacity import Capacity
+from nri_plugin.whatif.device_manager import DeviceManager, NotAdmitted, Stock, TopologyPolicy
+from nri_plugin.whatif.simulator import PodResult, Simulator
+
+_FINISHES = "an init container: it finishes, and frees its CPUs, before the next container starts"
+
+
+def plan_node(
+    manifests: Manifests,
+    machine: Machine,
+    config: Config,
+    kubelet: KubeletSettings,
+    devices: Mapping[str, CpuSet],
+    stock: Stock | None = None,
+) -> Snapshot:
+    """The node once every pod has started.
+
+    `devices` gives the NUMA nodes of extended resources that never run out, and `stock` those that do.
+    """
+    given: dict[tuple[str, str], DeviceReport] = {}  # by pod UID and container name
+    model = Simulator(
+        machine,
+        config,
+        kubelet,
+        namespace_labels=manifests.namespace_labels,
+        devices=lambda uid, name: given.get((uid, name)),
+    )
+    capacity, manager = Capacity(machine, kubelet), DeviceManager(stock or {}, TopologyPolicy.of(kubelet))
+    views: list[ContainerView] = []
+    for number, pod in enumerate(manifests.pods):
+        try:
+            capacity.check(pod.spec)
+            counts = manager.admit(pod.spec)
+        except NotAdmitted as refusal:
+            views += refused_views(pod, refusal.args)
+            continue
+        for spec in pod.spec.containers:
+            fixed = Counter(CpuSet.union(devices.get(name, EMPTY) for name in spec.devices))
+            counts[spec.name] += fixed
+            counts[""] |= fixed
+        given |= {(str(number), name): DeviceReport(nodes) for name, nodes in counts.items()}
+        views += views_of(model.start(replace_field(pod, uid=str(number)), manifests.runtime_handler(pod)))
+
+    # Later pods may have changed what the earlier ones run on.
+    now = {view.id: view for view in map(ContainerView.of, model.engine.decisions())}
+    running = (view if view.class_ is Class.REFUSED else now.get(view.id, view) for view in views)
+    return snapshot(model.engine, running)
+
+
+def views_of(fit: PodResult) -> list[ContainerView]:
+    return [
+        replace(view, finished=True, reasons=(*view.reasons, _FINISHES))
+        if view.container in fit.finished
+        else view
+        for view in map(ContainerView.of, fit.decisions)
+    ]
+
+
+def refused_views(pod: PodManifest, reasons: tuple[str, ...]) -> list[ContainerView]:
+    names = (spec.name for spec in pod.spec.containers)
+    return [
+        ContainerView(pod.namespace, pod.name, name, Class.REFUSED, reasons=reasons, warnings=reasons)
+        for name in names
+    ]

@@ -1,0 +1,166 @@
+"""Builds a simulator that decides as a node would, from the state that the node published."""
+
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import lru_cache
+
+import msgspec
+
+from nri_plugin.engine.engine import Engine
+from nri_plugin.engine.environment import NO_PROBES, Abilities
+from nri_plugin.formats.node_state import (
+    BadState,
+    ContainerState,
+    NodeState,
+    PodState,
+    ReasonStates,
+    SizeState,
+)
+from nri_plugin.model.config import Config
+from nri_plugin.model.kubelet import KubeletSettings
+from nri_plugin.model.outputs import Class, Decision, LastPlace, Trigger
+from nri_plugin.model.pod import Container, Pod, QoS, Resources
+from nri_plugin.model.pod_spec import cgroup_parent
+from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.allocator.read import read_request
+from nri_plugin.policy.ledger.grant import Grant
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.domains import Domains
+from nri_plugin.topology.machine import Machine
+from nri_plugin.whatif.simulator import Simulator, container_id
+
+_IN_SHARED_POOL = ("shared", "untouched")
+_CODES = {code.value: code for code in Code}
+
+
+# To an engine
+
+
+def restore(
+    state: NodeState,
+    namespace_labels: Callable[[str], Mapping[str, str] | None] = NO_PROBES.namespace_labels,
+    *,
+    whole: Collection[str] | None = None,
+) -> Simulator:
+    """Raises BadState. The model refuses what cannot be placed, even if its node has no way to refuse.
+
+    Given `whole`, it keeps those UIDs and the pods with places, and sums up the rest. That is smaller
+    and decides the same, but is not for showing.
+    """
+    try:
+        domains, free_pages = _domains(bytes(state.machine)), state.free_hugepages
+        model = Simulator(
+            domains.machine,
+            *_circumstances(bytes(state.config), bytes(state.kubelet)),
+            abilities=Abilities(cgroups=state.cgroups),
+            namespace_labels=namespace_labels,
+            free_hugepages=lambda: free_pages,
+            domains=domains,
+        )
+        for pod in state.pods if whole is None else _merge_shared(state.pods, whole):
+            _install(model.engine, pod)
+        if state.withheld:
+            model.engine.withhold(_cpus(state.withheld))
+    except (ValueError, LookupError, ArithmeticError) as error:
+        raise BadState(f"its state makes no sense: {type(error).__name__}: {error}") from None
+    return model
+
+
+def machine_of(state: NodeState) -> Machine:
+    """Raises BadState."""
+    try:
+        return _domains(bytes(state.machine)).machine
+    except (ValueError, LookupError, ArithmeticError) as error:
+        raise BadState(f"its machine makes no sense: {error}") from None
+
+
+def _merge_shared(pods: list[PodState], whole: Collection[str]) -> Iterator[PodState]:
+    """All the pods without a place matter only by their total request, so one stands in for them."""
+    millicpu = 0
+    for pod in pods:
+        if pod.located or pod.stopped or pod.uid in whole:
+            yield pod
+        else:
+            millicpu += sum(each.size.millicpu for each in pod.containers if each.mode in _IN_SHARED_POOL)
+    if millicpu:
+        yield PodState(
+            "others", "", "others", QoS.BURSTABLE, containers=[ContainerState("all", SizeState(millicpu))]
+        )
+
+
+def _install(engine: Engine, state: PodState) -> None:
+    uid, claims = state.uid, engine.ledger.claims
+    total = _resources(state.total or SizeState())
+    parent = cgroup_parent(uid, state.qos)
+    names = uid, uid, state.namespace, state.name
+    pod = Pod(*names, state.qos, state.labels, state.annotations, parent, state.handler, total)
+    engine.run_pod(pod)
+    for each in state.containers:
+        request = _request(pod, each, engine.config)
+        id_, cpus, mems = container_id(uid, each.name), _cpus(each.cpus), _cpus(each.mems)
+        engine.install(Container(id_, uid, each.name, request.resources, cpus, mems), _grant(request, each))
+    for name, last in state.stopped.items():
+        claims.stopped(uid, name, LastPlace.parse(*last))
+    if state.earmarked:
+        claims.earmark(uid, _cpus(state.earmarked))
+    if state.for_replicas:
+        claims.keep_for_replicas(uid, _cpus(state.for_replicas))
+    for name, notes in state.refused.items():
+        id_ = container_id(uid, name)
+        engine.journal.refused(Decision(pod, name, id_, Class.REFUSED, Trigger.CREATED, _reasons(notes)))
+
+
+def _request(pod: Pod, state: ContainerState, config: Config) -> Request:
+    resources, mode = _resources(state.size), Mode[state.mode.upper()]
+    if mode is Mode.EXCLUSIVE or (mode is Mode.SHARED and pod.annotations):
+        request = read_request(pod, state.name, resources, config)
+        request.warnings, request.problems = request.lenient_warnings if request.located else (), ()
+    else:
+        request = Request(pod, state.name, resources)
+    request.mode, request.why = mode, state.why
+    if state.devices:
+        request.devices = CpuSet.of(state.devices)
+        request.device_counts = {node: count for node, count in state.devices.items() if count}
+    return request
+
+
+def _grant(request: Request, state: ContainerState) -> Grant:
+    grant = Grant(request, request.mode, notes=_reasons(state.notes))
+    if request.mode is Mode.UNTOUCHED:
+        return grant
+    grant.cpus, grant.mems = _cpus(state.cpus), _cpus(state.mems)
+    grant.free_before = None if state.free_before is None else CpuSet.parse(state.free_before)
+    if request.mode is Mode.EXCLUSIVE and not grant.cpus:
+        grant.mode = Mode.SHARED  # it fell back
+    elif request.mode is Mode.EXCLUSIVE:
+        grant.taken = _cpus(state.taken) or grant.cpus
+        grant.held = _cpus(state.held) or grant.taken
+    return grant
+
+
+def _resources(size: SizeState) -> Resources:
+    return Resources(
+        size.millicpu, memory=size.memory, hugepages=size.hugepages, memory_request=size.memory_request
+    )
+
+
+def _reasons(notes: ReasonStates) -> tuple[Reason, ...]:
+    return tuple(Reason(_CODES.get(code, Code.UNKNOWN), text) for code, text in notes)
+
+
+_cpus = lru_cache(maxsize=1 << 14)(CpuSet.parse)
+
+
+def _decode_cpus(kind: type, text: object) -> CpuSet:
+    return CpuSet.parse(str(text))
+
+
+@lru_cache(maxsize=256)
+def _domains(machine: bytes) -> Domains:
+    return Domains(msgspec.json.decode(machine, type=Machine, dec_hook=_decode_cpus))
+
+
+@lru_cache(maxsize=256)
+def _circumstances(config: bytes, kubelet: bytes) -> tuple[Config, KubeletSettings]:
+    settings = msgspec.json.decode(config, type=Config)
+    return settings, msgspec.json.decode(kubelet, type=KubeletSettings, dec_hook=_decode_cpus)

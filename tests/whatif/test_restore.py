@@ -1,0 +1,57 @@
+"""A node's published state, and the scheduler's plan."""
+
+import json
+
+import pytest
+
+from nri_plugin.engine.export import export
+from nri_plugin.formats.node_state import decode, encode
+from nri_plugin.model.pod import Container, Pod, QoS
+from nri_plugin.model.reasons import Refused
+from nri_plugin.whatif.restore import restore
+from tests.policy.histories import KINDS, History
+from tests.support.rig import BURSTABLE, Rig, cpus, resources
+
+
+def next_place(engine, count):
+    annotations = {"align.topology.nri.io": "numa"} if count % 2 else {}
+    pod = Pod(
+        "next", "next", "default", "next", QoS.GUARANTEED, {"app": "a"}, annotations, "/kubepods/podnext"
+    )
+    with engine.trial():
+        try:
+            change = engine.create(pod, Container("next", "next", "main", resources(count)))
+        except Refused as refusal:
+            return {reason.code for reason in refusal.reasons}
+    return change.cpus, change.mems
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_restored_engine_decides_as_the_node_does(kind):
+    for seed in range(16):
+        (history := History(kind, seed)).play()
+        engine = history.rig.engine
+        restored = restore(decode(encode(export(engine))), whole=()).engine
+        for count in 1, 4, 7, 12:
+            assert next_place(restored, count) == next_place(engine, count), (seed, count)
+
+
+def test_of_a_shared_pod_it_shows_no_labels_or_annotations():
+    rig = Rig()
+    rig.start("web", 0.5, BURSTABLE, labels={"customer": "secret"}, annotations={"note": "secret"})
+    assert "secret" not in encode(export(rig.engine))
+
+
+@pytest.mark.parametrize(
+    ("plan", "followed"),
+    [("12-15", True), ("6-9", False), ("0-3", False), ("4-7", False), ("8-15", False), ("nonsense", False)],
+    ids=["as good", "misaligned", "reserved", "another's", "too many", "no cpulist"],
+)
+def test_a_plan_is_followed_only_if_it_is_as_good_as_the_nodes_own_choice(plan, followed):
+    def place(annotations):
+        rig = Rig()
+        assert rig.cpus(rig.start("first", 4)) == cpus("4-7")
+        return rig.cpus(rig.start("db", 4, annotations=annotations))
+
+    planned = {"topology.nri.io/plan": json.dumps({"main": plan})}
+    assert place(planned) == (cpus("12-15") if followed else place({}))
