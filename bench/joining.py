@@ -34,7 +34,7 @@ class Node:
 
     @property
     def fullness(self) -> float:
-        return len(self.model.engine.ledger.held) / len(self.model.engine.pools.allocatable)
+        return len(self.model.engine.ledger.held) / len(self.model.engine.view.pools.allocatable)
 
     def start(self, cpus: int, wants: dict[str, str] | None = None, app: str = "") -> str:
         """Its UID; empty if it was refused or ran shared, and so was deleted."""

@@ -18,7 +18,6 @@ from bench.cluster.scheduler import Extender, scheduler
 from bench.memory import mib
 from bench.results import Row, progress
 from bench.scheduling import MIX
-from nri_plugin.engine.export import export
 from nri_plugin.formats.kinds import NODES, PODS, Object
 from nri_plugin.formats.node_placement import PLACEMENTS
 from nri_plugin.formats.node_state import encode
@@ -70,7 +69,7 @@ async def _publish(api: Api, count: int, seed: int, with_nodes: bool = False) ->
 
     async def one(name: str) -> None:
         engine = next(next(sources)).engine
-        placement, machine = describe(name, "", engine, encode(export(engine))), engine.machine
+        placement, machine = describe(name, "", engine, encode(engine.view.export())), engine.view.machine
         del placement["metadata"]["ownerReferences"]
         taken = engine.ledger.held  # by pods that the API server does not have
         await api.apply(PLACEMENTS, placement)

@@ -5,8 +5,7 @@ import time
 from msgspec.structs import replace
 
 from nri_plugin.cli.cluster import Reader, describe_age
-from nri_plugin.engine.engine import Engine
-from nri_plugin.engine.view import snapshot
+from nri_plugin.engine.view import NodeView
 from nri_plugin.formats.kinds import PODS, Object
 from nri_plugin.formats.node_placement import PLACEMENTS, read_placement
 from nri_plugin.formats.node_state import BadState
@@ -18,8 +17,8 @@ from nri_plugin.whatif.restore import restore
 
 
 async def status_of(reader: Reader, node: str) -> Snapshot:
-    engine, caveats = await _restored(reader, node)
-    view = snapshot(engine)
+    node_view, caveats = await _restored(reader, node)
+    view = node_view.snapshot()
     return replace(view, warnings=(*caveats, *view.warnings))
 
 
@@ -29,8 +28,8 @@ async def explain_pod(reader: Reader, namespace: str, name: str) -> list[Explana
         raise BadInput(f"the cluster has no pod {quote(f'{namespace}/{name}')}")
     if not (node := pod["spec"].get("nodeName")):
         return _pending(pod)
-    engine, caveats = await _restored(reader, node)
-    if not (found := engine.explain(namespace, name)):
+    node_view, caveats = await _restored(reader, node)
+    if not (found := node_view.explain(namespace, name)):
         why = "; ".join(caveats) or "it has yet to start, or has finished"
         raise BadInput(f"its node {node} reports no container of it: {why}")
     views = (ContainerView.of(decision) for decision, _ in found)
@@ -59,16 +58,16 @@ def _pending(pod: Object) -> list[Explanation]:
     ]
 
 
-async def _restored(reader: Reader, node: str) -> tuple[Engine, tuple[str, ...]]:
+async def _restored(reader: Reader, node: str) -> tuple[NodeView, tuple[str, ...]]:
     """The node's engine, and a warning if its state is stale."""
     if not (node and (found := await reader.one(PLACEMENTS, node))):
         raise BadInput(f"the node {quote(node)} has no NodePlacement; `nodes` lists those that publish one")
     placement, now = read_placement(found), time.time()
     try:
-        engine = restore(placement.state()).engine
+        node_view = restore(placement.state()).engine.view
     except BadState as error:
         raise BadInput(f"node {node}: {error}") from None
     age = describe_age(now - placement.updated)
-    return engine, (
+    return node_view, (
         f"this is stale: {node} last wrote {age} ago; see whether its daemon runs",
     ) * placement.stale(now)

@@ -83,7 +83,7 @@ async def serve(options: Options) -> None:
         placer.tell(lambda engine: engine.pod_changed(uid))
 
     devices = DeviceLocator(root, pods.manifest, pod_changed)
-    places = LastPlaces(root, lambda: engine.permissions.host)
+    places = LastPlaces(root, lambda: engine.view.permissions.host)
     engine: Engine = Engine(
         machine,
         sources.config(),
@@ -92,18 +92,17 @@ async def serve(options: Options) -> None:
         probes=Probes(
             partial(free_hugepages, root),
             cluster.namespace_labels,
-            devices.nodes,
             devices.report,
             manifest=pods.manifest,
             manifests=pods.manifests,
             last_places=places.take,
         ),
     )
-    publisher = Publisher(cluster.node_name, engine)
+    publisher = Publisher(cluster.node_name, engine.view)
     listeners: list[Listener] = [places, DecisionLog(), cluster, publisher]
-    jobs: list[Job] = [partial(serve_admin, options.admin_socket, engine)]
+    jobs: list[Job] = [partial(serve_admin, options.admin_socket, engine.view)]
     if options.listen:
-        listeners.append(metrics := Metrics(engine, lambda: cluster.dropped_events))
+        listeners.append(metrics := Metrics(engine.view, lambda: cluster.dropped_events))
         jobs.append(partial(metrics.serve, options.listen))
 
     host, kernel, turn = Host(), Kernel(), AsyncExitStack()
@@ -120,7 +119,7 @@ async def serve(options: Options) -> None:
         partial(host.run, placer.fence_changed),
         partial(
             cluster.run,
-            engine,
+            engine.view,
             watch.judge_again,
             [pods.run, publisher.run, partial(devices.run, node_name=cluster.node_name)],
         ),
@@ -136,7 +135,7 @@ async def serve(options: Options) -> None:
         "nri-topology %s on CPUs %s; reserved: %s",
         __version__,
         machine.online,
-        engine.pools.reserved or "none",
+        engine.view.pools.reserved or "none",
     )
     watch.announce()
     tasks = [asyncio.create_task(_keep_running(job, placer)) for job in jobs]

@@ -99,16 +99,16 @@ class Reloader:
 
     def announce(self) -> None:
         engine = self._engine
-        if engine.kubelet.static_cpu_policy:
+        if engine.view.kubelet.static_cpu_policy:
             ok, text = False, "kubelet's static CPU policy is on, so cpusets are left to kubelet"
             text += "; set cpuManagerPolicy: none to hand them over"
-        elif engine.pools.warnings:
-            ok, text = bool(engine.pools.allocatable), "; ".join(engine.pools.warnings)
+        elif engine.view.pools.warnings:
+            ok, text = bool(engine.view.pools.allocatable), "; ".join(engine.view.pools.warnings)
         else:
-            ok, text = True, f"CPUs {engine.pools.allocatable} can be made exclusive"
-        if engine.kubelet.cpus:
-            text += f"; the cgroup kubepods has only CPUs {engine.pools.for_pods}"
-        prefix = "dry run, so nothing is changed: " if engine.config.dry_run else ""
+            ok, text = True, f"CPUs {engine.view.pools.allocatable} can be made exclusive"
+        if engine.view.kubelet.cpus:
+            text += f"; the cgroup kubepods has only CPUs {engine.view.pools.for_pods}"
+        prefix = "dry run, so nothing is changed: " if engine.view.config.dry_run else ""
         self._placer.notice(Notice(Topic.PLACEMENT, ok, prefix + text))
 
     async def _follow_config(self) -> None:
@@ -139,7 +139,7 @@ class Reloader:
                 Notice(Topic.CONFIG, False, f"config rejected, so the old one stays: {error}")
             )
             return
-        old = self._engine.config
+        old = self._engine.view.config
         changed = [
             key.encode_name for key in fields(Config) if getattr(config, key.name) != getattr(old, key.name)
         ]
@@ -183,9 +183,9 @@ class Reloader:
                 Notice(Topic.TOPOLOGY, False, f"the last reading of the machine stays: {error}")
             )
             return
-        before, kubelet = engine.machine, facts.for_placement()
+        before, kubelet = engine.view.machine, facts.for_placement()
         self._report_on_kubelet(facts)
-        if (machine, kubelet) != (before, engine.kubelet):
+        if (machine, kubelet) != (before, engine.view.kubelet):
             self._placer.reconfigure(machine=machine, kubelet=kubelet)
             self.announce()
         if machine != before or self._unreadable:
@@ -193,7 +193,7 @@ class Reloader:
             self._placer.notice(Notice(Topic.TOPOLOGY, True, _summary(machine)))
 
     def _report_on_kubelet(self, facts: KubeletFacts) -> None:
-        config, unknowns = self._engine.config, list(facts.problems)
+        config, unknowns = self._engine.view.config, list(facts.problems)
         follows_kubelet = config.reserved_cpus is None and config.reserved_cores is None
         if facts.evident and follows_kubelet and not (facts.config_seen or facts.reserved_cpus or unknowns):
             unknowns.append("kubelet's config cannot be seen; mount it, or set reservedCPUs")

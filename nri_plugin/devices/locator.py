@@ -28,17 +28,15 @@ from nri_plugin.kubelet.podresources import (
     socket_of,
 )
 from nri_plugin.kubelet.settings import read_kubelet
-from nri_plugin.model.pod import Container, DeviceReport, Pod
+from nri_plugin.model.pod import NO_DEVICES, Container, DeviceReport, Pod
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.service.ports import DeviceLookup
-from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.pci import node_of_address
 
 if TYPE_CHECKING:
     from nri_plugin.kube.client import Api
 
 CALL_SECONDS = 2.0
-_NO_DEVICES = DeviceReport()
 
 log = logging.getLogger(__name__)
 
@@ -105,16 +103,13 @@ class DeviceLocator(DeviceLookup):
     def report(self, pod: Pod, container: Container) -> DeviceReport:
         """From what is at hand. A container with no name stands for the whole pod."""
         if not (from_kubelet := self._may_have_devices(pod)) and not container.devices:
-            return _NO_DEVICES
+            return NO_DEVICES
         devices = self._evidence(pod).devices(container.name) if from_kubelet else set()
         report = summarise(devices, self._host_root, container.devices)
         if report.unlocated:
             self._followed[pod.uid] = pod
             self._unfound.add(pod.uid)
         return report
-
-    def nodes(self, pod: Pod, container: Container) -> CpuSet:
-        return self.report(pod, container).nodes
 
     def _asks_for_none(self, pod: Pod) -> bool:
         """Whether its spec shows that kubelet has no device for it, so that nobody need ask."""

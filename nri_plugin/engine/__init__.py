@@ -1,1 +1,1 @@
-"""The lives of pods and containers, in terms that belong to no runtime."""
+"""The containers of pods and containers, in terms that belong to no runtime."""

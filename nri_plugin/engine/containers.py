@@ -1,8 +1,8 @@
-"""The live containers, and the ledger that their grants add up to."""
+"""The running containers, indexed, and the ledger that their grants add up to."""
 
 from collections import Counter
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nri_plugin.model.cgroup_names import parse_pod_cgroup, top_level_of
 from nri_plugin.model.pod import Container, Pod, QoS, Resources
@@ -23,11 +23,12 @@ class RunningContainer:
     container: Container  # as the runtime has it
     grant: Grant
     notes: tuple[Reason, ...] = ()
-    waiting: bool = False  # found running, and not yet judged
+    unjudged: bool = False  # found running, and not yet judged
     behind_fence: bool = False  # under one of the two QoS parents
-    doubted: bool = False  # the kernel may not have what the runtime has, so that is to be sent again
+    resend: bool = False  # the kernel may not have what the runtime has, so that is to be sent again
     size: CountedSize | None = None  # what it counts for
     preset: CpuSet = EMPTY  # the cpuset that the runtime gave it of its own accord
+    keeps_quota: bool = False  # the runtime's record keeps its quota, which is lifted in its cgroup alone
     refused_resize: tuple[Reason, ...] = ()  # why its last resize was refused, if it was
     earlier: Grant | None = None  # while it waits to be judged: its grant from before the reload
 
@@ -61,41 +62,52 @@ class ContainerIndex:
         self.undo_log: list[tuple[RunningContainer, RunningContainer | None]] | None = None
         """During a transaction, each one that came or went, and for the latter what it was like."""
 
-    def add(self, live: RunningContainer) -> None:
-        grant, container = live.grant, live.container
-        request, pod = grant.request, grant.request.pod
+    def copy(self, ledger: Ledger) -> "ContainerIndex":
+        """Return the same containers on `ledger`, which is a copy of this one's."""
+        twin, grants = ContainerIndex(ledger), dict(zip(self.ledger.grants(), ledger.grants(), strict=True))
+        for running in self.by_id.values():
+            twin._index(replace(running, grant=grants.get(running.grant) or copy(running.grant)))
+        return twin
+
+    def add(self, running: RunningContainer) -> None:
+        pod, path = running.pod, running.container.cgroup_path
         in_qos_parent = pod.qos is not QoS.GUARANTEED and parse_pod_cgroup(pod.cgroup_parent) is not None
-        live.behind_fence = in_qos_parent and not top_level_of(container.cgroup_path)
-        self.ledger.add(grant)
-        self.by_id[container.id] = live
-        self.by_pod.setdefault(pod.uid, {})[container.name] = live
-        self.dirty[live] = None
-        if live.behind_fence:
+        running.behind_fence = in_qos_parent and not top_level_of(path)
+        self.ledger.add(running.grant)
+        self._index(running)
+        if self.undo_log is not None:
+            self.undo_log.append((running, None))
+
+    def _index(self, running: RunningContainer) -> None:
+        grant, container = running.grant, running.container
+        request, pod = grant.request, grant.request.pod
+        self.by_id[container.id] = running
+        self.by_pod.setdefault(pod.uid, {})[container.name] = running
+        self.dirty[running] = None
+        if running.behind_fence:
             self.modes_behind_fence[grant.mode] += 1
         elif grant.mode not in _OFF_THE_POOL:
-            self.outside_fence[live] = None
+            self.outside_fence[running] = None
         if grant.held.mask:
             if request.quiet:
-                self.quiet[live] = None
+                self.quiet[running] = None
         elif grant.confined:
-            self.confined[live] = None
+            self.confined[running] = None
         elif not grant.cpus.mask and request.located:
-            self.without_room[live] = None
-        if self.undo_log is not None:
-            self.undo_log.append((live, None))
+            self.without_room[running] = None
 
-    def remove(self, live: RunningContainer) -> None:
-        self.ledger.remove(live.grant)
-        del self.by_id[live.container.id]
-        siblings = self.by_pod[live.pod.uid]
-        del siblings[live.container.name]
+    def remove(self, running: RunningContainer) -> None:
+        self.ledger.remove(running.grant)
+        del self.by_id[running.container.id]
+        siblings = self.by_pod[running.pod.uid]
+        del siblings[running.container.name]
         if not siblings:
-            del self.by_pod[live.pod.uid]
-        self.modes_behind_fence[live.grant.mode] -= live.behind_fence
-        for index in (self.dirty, self.outside_fence, self.confined, self.without_room, self.quiet):
-            index.pop(live, None)
+            del self.by_pod[running.pod.uid]
+        self.modes_behind_fence[running.grant.mode] -= running.behind_fence
+        for index in (self.dirty, self.outside_fence, self.without_room, self.confined, self.quiet):
+            index.pop(running, None)
         if self.undo_log is not None:
-            self.undo_log.append((live, copy(live)))
+            self.undo_log.append((running, copy(running)))
 
     def find(self, uid: str, name: str) -> RunningContainer | None:
         return self.by_pod.get(uid, {}).get(name)
@@ -107,4 +119,4 @@ class ContainerIndex:
         """What the pod's other containers count for."""
         if not (siblings := self.by_pod.get(uid)):
             return []
-        return [live.grant.request.resources for other, live in siblings.items() if other != name]
+        return [running.grant.request.resources for other, running in siblings.items() if other != name]

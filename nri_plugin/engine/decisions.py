@@ -1,8 +1,10 @@
-"""Live containers as the decisions that people are told of."""
+"""Puts a running container's place into words, as the decision that people are shown."""
 
-from nri_plugin.engine.admission import Admission
+from collections.abc import Iterable
+
 from nri_plugin.engine.containers import RunningContainer
 from nri_plugin.engine.desired import cpus_of
+from nri_plugin.engine.environment import Environment
 from nri_plugin.model.cgroup_names import parse_pod_cgroup
 from nri_plugin.model.outputs import Class, Decision, Trigger
 from nri_plugin.model.reasons import Code, Reason
@@ -22,34 +24,39 @@ _CLASSES = {
 
 
 def decide(
-    live: RunningContainer, trigger: Trigger, ledger: Ledger, intake: Admission, fenced: bool
+    running: RunningContainer,
+    trigger: Trigger,
+    ledger: Ledger,
+    env: Environment,
+    fenced: bool,
+    notes: Iterable[Reason],
 ) -> Decision:
-    grant, container, domains = live.grant, live.container, ledger.domains
+    grant, container, domains = running.grant, running.container, ledger.domains
     reasons, aligned = describe(grant, ledger)
-    cpus = cpus_of(live, ledger)
-    if grant.mode is Mode.UNTOUCHED or intake.kubelet.static_cpu_policy:
-        limit = ledger.shared if fenced and live.behind_fence else domains.machine.online
+    cpus = cpus_of(running, ledger)
+    if grant.mode is Mode.UNTOUCHED or env.kubelet.static_cpu_policy:
+        limit = ledger.shared if fenced and running.behind_fence else domains.machine.online
         cpus = (container.cpus & limit) or limit
     if grant.mode is Mode.PLATFORM:
-        reasons += _platform_notes(live, intake)
+        reasons += _platform_notes(running, env)
     elif grant.held and grant.request.quiet:
         reasons.append(Reason(Code.DETAIL, f"asks for quiet CPUs: {spelled(grant.request.quiet)}"))
-    elif live.preset and grant.mode is Mode.SHARED:
-        reasons.append(Reason(Code.DETAIL, f"kept inside CPUs {live.preset}, which the runtime gave it"))
-    if grant.held and not parse_pod_cgroup(live.pod.cgroup_parent) and intake.abilities.intercept:
+    elif running.preset and grant.mode is Mode.SHARED:
+        reasons.append(Reason(Code.DETAIL, f"kept inside CPUs {running.preset}, which the runtime gave it"))
+    if grant.held and not parse_pod_cgroup(running.pod.cgroup_parent) and env.abilities.intercept:
         text = (
-            f"its pod's cgroup {quote(live.pod.cgroup_parent)} is not named as kubelet names them, so a CPU "
-            "quota there cannot be lifted"
+            f"its pod's cgroup {quote(running.pod.cgroup_parent)} is not named as kubelet names them, "
+            "so a CPU quota there cannot be lifted"
         )
         reasons.append(Reason(Code.UNKNOWN, text))
     mems = grant.mems or container.mems or domains.memory_nodes
     return Decision(
-        live.pod,
+        running.pod,
         container.name,
         container.id,
         _CLASSES[grant.mode],
         trigger,
-        (*reasons, *live.all_notes),
+        (*reasons, *running.all_notes, *notes),
         cpus,
         mems,
         grant.held,
@@ -59,13 +66,13 @@ def decide(
     )
 
 
-def _platform_notes(live: RunningContainer, intake: Admission) -> list[Reason]:
-    if intake.kubelet.static_cpu_policy:
+def _platform_notes(running: RunningContainer, env: Environment) -> list[Reason]:
+    if env.kubelet.static_cpu_policy:
         return [Reason(Code.DETAIL, "its cpuset is left to kubelet's static CPU policy")]
-    movable = intake.abilities.cgroups and parse_pod_cgroup(live.pod.cgroup_parent)
-    if not movable or intake.in_platform_cgroup(live.container) or intake.permissions.dry_run:
+    movable = env.abilities.cgroups and parse_pod_cgroup(running.pod.cgroup_parent)
+    if not movable or env.in_platform_cgroup(running.container) or env.permissions.dry_run:
         return []
-    if not intake.abilities.intercept:
+    if not env.abilities.intercept:
         return [Reason(Code.UNMET, "it stays in kubelet's cgroup: only NRI can choose a container's cgroup")]
     text = "it is still in kubelet's cgroup, as a running container cannot be moved; it needs a restart"
     return [Reason(Code.NEEDS_RESTART, text)]

@@ -1,11 +1,9 @@
 """What each container's own settings should be, and the changes that get them there."""
 
-from functools import lru_cache
-
 import msgspec
 
-from nri_plugin.engine.admission import Admission
 from nri_plugin.engine.containers import ContainerIndex, RunningContainer
+from nri_plugin.engine.environment import Environment
 from nri_plugin.formats.record import VERSION, Record
 from nri_plugin.model.outputs import Update
 from nri_plugin.model.pod import NO_QUOTA, QoS
@@ -16,18 +14,19 @@ from nri_plugin.policy.request.request import Mode
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
-def cpus_of(live: RunningContainer, ledger: Ledger) -> CpuSet:
+def cpus_of(running: RunningContainer, ledger: Ledger) -> CpuSet:
     """Where it is to run."""
-    cpus = runs_on(live.grant, ledger)
-    return (live.preset & cpus or cpus) if live.preset.mask else cpus
+    cpus = runs_on(running.grant, ledger)
+    return (running.preset & cpus or cpus) if running.preset.mask else cpus
 
 
 class DesiredSettings:
     """Compares each container's cpuset, memory nodes and quota with what they should be."""
 
-    def __init__(self, roster: ContainerIndex, intake: Admission, fenced: bool) -> None:
-        self._roster, self._ledger, self._intake = roster, roster.ledger, intake
-        self.fenced = fenced
+    def __init__(self, containers: ContainerIndex, env: Environment) -> None:
+        self._containers, self._ledger, self._env = containers, containers.ledger, env
+        self.fenced = False
+        self.to_release: set[str] = set()  # in a dry run, the ids of those that may have settings of ours
         self._unshared = self._ledger.pools.reserved - self._ledger.pools.shareable
         self._seen, self._seen_shared = self._outlook(), self._ledger.shared.mask
 
@@ -36,31 +35,37 @@ class DesiredSettings:
         shared, also = self._ledger.shared, self._let_through
         return shared | also if also.mask else shared
 
-    def for_creation(self, live: RunningContainer, cgroup_path: str, record: str | None = None) -> Update:
-        may, grant, env = self._intake.permissions, live.grant, {}
+    def for_creation(self, running: RunningContainer, cgroup_path: str) -> Update:
+        may, grant, env = self._env.permissions, running.grant, {}
         if may.dry_run:
-            return Update(live.container.id)
-        if record is None:
-            record = write_record(grant, live.preset) if may.shape_creation else ""
+            return Update(running.container.id)
+        record = write_record(grant, running.preset) if may.shape_creation else ""
         if grant.held.mask and may.shape_creation:
-            mems = grant.mems or live.container.mems or self._ledger.domains.memory_nodes
+            mems = grant.mems or running.container.mems or self._ledger.domains.memory_nodes
             env = {"NRI_TOPOLOGY_CPUS": str(grant.cpus), "NRI_TOPOLOGY_MEMS": str(mems)}
-        change = Update(live.container.id, *self._differences(live, creating=True), cgroup_path, record, env)
-        live.container = change.applied_to(live.container)
-        del self._roster.dirty[live]
+        change = Update(
+            running.container.id, *self._differences(running, creating=True), cgroup_path, record, env
+        )
+        running.container = change.applied_to(running.container)
+        del self._containers.dirty[running]
         return change
+
+    def resend(self, container_id: str) -> None:
+        if running := self._containers.by_id.get(container_id):
+            running.resend = True
+            self._containers.dirty[running] = None
 
     def pending(self) -> list[tuple[RunningContainer, Update]]:
         """Updates that running containers need."""
-        if not self._intake.permissions.cpusets:
-            self._roster.dirty.clear()
+        if not (self._env.permissions.cpusets or self.to_release):
+            self._containers.dirty.clear()
             return []
         self._notice_pool_changes()
-        if not self._roster.dirty:
+        if not self._containers.dirty:
             return []
-        changes = ((live, self._update(live)) for live in self._roster.dirty)
-        needed = [(live, change) for live, change in changes if change.sets_resources]
-        self._roster.dirty = {live: None for live, _ in needed}
+        changes = ((running, self._update(running)) for running in self._containers.dirty)
+        needed = [(running, change) for running, change in changes if change.sets_resources]
+        self._containers.dirty = {running: None for running, _ in needed}
         return needed
 
     def take(self) -> list[Update]:
@@ -68,15 +73,15 @@ class DesiredSettings:
         if not (needed := self.pending()):
             return []
         needed.sort(key=lambda pair: pair[0].grant.mode is Mode.EXCLUSIVE)
-        for live, change in needed:
-            live.container, live.doubted = change.applied_to(live.container), False
-        self._roster.dirty.clear()
+        for running, change in needed:
+            running.container, running.resend = change.applied_to(running.container), False
+        self._containers.dirty.clear()
         return [change for _, change in needed]
 
     @property
     def _let_through(self) -> CpuSet:
         """Reserved CPUs that the fence must include, for containers behind it that belong on them."""
-        modes = self._roster.modes_behind_fence
+        modes = self._containers.modes_behind_fence
         needed = self._unshared.mask and (modes[Mode.PLATFORM] or modes[Mode.RESERVED])
         return self._unshared if needed else EMPTY
 
@@ -87,32 +92,35 @@ class DesiredSettings:
     def _notice_pool_changes(self) -> None:
         outlook, shared = self._outlook(), self._ledger.shared.mask
         if outlook != self._seen or (shared != self._seen_shared and not self.fenced):
-            self._roster.dirty.update(dict.fromkeys(self._roster.by_id.values()))
+            self._containers.dirty.update(dict.fromkeys(self._containers.by_id.values()))
         elif shared != self._seen_shared:
-            self._roster.dirty.update(self._roster.outside_fence)
+            self._containers.dirty.update(self._containers.outside_fence)
         self._seen, self._seen_shared = outlook, shared
 
-    def _update(self, live: RunningContainer) -> Update:
-        container = live.container
-        change = Update(container.id, *self._differences(live, creating=False))
-        if not live.doubted or live.grant.mode is Mode.UNTOUCHED:
+    def _update(self, running: RunningContainer) -> Update:
+        container = running.container
+        change = Update(container.id, *self._differences(running, creating=False))
+        ours = self._env.permissions.cpusets or container.id in self.to_release
+        if not (running.resend and ours) or running.grant.mode is Mode.UNTOUCHED:
             return change
         quota = NO_QUOTA if container.resources.quota == NO_QUOTA else None
         return Update(container.id, container.cpus, container.mems, quota).then(change)
 
-    def _differences(self, live: RunningContainer, creating: bool) -> tuple[CpuSet, CpuSet, int | None]:
+    def _differences(self, running: RunningContainer, creating: bool) -> tuple[CpuSet, CpuSet, int | None]:
         """Its CPUs, memory nodes and quota, as far as they are to change."""
-        container, grant, may = live.container, live.grant, self._intake.permissions
-        if grant.mode is Mode.UNTOUCHED or not may.cpusets:
+        container, grant, may = running.container, running.grant, self._env.permissions
+        if grant.mode is Mode.UNTOUCHED:
             return EMPTY, EMPTY, None
-        if live.waiting:
+        if not may.cpusets:
+            return self._released(running) if container.id in self.to_release else (EMPTY, EMPTY, None)
+        if running.unjudged:
             # Its cpuset is the evidence of where it belongs, so it only makes way for pinned containers.
             rest = container.cpus - (self._ledger.held - grant.held)
-            if (self.fenced and live.behind_fence) or (rest and rest == container.cpus):
+            if (self.fenced and running.behind_fence) or (rest and rest == container.cpus):
                 return EMPTY, EMPTY, None
             if rest:
                 return rest, EMPTY, None
-        cpus, now = self._cpus(live), container.cpus.mask
+        cpus, now = self._cpus(running), container.cpus.mask
         if not (now or creating or grant.cpus):
             now = self._ledger.domains.machine.online.mask
         cpus = EMPTY if cpus.mask == now else cpus
@@ -120,38 +128,51 @@ class DesiredSettings:
             return cpus, EMPTY, None
         # One that we bound to a node and that now runs anywhere needs memory anywhere.
         roams = container.record and container.mems and not grant.cpus and grant.request.local_memory
-        mems = self._ledger.domains.memory_nodes if roams and not live.preset else grant.mems
-        return cpus, EMPTY if mems.mask == container.mems.mask else mems, self._quota(live)
+        mems = self._ledger.domains.memory_nodes if roams and not running.preset else grant.mems
+        return cpus, EMPTY if mems.mask == container.mems.mask else mems, self._quota(running)
 
-    def _cpus(self, live: RunningContainer) -> CpuSet:
+    def _released(self, running: RunningContainer) -> tuple[CpuSet, CpuSet, int | None]:
+        """Return what it takes to give it all CPUs and nodes and its own quota, as kubelet alone would."""
+        container, nodes = running.container, self._ledger.domains.memory_nodes
+        # An update cannot unset a cpuset, so it names all that there are.
+        every = running.preset or self._ledger.pools.for_pods
+        cpus = every if container.cpus and not every <= container.cpus else EMPTY
+        bound = container.mems and not nodes <= container.mems and running.grant.request.local_memory
+        if not self._env.abilities.cgroups:
+            return cpus, EMPTY, None
+        return cpus, nodes if bound and not running.preset else EMPTY, _own_quota(running)
+
+    def _cpus(self, running: RunningContainer) -> CpuSet:
         """Empty if whatever it has will do."""
-        grant, shareable = live.grant, self._ledger.pools.shareable
-        if not (self.fenced and live.behind_fence):
-            return cpus_of(live, self._ledger)
+        grant, shareable = running.grant, self._ledger.pools.shareable
+        if not (self.fenced and running.behind_fence):
+            return cpus_of(running, self._ledger)
         # The fence takes away what is pinned, so these sets need never change.
         if grant.mode is not Mode.SHARED:
-            return cpus_of(live, self._ledger) if self._ledger.pools.reserved else shareable
-        if live.preset & shareable:
-            return live.preset & shareable
+            return cpus_of(running, self._ledger) if self._ledger.pools.reserved else shareable
+        if running.preset & shareable:
+            return running.preset & shareable
         if grant.confined:
             return grant.cpus & shareable
-        open_enough = not live.container.cpus or shareable <= live.container.cpus
+        open_enough = not running.container.cpus or shareable <= running.container.cpus
         return EMPTY if open_enough and not self._let_through else shareable
 
-    def _quota(self, live: RunningContainer) -> int | None:
-        resources = live.container.resources
-        if live.grant.mode is Mode.EXCLUSIVE and self._intake.config.lift_quota:
-            return NO_QUOTA if resources.quota > 0 else None
-        was_lifted = resources.quota == NO_QUOTA and live.pod.qos is QoS.GUARANTEED
-        if was_lifted and resources.millicpu and not resources.millicpu % 1000:
-            return resources.millicpu * resources.period // 1000
-        return None
+    def _quota(self, running: RunningContainer) -> int | None:
+        if running.grant.mode is Mode.EXCLUSIVE and self._env.config.lift_quota:
+            return NO_QUOTA if running.container.resources.quota > 0 and not running.keeps_quota else None
+        return _own_quota(running)
+
+
+def _own_quota(running: RunningContainer) -> int | None:
+    """Return the quota that kubelet gave it, if we have lifted that."""
+    size = running.container.resources
+    was_lifted = size.quota == NO_QUOTA and running.pod.qos is QoS.GUARANTEED
+    whole = size.millicpu and not size.millicpu % 1000
+    return size.millicpu * size.period // 1000 if was_lifted and whole else None
 
 
 def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
     request = grant.request
-    if grant.taken.mask and not (request.devices.mask or request.unlocated_devices):
-        return _of_pinned(len(grant.taken))
     if not request.located:
         return msgspec.json.encode(Record(VERSION, preset=str(preset))).decode() if preset else ""
     record = Record(
@@ -164,8 +185,3 @@ def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
         devices_unlocated=bool(request.unlocated_devices),
     )
     return msgspec.json.encode(record).decode()
-
-
-@lru_cache(maxsize=64)
-def _of_pinned(count: int) -> str:
-    return msgspec.json.encode(Record(VERSION, exclusive=count)).decode()

@@ -1,14 +1,17 @@
-"""What the engine and the runtime edges need of the world. Each default does nothing."""
+"""What a node's decisions rest on: its machine, config, kubelet and runtime, and look-ups in the world."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
+from nri_plugin.model.cgroup_names import parse_pod_cgroup, top_level_of
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import LastPlace
-from nri_plugin.model.pod import Container, DeviceReport, Pod
+from nri_plugin.model.pod import NO_DEVICES, Container, DeviceReport, Pod
 from nri_plugin.model.pod_spec import PodManifest
-from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.policy.ledger.pools import Pools
+from nri_plugin.topology.domains import Domains
 
 
 @dataclass(frozen=True)
@@ -27,20 +30,20 @@ class Probes:
     free_hugepages: Callable[[], Mapping[int, Mapping[int, int]]] = dict
     # None while the namespace is not known
     namespace_labels: Callable[[str], Mapping[str, str] | None] = lambda namespace: None
-    # the ids of the NUMA nodes of a container's devices
-    device_nodes: Callable[[Pod, Container], CpuSet] = lambda pod, container: EMPTY
-    # the same in more detail; None where only `device_nodes` knows
-    devices: Callable[[Pod, Container], DeviceReport | None] = lambda pod, container: None
+    devices: Callable[[Pod, Container], DeviceReport] = lambda pod, container: NO_DEVICES
     # by UID, from the pod watch; None for a pod that it does not know
     manifest: Callable[[str], PodManifest | None] = lambda uid: None
     # of the pods that are bound to this node and have not finished
     manifests: Callable[[], Iterable[PodManifest]] = tuple
     # given the UIDs of all the pods: where their containers were when the plugin last ran, by UID and name
     last_places: Callable[[Collection[str]], Mapping[str, Mapping[str, LastPlace]]] = lambda uids: {}
+    # whether an earlier run of the plugin has left settings in force on the host
+    has_acted: Callable[[], bool] = bool
 
 
 ALL_ABILITIES = Abilities()
 NO_PROBES = Probes()
+OutOfTime = Callable[[], bool]  # says when work that can wait should stop
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,6 +55,7 @@ class Permissions:
     memory_nodes: bool  # and their memory nodes and CFS quotas
     refuse: bool  # fail a creation or a resize
     shape_creation: bool  # choose a new container's cgroup and environment, and leave a record on it
+    release: bool  # give containers back what kubelet would have given them
     host: bool  # set the cgroups above the containers
 
     @classmethod
@@ -64,5 +68,39 @@ class Permissions:
             memory_nodes=cpusets and abilities.cgroups,
             refuse=act and abilities.intercept,
             shape_creation=act and abilities.intercept,
+            release=config.dry_run and not kubelet.static_cpu_policy,
             host=act and abilities.cgroups,
         )
+
+
+def never() -> bool:
+    return False
+
+
+@dataclass(frozen=True)
+class Environment:
+    """All that an engine's decisions depend on, other than the pods. A reload makes a new one."""
+
+    domains: Domains
+    config: Config
+    kubelet: KubeletSettings
+    abilities: Abilities
+    probes: Probes
+    runtime: str = ""  # its name, in lower case
+
+    @cached_property
+    def permissions(self) -> Permissions:
+        return Permissions.of(self.config, self.kubelet, self.abilities)
+
+    @cached_property
+    def pools(self) -> Pools:
+        return Pools(self.domains.machine, self.config, self.kubelet)
+
+    def platform_path(self, pod: Pod, container: Container) -> str:
+        """Return the cgroups path that moves a new container to the platform cgroup, if it can be moved."""
+        if not (cgroup := parse_pod_cgroup(pod.cgroup_parent)):
+            return ""
+        return cgroup.hierarchy.container_path(self.config.platform.name, container.id, container.cgroup_path)
+
+    def in_platform_cgroup(self, container: Container) -> bool:
+        return top_level_of(container.cgroup_path) == self.config.platform.name

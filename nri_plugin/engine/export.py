@@ -1,4 +1,4 @@
-"""A node's state as versioned data: export it from an engine, and restore one that decides the same.
+"""Turns a node's state into the versioned data that it publishes.
 
 It leaves the node, so it holds only what placement and its reports need. Of a pod that neither has nor
 wants a place of its own, that is its names and its CPU request: no labels, annotations or memory.
@@ -10,7 +10,8 @@ from dataclasses import replace
 import msgspec
 from msgspec import Raw
 
-from nri_plugin.engine.engine import Engine
+from nri_plugin.engine.pods import one_each
+from nri_plugin.engine.state import State
 from nri_plugin.formats.node_state import (
     VERSION,
     ContainerState,
@@ -32,10 +33,7 @@ from nri_plugin.topology.machine import Machine, Node
 _MEMORY_BITS = 11
 
 
-# From an engine
-
-
-def export(engine: Engine) -> NodeState:
+def export(node: State) -> NodeState:
     pods: dict[str, PodState] = {}
 
     def entry(pod: Pod, located: bool = False) -> PodState:
@@ -47,40 +45,45 @@ def export(engine: Engine) -> NodeState:
             state.annotations = {key: text for key, text in sorted(pod.annotations.items()) if _steers(key)}
         return state
 
-    for pod in engine.pods():
+    for pod in one_each(node.sandboxes.by_id.values()):
         entry(pod)
-    for container, grant, notes in engine.placed():
+    for id_, running in node.containers.by_id.items():
+        container, grant = running.container, running.grant
+        notes = (*running.all_notes, *node.notes.get(id_, {}).values())
         entry(grant.request.pod, grant.request.located).containers.append(_running(container, grant, notes))
-    for refusal in engine.journal.refusals():
+    for refusal in node.journal.refusals():
         entry(refusal.pod).refused[refusal.container] = _notes(refusal.reasons)
-    claims = engine.ledger.claims
+    reservations = node.ledger.reservations
     for uid, state in pods.items():
-        state.stopped = {name: last.spelled() for name, last in claims.stopped_of(uid).items()}
-        state.earmarked, state.for_replicas = str(claims.earmark_of(uid)), str(claims.kept_for_replicas(uid))
+        state.stopped = {name: last.spelled() for name, last in reservations.stopped_of(uid).items()}
+        state.earmarked, state.for_replicas = (
+            str(reservations.earmark_of(uid)),
+            str(reservations.kept_for_replicas(uid)),
+        )
 
-    has_pages = any(any(node.hugepages.values()) for node in engine.machine.nodes)
-    free_pages = engine.probes.free_hugepages() if has_pages else {}
+    has_pages = any(any(each.hugepages.values()) for each in node.env.domains.machine.nodes)
+    free_pages = node.env.probes.free_hugepages() if has_pages else {}
     return NodeState(
         VERSION,
-        _raw(_rounded(engine.machine)),
-        _raw(_settings(engine.config)),
-        _raw(engine.kubelet),
-        engine.abilities.cgroups,
-        str(engine.ledger.withheld),
-        {node: dict(pages) for node, pages in free_pages.items()},
+        _raw(_rounded(node.env.domains.machine)),
+        _raw(_settings(node.env.config)),
+        _raw(node.env.kubelet),
+        node.env.abilities.cgroups,
+        str(node.ledger.withheld),
+        {id_: dict(pages) for id_, pages in free_pages.items()},
         list(pods.values()),
-        _requested(engine),
+        _requested(node),
     )
 
 
-def _requested(engine: Engine) -> dict[str, int]:
+def _requested(node: State) -> dict[str, int]:
     """By the pods' specs, or where those are not known by what their containers count for."""
     total = sum(
-        (requests_of(each.spec) for each in engine.probes.manifests() if not each.mirror), Counter[str]()
+        (requests_of(each.spec) for each in node.env.probes.manifests() if not each.mirror), Counter[str]()
     )
-    total["pods"] += sum(not engine.probes.manifest(pod.uid) for pod in engine.pods())
-    for _, grant, _ in engine.placed():
-        if not engine.probes.manifest(grant.request.pod.uid):
+    total["pods"] += sum(not node.env.probes.manifest(uid) for uid in node.sandboxes.uids)
+    for grant in (running.grant for running in node.containers.by_id.values()):
+        if not node.env.probes.manifest(grant.request.pod.uid):
             total.update(cpu=grant.request.resources.millicpu, memory=grant.request.resources.counted_memory)
     return dict(sorted((+total).items()))
 

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from copy import copy
 from dataclasses import replace
 
-from nri_plugin.engine.adoption import OutOfTime
+from nri_plugin.engine.environment import OutOfTime
 from nri_plugin.policy.allocator.place import find
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
@@ -31,7 +31,7 @@ class Lookahead:
         self._ledger = ledger
         self._future: Ledger | None = None
         self._expected: dict[_Key, Grant] = {}
-        self._work: Iterator[bool] | None = None
+        self._work: Iterator[None] | None = None
         self.start_over()
 
     @property
@@ -40,7 +40,7 @@ class Lookahead:
 
     def start_over(self) -> None:
         """Who waits, or the room for them, has changed."""
-        self._future, self._work = None, self._plan() if self._ledger.claims.waiting else None
+        self._future, self._work = None, self._plan() if self._ledger.reservations.pending else None
 
     def proceed(self, out_of_time: OutOfTime, steps: int | None = None) -> None:
         if work := self._work:
@@ -67,9 +67,11 @@ class Lookahead:
 
     def started(self, grant: Grant) -> None:
         request, future = grant.request, self._future
-        if not (future or self._ledger.claims.waiting):
+        if not (future or self._ledger.reservations.pending):
             return
-        unplanned = (each for each in self._ledger.claims.made_way_for() if _key(each) not in self._expected)
+        unplanned = (
+            each for each in self._ledger.reservations.made_way_for() if _key(each) not in self._expected
+        )
         if any(_drawn_to(each, request) for each in unplanned) or self.busy:
             self.start_over()
         elif future and grant.cpus and grant.place == request.expected:
@@ -77,19 +79,19 @@ class Lookahead:
         elif future and grant.cpus:
             self.start_over()
 
-    def _plan(self) -> Iterator[bool]:
+    def _plan(self) -> Iterator[None]:
         """Tries one order after another, each with those that the last left out at its head."""
         before, self._expected = self._expected, {}
-        waiting = list(self._ledger.claims.made_way_for())
+        waiting = list(self._ledger.reservations.made_way_for())
         order = []
         for request in waiting:
             if _can_be_refused(request, self._ledger) or any(_bears_on(each, request) for each in waiting):
                 order.append(request)
-            yield True
+            yield
         order.sort(key=lambda each: (_key(each) not in before, *self._urgency(each)))
         hopeless: set[_Key] = set()
         for attempt in range(_ATTEMPTS if order else 0):
-            future = yield from self._ledger.copy_in_steps()
+            future = yield from self._ledger.copy_in_steps(self._ledger.reservations)
             placed = yield from _place_all(order, future, before if attempt == 0 else {})
             if len(placed) > len(self._expected):
                 self._future, self._expected = future, placed
@@ -97,20 +99,20 @@ class Lookahead:
             for request in left_out:
                 if not (find(request, self._ledger) or any(_drawn_to(request, each) for each in order)):
                     hopeless.add(_key(request))
-                yield True
+                yield
             if not (first := [each for each in left_out if _key(each) not in hopeless]):
                 return
             first = [each for each in order if any(each is one or _drawn_to(one, each) for one in first)]
             order = [*first, *(each for each in order if not any(each is one for one in first))]
 
     def _urgency(self, request: Request) -> tuple[int, ...]:
-        returning = self._ledger.claims.former(*_key(request)).place or request.planned
+        returning = self._ledger.reservations.former(*_key(request)).place or request.planned
         return not returning, _FINEST_FIRST.index(request.align), -request.resources.millicpu
 
 
 def _place_all(
     order: list[Request], future: Ledger, before: dict[_Key, Grant]
-) -> Generator[bool, None, dict[_Key, Grant]]:
+) -> Generator[None, None, dict[_Key, Grant]]:
     """Each is followed at once by the rest of its pod, and by those that are drawn to it."""
     placed: dict[_Key, Grant] = {}
     queue, stuck = list(order), list[Request]()
@@ -118,7 +120,7 @@ def _place_all(
         request = queue.pop(0)
         earlier = before.get(_key(request))
         grant = find(replace(request, expected=earlier.place) if earlier else request, future)
-        yield True
+        yield
         if not grant:
             stuck.append(request)
             continue

@@ -26,14 +26,14 @@ def found_preset(
     return container.cpus if partitioned or on_reserved else EMPTY
 
 
-def honour_preset(live: RunningContainer, ledger: Ledger) -> None:
-    """Before it enters the roster. A preset binds only a container that asks for no place of its own."""
-    request = live.grant.request
-    if not live.preset:
+def honour_preset(running: RunningContainer, ledger: Ledger) -> None:
+    """Before it enters the containers. A preset binds only a container that asks for no place of its own."""
+    request = running.grant.request
+    if not running.preset:
         return
     if request.mode is not Mode.SHARED or request.located or request.terms_unread:
-        live.preset = EMPTY
-    elif live.preset <= ledger.pools.reserved:
-        live.grant = Grant(
+        running.preset = EMPTY
+    elif running.preset <= ledger.pools.reserved:
+        running.grant = Grant(
             replace(request, mode=Mode.RESERVED, why="the runtime put it there"), Mode.RESERVED
         )

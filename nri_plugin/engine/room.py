@@ -35,7 +35,7 @@ class _Reach:
         domains = ledger.domains
         whole = domains.cores.inside(cpus)
         self._levels = [
-            list(accumulate(sorted(level._counts(whole), reverse=True)))
+            list(accumulate(sorted(level.counts(whole), reverse=True)))
             for level in (domains.numa, domains.l3)
         ]
         self._odd_thread = bool(cpus - whole)

@@ -1,23 +1,163 @@
-"""What may be read of a node."""
+"""All that may be read of a node. Whatever reports or publishes gets this, and never the engine."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
 
+from nri_plugin.engine import room
+from nri_plugin.engine.desired_host import desired_host
+from nri_plugin.engine.environment import Abilities, Permissions
+from nri_plugin.engine.export import export
+from nri_plugin.engine.pods import one_each
+from nri_plugin.engine.state import State
+from nri_plugin.formats.node_state import NodeState
 from nri_plugin.formats.status import ContainerView, Snapshot
+from nri_plugin.model.config import Config
+from nri_plugin.model.kubelet import KubeletSettings
+from nri_plugin.model.outputs import Decision, DesiredHost, DomainRoom, MemoryRoom, Update
+from nri_plugin.model.pod import Container, Pod
+from nri_plugin.model.pod_spec import PodManifest
+from nri_plugin.policy.allocator.read import is_sandboxed
+from nri_plugin.policy.explain.alternatives import better_places
+from nri_plugin.policy.ledger.pools import Pools
+from nri_plugin.policy.rules.bounds import preferred_weights
+from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.machine import Machine
 
-if TYPE_CHECKING:
-    from nri_plugin.engine.engine import Engine
 
+class NodeView:
+    """A read-only view of an engine's node. It stays current through reloads."""
 
-def snapshot(engine: "Engine", containers: Iterable[ContainerView] | None = None) -> Snapshot:
-    """The node as it is now. By default it lists all the containers that the engine knows."""
-    if containers is None:
-        containers = map(ContainerView.of, engine.decisions())
-    return Snapshot(
-        engine.machine,
-        tuple(containers),
-        engine.pools.reserved,
-        engine.shared_pool,
-        engine.config.dry_run,
-        engine.pools.warnings,
-    )
+    def __init__(self, state: Callable[[], State]) -> None:
+        self._state = state
+
+    @property
+    def machine(self) -> Machine:
+        return self._state().env.domains.machine
+
+    @property
+    def config(self) -> Config:
+        return self._state().env.config
+
+    @property
+    def kubelet(self) -> KubeletSettings:
+        return self._state().env.kubelet
+
+    @property
+    def abilities(self) -> Abilities:
+        return self._state().env.abilities
+
+    @property
+    def permissions(self) -> Permissions:
+        return self._state().env.permissions
+
+    @property
+    def pools(self) -> Pools:
+        return self._state().env.pools
+
+    @property
+    def shared_pool(self) -> CpuSet:
+        return self._state().ledger.shared
+
+    @property
+    def spare_cpus(self) -> int:
+        """How many more CPUs the shared pool can give up."""
+        return self._state().ledger.spare
+
+    @property
+    def withheld(self) -> CpuSet:
+        return self._state().ledger.withheld
+
+    @property
+    def fenced(self) -> bool:
+        return self._state().desired.fenced
+
+    @property
+    def catching_up(self) -> bool:
+        return self._state().catching_up
+
+    @property
+    def has_unreported(self) -> bool:
+        return bool(self._state().journal)
+
+    def pods(self) -> list[Pod]:
+        return one_each(self._state().sandboxes.by_id.values())
+
+    def manifest(self, uid: str) -> PodManifest | None:
+        return self._state().env.probes.manifest(uid)
+
+    def idle_pod_ids(self) -> set[str]:
+        """Return the sandboxes in which nothing runs: no container, and no Kata or gVisor of their own."""
+        busy = {running.pod.id for running in self._state().containers.by_id.values()}
+        pods = self._state().sandboxes.by_id.values()
+        return {pod.id for pod in pods if pod.id not in busy and not is_sandboxed(pod, self.config)}
+
+    def container_ids(self) -> list[str]:
+        return list(self._state().containers.by_id)
+
+    def container(self, container_id: str) -> tuple[Pod, Container] | None:
+        running = self._state().containers.by_id.get(container_id)
+        return (running.pod, running.container) if running else None
+
+    def containers(self) -> list[tuple[Pod, Container]]:
+        """Return each running container, with the settings that the runtime should have for it by now."""
+        return [(running.pod, running.container) for running in self._state().containers.by_id.values()]
+
+    def keeps_quota(self, container_id: str) -> bool:
+        """Return whether a pinned container's quota is to be lifted in its cgroup, and not by the runtime."""
+        running = self._state().containers.by_id.get(container_id)
+        return bool(running and running.keeps_quota and running.grant.held and self.config.lift_quota)
+
+    def pending_updates(self) -> list[tuple[Container, Update]]:
+        return [(running.container, update) for running, update in self._state().desired.pending()]
+
+    def desired_host(self) -> DesiredHost:
+        return desired_host(self._state())
+
+    def refusals(self) -> list[Decision]:
+        return list(self._state().journal.refusals())
+
+    def decision(self, container_id: str) -> Decision | None:
+        if running := self._state().containers.by_id.get(container_id):
+            return self._state().decide(running)
+        return next((each for each in self.refusals() if each.container_id == container_id), None)
+
+    def decisions(self) -> list[Decision]:
+        state = self._state()
+        return [*map(state.decide, state.containers.by_id.values()), *self.refusals()]
+
+    def explain(self, namespace: str, pod_name: str) -> list[tuple[Decision, list[str]]]:
+        """Return each of a pod's containers, with why each better place lost."""
+        state, wanted = self._state(), f"{namespace}/{pod_name}"
+        running = [each for each in state.containers.by_id.values() if str(each.pod) == wanted]
+        return [
+            *((state.decide(each), better_places(each.grant, state.ledger)) for each in running),
+            *((refusal, []) for refusal in self.refusals() if str(refusal.pod) == wanted),
+        ]
+
+    def preferred_weights(self, container_id: str) -> tuple[int, int]:
+        """Return the weight of a running container's preferred terms that are met, and of those missed."""
+        state = self._state()
+        return preferred_weights(state.containers.by_id[container_id].grant, state.ledger)
+
+    @property
+    def selects_by_label(self) -> bool:
+        """Whether a new pod's labels could bear on its place."""
+        state, by_config = self._state(), any(each.match_labels for each in self.config.platform.pods)
+        return bool(by_config or state.ledger.term_index or state.reservations.pending)
+
+    def cpu_room(self) -> list[DomainRoom]:
+        return room.cpu_room(self._state().ledger)
+
+    def memory_room(self) -> list[MemoryRoom]:
+        return room.memory_room(self._state().ledger)
+
+    def snapshot(self, containers: Iterable[ContainerView] | None = None) -> Snapshot:
+        """Return the node as `status` shows it, by default with all of its containers."""
+        views = tuple(map(ContainerView.of, self.decisions()) if containers is None else containers)
+        pools = self.pools
+        return Snapshot(
+            self.machine, views, pools.reserved, self.shared_pool, self.config.dry_run, pools.warnings
+        )
+
+    def export(self) -> NodeState:
+        """Return all that the node's next decision depends on, for publishing."""
+        return export(self._state())

@@ -79,7 +79,7 @@ class Reports:
         def note(engine: Engine) -> None:
             by_container = {
                 container.id: reasons[cgroup.path]
-                for pod, container in engine.containers()
+                for pod, container in engine.view.containers()
                 if (cgroup := parse_pod_cgroup(pod.cgroup_parent)) and cgroup.path in reasons
             }
             self._note(engine, source, by_container)

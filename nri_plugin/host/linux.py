@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nri_plugin.host.cgroup.writer import CgroupWriter
 from nri_plugin.host.controller import Reports, Tell
-from nri_plugin.host.controllers.fence import Fence
+from nri_plugin.host.controllers.fence import FenceController
 from nri_plugin.host.controllers.platform import PlatformCgroup
 from nri_plugin.host.controllers.pod_cgroups import PodCgroups
 from nri_plugin.host.controllers.quiet.controller import QuietKeeper
@@ -32,7 +32,7 @@ class CgroupHost(Host):
         reports = Reports(notice, tell)
         self._notice = notice
         self._settings = CgroupWriter(host_root)
-        self._fence = Fence(self._settings, self._fence_changed)
+        self._fence = FenceController(self._settings, self._fence_changed)
         self._platform = PlatformCgroup(self._settings, reports)
         self._upkeep = PodCgroups(self._settings, reports)
         self._quiet = QuietKeeper(host_root, reports)

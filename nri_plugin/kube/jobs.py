@@ -21,7 +21,7 @@ from nri_plugin.service.ports import Listener
 from nri_plugin.support.tasks import next_tick
 
 if TYPE_CHECKING:
-    from nri_plugin.engine.engine import Engine
+    from nri_plugin.engine.view import NodeView
     from nri_plugin.kube.client import Api
 
 CONFIG_POLL_SECONDS = 0.5
@@ -41,7 +41,7 @@ class ApiJobs(Listener):
     def __init__(self, node_name: str | None) -> None:
         self._node_name = (node_name or socket.gethostname()).strip().lower()  # as kubelet does
         self._has_api = api_is_configured()
-        self._engine: Engine | None = None
+        self._view: NodeView | None = None
         self._news = EventFilter(self._node_name)
         self._outbox = EventQueue(self._node_name)
         self._namespaces = Namespaces()
@@ -61,7 +61,7 @@ class ApiJobs(Listener):
         return self._namespaces.labels.get(namespace)
 
     def decided(self, decision: Decision) -> None:
-        dry_run = self._engine is not None and self._engine.config.dry_run
+        dry_run = self._view is not None and self._view.config.dry_run
         if self._has_api and (event := self._news.of_container(decision, dry_run)):
             self._outbox.put(event)
 
@@ -73,12 +73,12 @@ class ApiJobs(Listener):
     def pod_ended(self, pod: Pod) -> None:
         self._news.forget(pod)
 
-    async def run(self, engine: Engine, on_namespaces: Callable[[], None], jobs: Iterable[_Job] = ()) -> None:
+    async def run(self, view: NodeView, on_namespaces: Callable[[], None], jobs: Iterable[_Job] = ()) -> None:
         """Until cancelled. Each of `jobs` runs beside our own once there is a client, if ever."""
-        self._engine = engine
+        self._view = view
         if not self._has_api:
             log.info("no Events will be posted: this is not a pod, and KUBECONFIG is not set")
-            await _until(lambda: needs_namespaces(engine.config))
+            await _until(lambda: needs_namespaces(view.config))
             log.warning("namespaceLabels matches no pod without the Kubernetes API: set KUBECONFIG")
             await asyncio.Future()
 
@@ -87,8 +87,8 @@ class ApiJobs(Listener):
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._outbox.run(api))
-                tasks.create_task(self._watch_namespaces(api, engine, on_namespaces))
-                tasks.create_task(self._publish_topology(api, engine))
+                tasks.create_task(self._watch_namespaces(api, view, on_namespaces))
+                tasks.create_task(self._publish_topology(api, view))
                 for job in jobs:
                     tasks.create_task(job(api))
         finally:
@@ -101,17 +101,15 @@ class ApiJobs(Listener):
             self.pods.report(failure)
             raise
 
-    async def _watch_namespaces(self, api: Api, engine: Engine, on_change: Callable[[], None]) -> None:
+    async def _watch_namespaces(self, api: Api, view: NodeView, on_change: Callable[[], None]) -> None:
         while True:
-            await _while(
-                lambda: needs_namespaces(engine.config), lambda: self._namespaces.run(api, on_change)
-            )
+            await _while(lambda: needs_namespaces(view.config), lambda: self._namespaces.run(api, on_change))
 
-    async def _publish_topology(self, api: Api, engine: Engine) -> None:
+    async def _publish_topology(self, api: Api, view: NodeView) -> None:
         def wanted() -> bool:
             # Figures for placements that are not made would mislead the scheduler.
-            placing = self._ok.get(Topic.PLACEMENT, True) and not engine.config.dry_run
-            return engine.config.node_resource_topology and placing
+            placing = self._ok.get(Topic.PLACEMENT, True) and not view.config.dry_run
+            return view.config.node_resource_topology and placing
 
         def synchronized() -> bool:
             return self._ok.get(Topic.RUNTIME, False)
@@ -120,7 +118,7 @@ class ApiJobs(Listener):
             await _while(
                 wanted,
                 lambda: resource_topology.publish(
-                    api, self._node_name, engine, synchronized, self.pods.past_pending
+                    api, self._node_name, view, synchronized, self.pods.past_pending
                 ),
             )
             try:

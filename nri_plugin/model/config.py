@@ -37,7 +37,7 @@ class Alignment(StrEnum):
     SINGLE_NUMA_NODE = "single-numa-node"
 
 
-class FenceMode(StrEnum):
+class Fence(StrEnum):
     """How shared containers are kept off pinned CPUs: by their parent cgroups, or one by one."""
 
     AUTO = "auto"
@@ -100,7 +100,7 @@ class Config(_Section, frozen=True):
     whole_cores: bool = False
     memory_headroom: str = "5%"
     lift_quota: bool = True
-    fence: FenceMode = FenceMode.AUTO
+    fence: Fence = Fence.AUTO
     fence_host_services: bool = False
     trusted_namespaces: tuple[str, ...] = ("kube-system",)
     sandboxed_runtimes: tuple[str, ...] = ("kata*", "runsc*", "gvisor*")

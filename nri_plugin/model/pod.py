@@ -112,3 +112,6 @@ class DeviceReport:
     @property
     def nodes(self) -> CpuSet:
         return CpuSet.of(self.counts) if self.counts else EMPTY
+
+
+NO_DEVICES = DeviceReport()

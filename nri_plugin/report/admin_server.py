@@ -15,11 +15,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from nri_plugin.engine.view import snapshot
 from nri_plugin.formats.status import ContainerView, Explanation, encode
 
 if TYPE_CHECKING:
-    from nri_plugin.engine.engine import Engine
+    from nri_plugin.engine.view import NodeView
 
 log = logging.getLogger(__name__)
 
@@ -51,12 +50,12 @@ def default_admin_socket(host_root: Path) -> Path:
 DEFAULT_ADMIN_SOCKET = default_admin_socket(Path("/"))
 
 
-async def serve_admin(path: Path, engine: "Engine") -> None:
+async def serve_admin(path: Path, view: "NodeView") -> None:
     """Serve until cancelled. While the socket cannot be had, as during an upgrade, keep trying."""
 
     def protocol() -> asyncio.Protocol:
         reader = asyncio.StreamReader(MAX_REQUEST_BYTES)
-        return asyncio.StreamReaderProtocol(reader, lambda reader, writer: _talk(engine, reader, writer))
+        return asyncio.StreamReaderProtocol(reader, lambda reader, writer: _talk(view, reader, writer))
 
     warned = False
     while True:
@@ -70,10 +69,10 @@ async def serve_admin(path: Path, engine: "Engine") -> None:
         await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _talk(engine: "Engine", reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _talk(view: "NodeView", reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     try:
         async with asyncio.timeout(CLIENT_SECONDS):
-            writer.write(encode(await _answer(engine, reader)) + b"\n")
+            writer.write(encode(await _answer(view, reader)) + b"\n")
             # The client hangs up first: closing a named pipe could drop what it has not yet read.
             await reader.read(1)
     except (OSError, asyncio.CancelledError):
@@ -84,16 +83,16 @@ async def _talk(engine: "Engine", reader: asyncio.StreamReader, writer: asyncio.
         writer.transport.abort()
 
 
-async def _answer(engine: "Engine", reader: asyncio.StreamReader) -> object:
+async def _answer(view: "NodeView", reader: asyncio.StreamReader) -> object:
     try:
         request = msgspec.json.decode(await reader.readline(), type=StatusRequest | ExplainRequest)
     except (ValueError, RecursionError):
         return {"error": f"send one line of JSON, of at most {MAX_REQUEST_BYTES} bytes, with a known type"}
     if isinstance(request, StatusRequest):
-        return snapshot(engine)
+        return view.snapshot()
     return [
         Explanation(ContainerView.of(decision), tuple(passed_over))
-        for decision, passed_over in engine.explain(request.namespace, request.pod)
+        for decision, passed_over in view.explain(request.namespace, request.pod)
     ]
 
 

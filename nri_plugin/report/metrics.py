@@ -19,7 +19,7 @@ from nri_plugin.report.http import HttpServer, Response
 from nri_plugin.service.ports import Listener
 
 if TYPE_CHECKING:
-    from nri_plugin.engine.engine import Engine
+    from nri_plugin.engine.view import NodeView
 
 DEFAULT_LISTEN = "127.0.0.1:9847"
 PREFIX = "nri_topology_"
@@ -42,8 +42,8 @@ class Family(NamedTuple):
 class Metrics(Listener):
     """Counts what happens, and serves the counts with the node's state over HTTP."""
 
-    def __init__(self, engine: Engine, dropped_events: Callable[[], int]) -> None:
-        self._engine = engine
+    def __init__(self, view: NodeView, dropped_events: Callable[[], int]) -> None:
+        self._view = view
         self._dropped_events = dropped_events
         self._placements: Counter[Labels] = Counter()
         self._refusals: Counter[Labels] = Counter()
@@ -117,9 +117,9 @@ class Metrics(Listener):
 
     async def _decisions(self) -> list[Decision]:
         """Describing thousands of containers takes long, so replies get a turn between any two."""
-        decisions = list(self._engine.journal.refusals())
-        for container_id in self._engine.container_ids():
-            if decision := self._engine.decision(container_id):
+        decisions = list(self._view.refusals())
+        for container_id in self._view.container_ids():
+            if decision := self._view.decision(container_id):
                 decisions.append(decision)
             await asyncio.sleep(0)
         return decisions
@@ -151,10 +151,10 @@ class Metrics(Listener):
         ]
 
     def _gauges(self, decisions: list[Decision]) -> list[Family]:
-        engine = self._engine
+        view = self._view
         by_class = Counter(decision.class_ for decision in decisions)
         misaligned = sum(decision.aligned is False for decision in decisions)
-        rooms: dict[Labels, DomainRoom] = {(room.level, str(room.id)): room for room in engine.cpu_room()}
+        rooms: dict[Labels, DomainRoom] = {(room.level, str(room.id)): room for room in view.cpu_room()}
         return [
             Family(
                 "containers",
@@ -185,9 +185,9 @@ class Metrics(Listener):
             _single(
                 "misaligned_containers", "Exclusive containers looser than on an empty node.", misaligned
             ),
-            _single("shared_pool_cpus", "CPUs in the shared pool.", len(engine.shared_pool)),
-            _single("fenced", "1 while the fence keeps shared containers off pinned CPUs.", engine.fenced),
-            _single("dry_run", "1 if decisions are only reported.", engine.config.dry_run),
+            _single("shared_pool_cpus", "CPUs in the shared pool.", len(view.shared_pool)),
+            _single("fenced", "1 while the fence keeps shared containers off pinned CPUs.", view.fenced),
+            _single("dry_run", "1 if decisions are only reported.", view.config.dry_run),
         ]
 
 

@@ -50,7 +50,7 @@ class Audit:
             now = time.monotonic()
             ids = {id_ for id_, when in self._due.items() if when <= now}
             if now >= next_pass:
-                ids |= {*self._placer.engine.container_ids(), *self._strikes} - self._due.keys()
+                ids |= {*self._placer.engine.view.container_ids(), *self._strikes} - self._due.keys()
             took = await self._check_all(ids)
             if now >= next_pass:
                 next_pass = time.monotonic() + min(max(PASS_INTERVAL, took / _DUTY), _LONGEST_INTERVAL)
@@ -72,8 +72,8 @@ class Audit:
 
     async def _check(self, id_: str) -> None:
         placer = self._placer
-        believed = placer.engine.container(id_)
-        if not believed or not believed[1].cpus or not placer.engine.permissions.cpusets:
+        believed = placer.engine.view.container(id_)
+        if not believed or not believed[1].cpus or not placer.engine.view.permissions.cpusets:
             self._clear(id_, mended=False)
         elif placer.deliveries.is_settled(id_) and self._connected():
             try:
@@ -91,10 +91,10 @@ class Audit:
         """What differs, in words."""
         kernel, engine = self._placer.kernel, self._placer.engine
         view = kernel.look(container.cgroup_path)
-        added = engine.kubelet.runtime_cpus - container.cpus  # CRI-O may add its shared_cpuset
+        added = engine.view.kubelet.runtime_cpus - container.cpus  # CRI-O may add its shared_cpuset
         if view.own_cpus and view.own_cpus - added != container.cpus:
             return f"the kernel has CPUs {view.own_cpus} for it, not {container.cpus}"
-        if container.cpus & engine.shared_pool:
+        if container.cpus & engine.view.shared_pool:
             return ""  # the fence narrows it further, and looks after itself
         if view.cpus and view.cpus - added != container.cpus:
             why = ": the cpuset of a parent cgroup leaves some out" if view.own_cpus else ""
@@ -144,5 +144,5 @@ class Audit:
         return self._placer.listener.is_ok(Topic.RUNTIME)
 
     def _class(self, id_: str) -> Class | None:
-        decision = self._placer.engine.decision(id_)
+        decision = self._placer.engine.view.decision(id_)
         return decision.class_ if decision else None

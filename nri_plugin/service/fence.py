@@ -14,25 +14,16 @@ class Fencing:
     def __init__(self, engine: Engine, host: Host) -> None:
         self._engine, self._host = engine, host
         self._needed_until = 0.0  # set while a fence that is no longer wanted still stands
-        self._enforced_under: object = None  # the engine's circumstances at the last plan with a fence
 
     async def move(self, timeout: float) -> None:
         """Before a reply: put the fence where it belongs, or else stop relying on it."""
-        plan = self._engine.host_plan()
+        plan = self._engine.view.desired_host()
         if plan.fence is not None:
-            self._needed_until, circumstances = 0.0, self._engine._circumstances
-            self._engine.fenced = await self._host.enforce(plan, timeout)
-            if isinstance(self._host, Host):  # a program's own may have only the public methods
-                self._enforced_under = circumstances
-        elif self._engine.fenced:
-            self._engine.fenced = False
+            self._needed_until = 0.0
+            self._engine.set_fenced(await self._host.enforce(plan, timeout))
+        elif self._engine.view.fenced:
+            self._engine.set_fenced(False)
             self._needed_until = time.monotonic() + _LINGER_SECONDS
-
-    def _narrow(self) -> bool:
-        """A quick `move` of the fence alone, with the rest of the plan to follow. If it says no, use that."""
-        engine = self._engine
-        unchanged = engine.fenced and engine._circumstances == self._enforced_under
-        return unchanged and self._host._narrow_fence(engine._fence)
 
     def take_over(self) -> None:
         """An earlier run may have left a fence that containers rely on until they get cpusets."""
@@ -44,7 +35,7 @@ class Fencing:
 
     async def retire(self, updates_pending: bool, timeout: float) -> float | None:
         """Enforce a plan that has no fence. If cpusets have yet to replace it, say how soon to try again."""
-        plan = self._engine.host_plan()
+        plan = self._engine.view.desired_host()
         if plan.fence is not None:
             return None
         linger = self._needed_until - time.monotonic()

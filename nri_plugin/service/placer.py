@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from nri_plugin.engine.adoption import OutOfTime
 from nri_plugin.engine.engine import Engine
+from nri_plugin.engine.environment import OutOfTime
 from nri_plugin.model.cgroup_names import parse_pod_cgroup
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
@@ -78,7 +78,7 @@ class Placer:
             job(self.engine)
 
     def introduce(self, runtime_name: str) -> None:
-        self.engine.runtime = runtime_name.lower()
+        self.engine.introduce(runtime_name)
 
     def run_pod(self, pod: Pod) -> None:
         with self._guard("run_pod"):
@@ -94,14 +94,13 @@ class Placer:
     async def create(self, pod: Pod, container: Container) -> Reply:
         """Raises Refused."""
         with self._guard("create", undo=lambda: self.engine.stop(container.id)):
-            if not self.engine.fenced:
+            if not self.engine.view.fenced:
                 self.engine.run_pod(pod)
                 await self._move_fence()
             if _may_be_placed(pod):
                 await self._devices.wait(pod, self.timeout * _DEVICES_SHARE)
             own = self.engine.create(pod, container, _after(self._budget))
-            if not self._fencing._narrow():
-                await self._move_fence()
+            await self._move_fence()
             return self._reply(own)
         return Reply(None, [])
 
@@ -157,7 +156,7 @@ class Placer:
             else:
                 self._rebuild(pods, containers, unsent, out_of_time)
                 await self._move_fence()
-        shared = self.engine.shared_pool  # those that give up CPUs go first
+        shared = self.engine.view.shared_pool  # those that give up CPUs go first
         return sorted(self._reply(Update(""), due).others, key=lambda change: not change.cpus & shared)
 
     def reconfigure(
@@ -170,7 +169,7 @@ class Placer:
             self.engine.reconfigure(config, machine, kubelet, _after(self._budget))
 
     def fence_changed(self, holds: bool) -> None:
-        self.engine.fenced = holds and self.engine.host_plan().fence is not None
+        self.engine.set_fenced(holds and self.engine.view.desired_host().fence is not None)
         self._start_chores()
 
     def notice(self, notice: Notice) -> None:
@@ -184,7 +183,7 @@ class Placer:
         """Returns once updates have waited too long for a reply to ride on."""
         while True:
             await self._waiting.wait()
-            pending = self.engine.pending_updates()
+            pending = self.engine.view.pending_updates()
             if not pending:
                 self._waiting.clear()
                 continue
@@ -205,7 +204,7 @@ class Placer:
     def _rebuild(
         self, pods: Sequence[Pod], containers: Sequence[Container], unsent: set[str], out_of_time: OutOfTime
     ) -> None:
-        if containers and not self.engine.container_ids():
+        if containers and not self.engine.view.container_ids():
             self._fencing.take_over()
         self.engine.synchronize(pods, containers, out_of_time)
         for container_id in unsent:
@@ -222,7 +221,7 @@ class Placer:
         waiting = {change.container_id: change for change in self.deliveries.wanted()}
         due = {}
         for listed in containers if waiting else ():
-            wanted, known = waiting.get(listed.id), self.engine.container(listed.id)
+            wanted, known = waiting.get(listed.id), self.engine.view.container(listed.id)
             if wanted and known and _state(wanted.applied_to(listed)) == _state(known[1]):
                 due[listed.id] = wanted
         for container_id in waiting:
@@ -269,7 +268,7 @@ class Placer:
     def _survives(self, error: Exception, where: str, undo: Callable[[], None] | None) -> bool:
         """Only a refusal may reach the runtime."""
         if isinstance(error, Refused):
-            return self.engine.config.dry_run
+            return self.engine.view.config.dry_run
         self._report_bug(where)
         if undo:
             with suppress(Exception):
@@ -293,7 +292,7 @@ class Placer:
 
     async def _do_chores(self) -> None:
         """All that can wait until the reply has gone."""
-        while self._chores_due or self.engine.journal or self.engine.catching_up:
+        while self._chores_due or self.engine.view.has_unreported or self.engine.view.catching_up:
             self._chores_due = False
             try:
                 await self._do_one_round()
@@ -305,23 +304,21 @@ class Placer:
     async def _do_one_round(self) -> None:
         await self._move_fence()  # first, as a container that is about to start needs the rest of the plan
         engine, out_of_time = self.engine, _after(_SLICE_SECONDS)
-        for news in engine.journal.read():
+        for news in engine.take_decisions():
             if isinstance(news, Pod):
                 self.listener.pod_ended(news)
             else:
                 self.listener.decided(news)
             if out_of_time():
                 break
-        if engine.catching_up:
+        if engine.view.catching_up:
             engine.catch_up(_after(_SLICE_SECONDS))
             await self._move_fence()
-        else:
-            engine.ledger._post()
 
-        pending = engine.catching_up or engine.pending_updates()
+        pending = engine.view.catching_up or engine.view.pending_updates()
         if not pending:
             self._waiting.clear()
-        elif not engine.catching_up and not self._waiting.is_set():
+        elif not engine.view.catching_up and not self._waiting.is_set():
             self._waiting_since = time.monotonic()
             self._waiting.set()
 

@@ -68,14 +68,14 @@ class Partition:
             parts.sort(key=lambda part: part[0].index)
         return parts
 
-    def _indexes(self, mask: int) -> tuple[int, ...]:
+    def indexes(self, mask: int) -> tuple[int, ...]:
         """Of the domains that have some of these CPUs."""
         last = self._of.get(mask.bit_length() - 1)
         if last and mask & last.cpus.mask == mask:
             return (last.index,)
         return tuple([domain.index for domain, _ in self.split(mask)])
 
-    def _counts(self, cpus: CpuSet) -> list[int]:
+    def counts(self, cpus: CpuSet) -> list[int]:
         """How many of these CPUs each domain has, for those that have any."""
         return [part.bit_count() for _, part in self.split(cpus.mask)]
 

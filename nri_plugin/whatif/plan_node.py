@@ -6,13 +6,13 @@ from dataclasses import replace as replace_field
 
 from msgspec.structs import replace
 
-from nri_plugin.engine.view import snapshot
+from nri_plugin.engine.environment import Probes
 from nri_plugin.formats.status import ContainerView, Snapshot
 from nri_plugin.manifests.files import Manifests
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Class
-from nri_plugin.model.pod import DeviceReport
+from nri_plugin.model.pod import NO_DEVICES, DeviceReport
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
@@ -40,8 +40,10 @@ def plan_node(
         machine,
         config,
         kubelet,
-        namespace_labels=manifests.namespace_labels,
-        devices=lambda uid, name: given.get((uid, name)),
+        probes=Probes(
+            namespace_labels=manifests.namespace_labels,
+            devices=lambda pod, container: given.get((pod.uid, container.name), NO_DEVICES),
+        ),
     )
     capacity, manager = Capacity(machine, kubelet), DeviceManager(stock or {}, TopologyPolicy.of(kubelet))
     views: list[ContainerView] = []
@@ -60,9 +62,9 @@ def plan_node(
         views += views_of(model.start(replace_field(pod, uid=str(number)), manifests.runtime_handler(pod)))
 
     # Later pods may have changed what the earlier ones run on.
-    now = {view.id: view for view in map(ContainerView.of, model.engine.decisions())}
+    now = {view.id: view for view in map(ContainerView.of, model.engine.view.decisions())}
     running = (view if view.class_ is Class.REFUSED else now.get(view.id, view) for view in views)
-    return snapshot(model.engine, running)
+    return model.engine.view.snapshot(running)
 
 
 def views_of(fit: PodResult) -> list[ContainerView]:

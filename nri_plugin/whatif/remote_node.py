@@ -57,10 +57,9 @@ class _View:
         for arrival in arrivals:
             # Its init containers may run at any moment until it is reported, so their CPUs stay its own.
             if transient := self.model.start(arrival.manifest, arrival.runtime_handler).transient:
-                engine.withhold(engine.ledger.withheld | transient)
+                engine.withhold(engine.view.withheld | transient)
         self.verdicts.clear()
-        platform = any(each.match_labels for each in engine.config.platform.pods)
-        self._reads_labels = bool(platform or engine.ledger.selections or engine.ledger.claims.waiting)
+        self._reads_labels = engine.view.selects_by_label
 
 
 # Nodes whose states are equal, as those of empty servers of one model are, share a view.
@@ -209,9 +208,9 @@ class RemoteNode:
         """How many of these it would start, one after another, before one is refused or runs shared."""
         if not self.prepare() or not self._view:
             return 0
-        with self._view.model.scratch() as model:
-            fits = (model.start(pod, runtime_handler) for pod in pods)
-            return len(list(takewhile(lambda fit: not (fit.refusals or fit.fell_back), fits)))
+        model = self._view.model.copy()
+        fits = (model.start(pod, runtime_handler) for pod in pods)
+        return len(list(takewhile(lambda fit: not (fit.refusals or fit.fell_back), fits)))
 
     def prepare(self) -> bool:
         """Bring its model up to date. Returns whether it has one."""

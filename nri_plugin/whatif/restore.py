@@ -6,7 +6,7 @@ from functools import lru_cache
 import msgspec
 
 from nri_plugin.engine.engine import Engine
-from nri_plugin.engine.environment import NO_PROBES, Abilities
+from nri_plugin.engine.environment import NO_PROBES, Abilities, Probes
 from nri_plugin.formats.node_state import (
     BadState,
     ContainerState,
@@ -33,9 +33,6 @@ _IN_SHARED_POOL = ("shared", "untouched")
 _CODES = {code.value: code for code in Code}
 
 
-# To an engine
-
-
 def restore(
     state: NodeState,
     namespace_labels: Callable[[str], Mapping[str, str] | None] = NO_PROBES.namespace_labels,
@@ -50,12 +47,10 @@ def restore(
     try:
         domains, free_pages = _domains(bytes(state.machine)), state.free_hugepages
         model = Simulator(
-            domains.machine,
+            domains,
             *_circumstances(bytes(state.config), bytes(state.kubelet)),
             abilities=Abilities(cgroups=state.cgroups),
-            namespace_labels=namespace_labels,
-            free_hugepages=lambda: free_pages,
-            domains=domains,
+            probes=Probes(lambda: free_pages, namespace_labels),
         )
         for pod in state.pods if whole is None else _merge_shared(state.pods, whole):
             _install(model.engine, pod)
@@ -89,25 +84,21 @@ def _merge_shared(pods: list[PodState], whole: Collection[str]) -> Iterator[PodS
 
 
 def _install(engine: Engine, state: PodState) -> None:
-    uid, claims = state.uid, engine.ledger.claims
+    uid = state.uid
     total = _resources(state.total or SizeState())
     parent = cgroup_parent(uid, state.qos)
     names = uid, uid, state.namespace, state.name
     pod = Pod(*names, state.qos, state.labels, state.annotations, parent, state.handler, total)
     engine.run_pod(pod)
     for each in state.containers:
-        request = _request(pod, each, engine.config)
+        request = _request(pod, each, engine.view.config)
         id_, cpus, mems = container_id(uid, each.name), _cpus(each.cpus), _cpus(each.mems)
         engine.install(Container(id_, uid, each.name, request.resources, cpus, mems), _grant(request, each))
-    for name, last in state.stopped.items():
-        claims.stopped(uid, name, LastPlace.parse(*last))
-    if state.earmarked:
-        claims.earmark(uid, _cpus(state.earmarked))
-    if state.for_replicas:
-        claims.keep_for_replicas(uid, _cpus(state.for_replicas))
+    stopped = {name: LastPlace.parse(*last) for name, last in state.stopped.items()}
+    engine.install_reservations(uid, stopped, _cpus(state.earmarked), _cpus(state.for_replicas))
     for name, notes in state.refused.items():
         id_ = container_id(uid, name)
-        engine.journal.refused(Decision(pod, name, id_, Class.REFUSED, Trigger.CREATED, _reasons(notes)))
+        engine.install_refusal(Decision(pod, name, id_, Class.REFUSED, Trigger.CREATED, _reasons(notes)))
 
 
 def _request(pod: Pod, state: ContainerState, config: Config) -> Request:

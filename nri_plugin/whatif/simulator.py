@@ -1,7 +1,6 @@
 """Starts whole pods on an engine that has no runtime, as kubelet would. `plan` and the extender use it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import count
 
@@ -10,13 +9,9 @@ from nri_plugin.engine.environment import ALL_ABILITIES, NO_PROBES, Abilities, P
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import DEFAULT_KUBELET, KubeletSettings
 from nri_plugin.model.outputs import Class, Decision, Trigger
-from nri_plugin.model.pod import Container, DeviceReport, Pod
+from nri_plugin.model.pod import Container, Pod
 from nri_plugin.model.pod_spec import ContainerSpec, PodManifest, as_pod
 from nri_plugin.model.reasons import Code, Reason, Refused
-from nri_plugin.policy.ledger.grant import Grant
-from nri_plugin.policy.ledger.ledger import Ledger
-from nri_plugin.policy.ledger.memory import FreePages
-from nri_plugin.policy.rules.bounds import find_bounds
 from nri_plugin.support.text import quote
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
@@ -47,34 +42,30 @@ class PodResult:
 
 
 class Simulator:
-    """A node with no runtime: an engine, and the kubelet that starts pods on it.
-
-    `devices` says where the devices of a pod's container are, or None if that is not known.
-    """
+    """A node with no runtime: an engine, and the kubelet that starts pods on it."""
 
     def __init__(
         self,
-        machine: Machine,
+        machine: Machine | Domains,
         config: Config,
         kubelet: KubeletSettings = DEFAULT_KUBELET,
         *,
         abilities: Abilities = ALL_ABILITIES,
-        namespace_labels: Callable[[str], Mapping[str, str] | None] = NO_PROBES.namespace_labels,
-        free_hugepages: Callable[[], FreePages] = dict,
-        devices: Callable[[str, str], DeviceReport | None] = lambda uid, name: None,
-        domains: Domains | None = None,
+        probes: Probes = NO_PROBES,
     ) -> None:
-        manifests: dict[str, PodManifest] = {}
-        probes = Probes(
-            free_hugepages,
-            namespace_labels,
-            devices=lambda pod, container: devices(pod.uid, container.name),
-            manifest=manifests.get,
-            manifests=manifests.values,
-        )
-        self.engine = Engine(machine, config, kubelet, abilities=abilities, probes=probes, domains=domains)
-        self._manifests = manifests
-        self._serial = count()
+        self._manifests: dict[str, PodManifest] = {}
+        self._probes, self._serial = probes, count()
+        self.engine = Engine(machine, config, kubelet, abilities=abilities, probes=self._with_manifests())
+
+    def copy(self) -> "Simulator":
+        """Return a simulator with the same pods, on which others can be started."""
+        twin = copy(self)
+        twin._manifests = dict(self._manifests)
+        twin.engine = self.engine.copy(twin._with_manifests())
+        return twin
+
+    def _with_manifests(self) -> Probes:
+        return replace(self._probes, manifest=self._manifests.get, manifests=self._manifests.values)
 
     def start(self, manifest: PodManifest, runtime_handler: str = "") -> PodResult:
         """Start the pod, or what is left of it if some of its containers run already."""
@@ -86,7 +77,9 @@ class Simulator:
 
         fit, obstacle = PodResult(), ""
         specs = manifest.spec.containers
-        running = {spec.name for spec in specs if self.engine.container(container_id(pod.uid, spec.name))}
+        running = {
+            spec.name for spec in specs if self.engine.view.container(container_id(pod.uid, spec.name))
+        }
         reached = max((index for index, spec in enumerate(specs) if spec.name in running), default=0)
         for index, spec in enumerate(specs):
             if spec.finishes and index < reached:
@@ -105,53 +98,27 @@ class Simulator:
                     obstacle = f"not tried, since the pod's container {quote(spec.name)} was refused"
             else:
                 self._started(fit, pod, container, spec)
-        fit.transient -= self.engine.ledger.held
+        fit.transient -= CpuSet.union(
+            each.held for each in fit.decisions if each.container not in fit.finished
+        )
         return fit
 
     def trial(self, manifest: PodManifest, runtime_handler: str = "") -> PodResult:
-        """What `start` would do. The engine is left as it was."""
-        with self.scratch():
-            return self.start(manifest, runtime_handler)
-
-    @contextmanager
-    def scratch(self) -> Iterator["Simulator"]:
-        """Pods that are started in the block are forgotten afterwards."""
-        before = dict(self._manifests)
-        try:
-            with self.engine.trial():
-                yield self
-        finally:
-            self._manifests.clear()
-            self._manifests.update(before)
+        """Return what `start` would do, and change nothing."""
+        return self.copy().start(manifest, runtime_handler)
 
     def _started(self, fit: PodResult, pod: Pod, container: Container, spec: ContainerSpec) -> None:
-        decision = self.engine.decision(container.id)
+        decision = self.engine.view.decision(container.id)
         assert decision, "the engine decides on every container that it does not refuse"
         fit.decisions.append(decision)
-        if grant := self._grant(pod, spec.name):
-            fit.plan[spec.name] = grant.place
-            if grant.request.terms:
-                missed = _missed_weight(grant, self.engine.ledger)
-                fit.met_weight += (
-                    sum(each.weight for each in grant.request.terms if not each.required) - missed
-                )
-                fit.missed_weight += missed
+        if decision.last_place:
+            fit.plan[spec.name] = decision.last_place.place
+            met, missed = self.engine.view.preferred_weights(container.id)
+            fit.met_weight, fit.missed_weight = fit.met_weight + met, fit.missed_weight + missed
         if spec.finishes:
             self.engine.stop(container.id)
             fit.finished.add(spec.name)
             fit.transient |= decision.held
-
-    def _grant(self, pod: Pod, name: str) -> Grant | None:
-        located = self.engine.ledger.located.get(pod.uid, ())
-        return next((grant for grant in located if grant.request.name == name), None)
-
-
-def _missed_weight(grant: Grant, ledger: Ledger) -> int:
-    """Of its preferred terms. On one node, affinity to a pod that is not there is no matter; here it is."""
-    request, wishes = grant.request, find_bounds(grant.request, ledger).wishes
-    drawn = (term for term in request.terms if term.attracts and not term.required)
-    absent = sum(term.weight for term in drawn if not ledger.selections.selected(term, request.pod))
-    return absent + sum(weight for cpus, weight in wishes.items() if not grant.cpus <= cpus)
 
 
 def container_id(uid: str, name: str) -> str:

@@ -31,9 +31,9 @@ async def test_it_waits_for_its_crd_then_follows_the_node_and_leaves_when_switch
         crd = Path(__file__).with_name("crd.yaml")
         server.kubectl("apply", "-f", crd)
         server.kubectl("wait", "--for=condition=Established", "-f", crd)
-        await until_stored(resource_topology.describe("node-a", engine))
+        await until_stored(resource_topology.describe("node-a", engine.view))
         place(engine, "db", 4)
-        await until_stored(resource_topology.describe("node-a", engine))
+        await until_stored(resource_topology.describe("node-a", engine.view))
 
         assert [finding.status for finding in await check_api(ON)] == ["ok", "ok"]
         engine.reconfigure(config=Config())

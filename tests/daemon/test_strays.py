@@ -48,4 +48,4 @@ async def test_one_that_got_a_container_after_the_last_look_is_kept(monkeypatch)
     async with running(sweep.run()):
         await eventually(lambda: not sweep.idle)
     await placer.close()
-    assert rig.engine.pods() == [rig.pod_of(db)] and rig.engine.container_ids() == [db]
+    assert rig.engine.view.pods() == [rig.pod_of(db)] and rig.engine.view.container_ids() == [db]

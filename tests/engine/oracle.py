@@ -136,8 +136,10 @@ class Oracle:
         requested = sum(
             sizes[key] for key, each in self.told.items() if each.class_ == "shared" and key != id_
         )
-        pool = set(engine.shared_pool)
-        room = min(len(pool - set(engine.pools.reserved)), len(pool) - max(1, math.ceil(requested / 1000)))
+        pool = set(engine.view.shared_pool)
+        room = min(
+            len(pool - set(engine.view.pools.reserved)), len(pool) - max(1, math.ceil(requested / 1000))
+        )
         assert sizes[id_] // 1000 > room + spares
 
     def may_keep_spares(self, pod):

@@ -24,7 +24,7 @@ def test_a_restart_lands_where_it_was_and_others_take_its_cpus_last():
     first = rig.start("first", 4)
     pod, was = rig.pod_of(first), rig.cpus(first)
     rig.stop(first)
-    assert rig.engine.shared_pool == FLAT.online
+    assert rig.engine.view.shared_pool == FLAT.online
     assert not rig.cpus(rig.start("other", 4)) & was
     again = rig.create(pod, 4)
     assert rig.cpus(again) == was
@@ -53,7 +53,7 @@ def test_a_resize_to_a_fraction_gives_the_cpus_back_and_keeps_its_quota():
     id_ = rig.start("db", 2)
     rig.resize(id_, 1.5)
     assert rig.mems(id_) == "0-1"
-    assert (rig.cpus(id_), rig.quota(id_), rig.engine.host_plan().unthrottled_pods) == (
+    assert (rig.cpus(id_), rig.quota(id_), rig.engine.view.desired_host().unthrottled_pods) == (
         FLAT.online,
         150_000,
         set(),
@@ -160,7 +160,7 @@ def test_a_stopped_sandbox_of_another_cgroup_driver_does_not_mislead():
     rig.start("db", 1)
     stale = replace(rig.pod("old"), cgroup_parent="/kubepods.slice/kubepods-podold.slice")
     rig.pods[stale.id] = stale
-    assert not rig.fresh_engine().host_plan().hierarchy.systemd
+    assert not rig.fresh_engine().desired_host().hierarchy.systemd
 
 
 def test_a_refused_resize_changes_nothing():
@@ -195,12 +195,15 @@ def test_a_pod_has_no_quota_while_any_of_its_containers_is_pinned():
     rig = Rig()
     pod = rig.pod("db")
     sidecar = rig.create(pod, 0.1, "sidecar")
-    assert not rig.engine.host_plan().unthrottled_pods
+    assert not rig.engine.view.desired_host().unthrottled_pods
     main = rig.create(pod, 2)
     rig.create(pod, 0, "debugger", memory=0)
-    assert rig.engine.host_plan().unthrottled_pods == {pod.cgroup_parent} and rig.quota(sidecar) == 10_000
+    assert (
+        rig.engine.view.desired_host().unthrottled_pods == {pod.cgroup_parent}
+        and rig.quota(sidecar) == 10_000
+    )
     rig.stop(main)
-    assert not rig.engine.host_plan().unthrottled_pods
+    assert not rig.engine.view.desired_host().unthrottled_pods
 
 
 def test_turning_lift_quota_off_puts_quotas_back():
@@ -280,7 +283,7 @@ def test_adoption_goes_on_after_its_time_is_up_and_terms_still_bind():
     found = rig.start_unseen("found", 1, labels={"app": "db"})
     rig.engine = Engine(FLAT, rig.config)
     rig.engine.synchronize(rig.pods.values(), rig.containers.values(), out_of_time=lambda: True)
-    assert rig.engine.catching_up and rig.engine.shared_pool == FLAT.online - cpus("1-2")
+    assert rig.engine.view.catching_up and rig.engine.view.shared_pool == FLAT.online - cpus("1-2")
     assert rig.mems(rig.start("new", 1, labels={"app": "db"})) == "1"
     rig.engine.catch_up()
     rig.settle()
@@ -324,7 +327,7 @@ def test_a_pod_is_idle_only_if_nothing_runs_in_it():
     empty = rig.pod("empty")
     rig.pod("vm", runtime_handler="kata")
     rig.start("db", 2)
-    assert rig.engine.idle_pod_ids() == {empty.id}
+    assert rig.engine.view.idle_pod_ids() == {empty.id}
 
 
 def test_an_idle_spare_is_not_lost_to_a_confined_container_that_looks_pinned():
@@ -389,7 +392,7 @@ def test_sandboxed_pods_run_shared_with_their_quota_and_their_cgroup_is_fenced(h
     rig = Rig()
     id_ = rig.start("vm", 2, runtime_handler=handler)
     assert (rig.decision(id_).class_, rig.quota(id_)) == (Class.SHARED, 200_000)
-    assert rig.engine.host_plan().sandboxed_pods == {rig.pod_of(id_).cgroup_parent}
+    assert rig.engine.view.desired_host().sandboxed_pods == {rig.pod_of(id_).cgroup_parent}
     with pytest.raises(Refused, match="runtime class"):
         rig.start("insists", 2, runtime_handler=handler, wants={"cpus": "exclusive"})
 
@@ -404,9 +407,9 @@ def test_room_counts_only_what_would_be_aligned():
     rig = Rig()
     rig.start_unseen("a", 1, on="9"), rig.start_unseen("b", 1, on="13", mems="1")
     rig.restart_plugin()
-    rooms = {(room.level, room.id): (room.free, room.largest_aligned) for room in rig.engine.cpu_room()}
+    rooms = {(room.level, room.id): (room.free, room.largest_aligned) for room in rig.engine.view.cpu_room()}
     assert (rooms["l3", 2], rooms["numa", 1], rooms["numa", 0]) == ((3, 3), (6, 6), (7, 7))
-    assert rig.engine.memory_room()[1].allocatable - rig.engine.memory_room()[1].free == 2 * GIB
+    assert rig.engine.view.memory_room()[1].allocatable - rig.engine.view.memory_room()[1].free == 2 * GIB
 
 
 def test_the_first_format_of_the_record_still_opens():

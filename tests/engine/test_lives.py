@@ -20,6 +20,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from nri_plugin.engine.environment import NO_PROBES
 from nri_plugin.model.pod import Container, QoS
 from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.cpuset import CpuSet
@@ -188,7 +189,7 @@ class Lives(RuleBasedStateMachine):
         for (qos, namespace, app, wants), cpu in unseen:
             size = 0 if qos is QoS.BEST_EFFORT else cpu
             rig.start_unseen("unseen", size, qos, namespace=namespace, labels={"app": app}, wants=wants)
-        pinned = {each.container_id: each.cpus for each in rig.engine.decisions() if each.held}
+        pinned = {each.container_id: each.cpus for each in rig.engine.view.decisions() if each.held}
         rig.restart_plugin(slowly)
         assert all(rig.cpus(id_) == cpus for id_, cpus in pinned.items() if id_ in rig.containers)
 
@@ -196,7 +197,7 @@ class Lives(RuleBasedStateMachine):
     def all_is_well(self):
         Lives.steps += 1
         rig, oracle = self.rig, Oracle(self.rig)
-        assert set(rig.engine.container_ids()) == rig.containers.keys()
+        assert set(rig.engine.view.container_ids()) == rig.containers.keys()
         oracle.check_truth()
         oracle.check_memory()
         oracle.check_anti_affinity()
@@ -217,15 +218,14 @@ class Lives(RuleBasedStateMachine):
         assert changes or drop_labels, texts
         annotations = {key: value for key, value in (pod.annotations | changes).items() if value}
         eased = replace(pod, annotations=annotations, labels={} if drop_labels else pod.labels)
-        with rig.engine.trial():
-            rig.engine.create(eased, Container("eased", pod.id, name, size))
+        rig.engine.copy(NO_PROBES).create(eased, Container("eased", pod.id, name, size))
         Lives.seen["let in once eased"] += 1
 
     def check_restart(self, oracle):
         """A new plugin finds everything as it is, unless it can now do better."""
         fresh = self.rig.fresh_engine()
-        fresh.fenced = self.rig.engine.fenced
-        found = {id_: fresh.decision(id_) for id_ in oracle.told}
+        fresh.set_fenced(self.rig.engine.view.fenced)
+        found = {id_: fresh.view.decision(id_) for id_ in oracle.told}
         unsettled = {"fell-back", "overflowed", "unmet", "unknown"}
         # One that was running when wholeCores came on takes its idle spares as they come free.
         spares = self.rig.config.whole_cores and any(found[id_].held - oracle.told[id_].held for id_ in found)
@@ -234,7 +234,7 @@ class Lives(RuleBasedStateMachine):
             return
         assert list(map(summary, found.values())) == list(map(summary, oracle.told.values()))
         assert fresh.take_updates() == []
-        assert fresh.memory_room() == self.rig.engine.memory_room()
+        assert fresh.view.memory_room() == self.rig.engine.view.memory_room()
 
     def teardown(self):
         if not hasattr(self, "rig"):
@@ -242,11 +242,20 @@ class Lives(RuleBasedStateMachine):
         for pod in list(self.rig.pods.values()):
             self.rig.delete(pod)
         engine, empty = self.rig.engine, Rig(self.rig.machine).engine
-        empty.reconfigure(engine.config)
-        assert not engine.decisions() and not engine.pods() and not engine.host_plan().unthrottled_pods
-        assert (engine.cpu_room(), engine.memory_room()) == (empty.cpu_room(), empty.memory_room())
-        ledger = engine.ledger
-        assert not (ledger.claims or ledger.claims.waiting or ledger.located or ledger.shared_millicpu)
+        empty.reconfigure(engine.view.config)
+        assert (
+            not engine.view.decisions()
+            and not engine.view.pods()
+            and not engine.view.desired_host().unthrottled_pods
+        )
+        assert (engine.view.cpu_room(), engine.view.memory_room()) == (
+            empty.view.cpu_room(),
+            empty.view.memory_room(),
+        )
+        ledger = engine._state.ledger
+        assert not (
+            ledger.reservations or ledger.reservations.pending or ledger.located or ledger.shared_millicpu
+        )
 
 
 def summary(decision):

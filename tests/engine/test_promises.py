@@ -114,7 +114,7 @@ def test_idle_spares_go_to_other_tenants_unless_the_operator_chose_otherwise(nam
 def test_explain_names_the_rule_that_ruled_a_cache_out():
     rig = Rig(EIGHT_L3S, TWO_CORES)
     rig.start("cache", 2, namespace="kube-system", wants={"l3": "exclusive"})
-    [(_, passed_over)] = rig.engine.explain("kube-system", "cache")
+    [(_, passed_over)] = rig.engine.view.explain("kube-system", "cache")
     assert "l3.topology.nri.io: exclusive" in passed_over[0]
 
 
@@ -132,7 +132,7 @@ def test_a_pod_that_fell_back_is_pinned_once_there_is_room():
     first, second = rig.start("first", 12), rig.start("second", 8)
     assert Code.FELL_BACK in rig.warnings(second)
     rig.delete(first)
-    assert len(rig.cpus(second)) == 8 and "first" not in str(rig.engine.explain("default", "second"))
+    assert len(rig.cpus(second)) == 8 and "first" not in str(rig.engine.view.explain("default", "second"))
 
 
 def test_one_that_grew_whole_while_the_plugin_was_down_is_pinned():
@@ -245,5 +245,5 @@ def test_a_quiet_container_waits_for_cpus_that_are_on_their_way_back():
 def test_a_quiet_containers_idle_siblings_are_quiet_too():
     rig = Rig(SMALL)
     rig.start("poller", 4, namespace="kube-system", wants={"quiet": "all", "smt": "single-thread"})
-    (quiet,) = rig.engine.host_plan().quiet
+    (quiet,) = rig.engine.view.desired_host().quiet
     assert (quiet.cpus, quiet.idle_siblings) == (cpus("2-3"), cpus("10-11"))

@@ -45,7 +45,7 @@ class Node(Rig):
 
     @property
     def held(self):
-        return len(self.machine.online - self.engine.shared_pool)
+        return len(self.machine.online - self.engine.view.shared_pool)
 
 
 SIDECAR = container("sidecar", fixed(2), restartPolicy="Always")
@@ -62,7 +62,7 @@ def test_a_pod_holds_no_more_than_its_own_total(api, sidecars):
     assert [len(node.cpus(each)) for each in pinned] == [2] * len(pinned)
     assert (node.quota(b), node.quota(debugger)) == (400_000, 400_000)
     assert (Code.UNKNOWN in node.warnings(b)) == (not api)
-    assert node.held * 1000 + node.engine.ledger.shared_millicpu == 4000
+    assert node.held * 1000 + node.engine._state.ledger.shared_millicpu == 4000
     assert node.decision(a).class_ is (Class.SHARED if api or sidecars else Class.EXCLUSIVE)
 
     node.api = False
@@ -81,7 +81,7 @@ def test_a_burstable_pod_counts_for_its_request_and_not_its_limit(api):
     node = Node(api)
     node.run(resources={"requests": {"cpu": "2"}, "limits": {"cpu": "8"}}, containers=BARE)
     assert node.decision(node.start("too large", 15)).class_ is Class.SHARED
-    node.delete(node.engine.container_ids()[-1])
+    node.delete(node.engine.view.container_ids()[-1])
     assert len(node.cpus(node.start("db", 14))) == 14
 
 
@@ -167,7 +167,7 @@ def test_a_cpuset_that_the_runtime_gave_is_kept(config, preset):
 @pytest.mark.parametrize(("runtime", "kept"), [("cri-o", "0-1"), ("containerd", "0-15")])
 def test_on_cri_o_a_container_found_on_the_reserved_cpus_stays_there(runtime, kept):
     rig = Rig(config="reservedCPUs: 0-1")
-    rig.engine.runtime = runtime
+    rig.engine.introduce(runtime)
     infra = rig.start_unseen("infra", 0.1, BURSTABLE, on="0-1")
     rig.engine.synchronize(rig.pods.values(), rig.containers.values())
     rig.settle()

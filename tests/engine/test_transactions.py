@@ -15,8 +15,14 @@ APART = {"anti-affinity": json.dumps([{"matchLabels": {"app": "db"}}])}
 
 
 def view(engine):
-    by_id = {each.container_id: each for each in engine.decisions()}
-    return by_id, engine.cpu_room(), engine.memory_room(), engine.pods(), engine.host_plan().fence
+    by_id = {each.container_id: each for each in engine.view.decisions()}
+    return (
+        by_id,
+        engine.view.cpu_room(),
+        engine.view.memory_room(),
+        engine.view.pods(),
+        engine.view.desired_host().fence,
+    )
 
 
 def broken(*arguments, **keywords):
@@ -48,8 +54,8 @@ def test_a_bug_in_a_reload_leaves_the_old_config_and_ledger(rig, monkeypatch):
     monkeypatch.setattr(admission, "read_request", broken)
     with pytest.raises(RuntimeError):
         rig.reconfigure("reservedCores: 2")
-    assert view(rig.engine) == before and rig.engine.pools.reserved == cpus("0")
-    assert rig.engine.config.reserved_cores is None
+    assert view(rig.engine) == before and rig.engine.view.pools.reserved == cpus("0")
+    assert rig.engine.view.config.reserved_cores is None
 
 
 def test_a_trial_leaves_no_trace(rig):
@@ -63,15 +69,23 @@ def test_a_trial_leaves_no_trace(rig):
         with pytest.raises(Refused):
             rig.engine.create(pod, Container("main", pod.id, "main", resources(12)))
     assert view(rig.engine) == before and not rig.engine.journal
-    assert not rig.engine.ledger.claims.places_of(pod.uid) and not rig.engine.ledger.claims.waiting
+    assert (
+        not rig.engine._state.ledger.reservations.places_of(pod.uid)
+        and not rig.engine._state.ledger.reservations.pending
+    )
 
 
 def test_trials_leave_no_sums_to_pile_up(rig):
     rig.start("lender", 1, wants={"smt": "whole-cores"})
     with rig.engine.trial():
         rig.engine.stop(rig.db)
-    ledger = rig.engine.ledger
-    assert ledger.memory._unposted == ledger.prospects.l3._unposted == ledger.prospects.numa._unposted == []
+    ledger = rig.engine._state.ledger
+    assert (
+        ledger.memory._unposted
+        == ledger.fragmentation.l3._unposted
+        == ledger.fragmentation.numa._unposted
+        == []
+    )
 
 
 def test_refused_resizes_are_told_as_refusals_and_outlast_a_reload(rig):
@@ -80,10 +94,10 @@ def test_refused_resizes_are_told_as_refusals_and_outlast_a_reload(rig):
         with pytest.raises(Refused):
             rig.resize(rig.db, 9)
     assert [Code.ALIGNMENT in each.refused_resize for each in rig.news()] == [True] * 3
-    before = rig.warnings(rig.db), rig.engine.explain("default", "db")
+    before = rig.warnings(rig.db), rig.engine.view.explain("default", "db")
     assert "a resize was refused" in before[0][Code.UNMET]
     rig.reconfigure("memoryHeadroom: 6%")
-    assert (rig.warnings(rig.db), rig.engine.explain("default", "db")) == before and rig.news() == []
+    assert (rig.warnings(rig.db), rig.engine.view.explain("default", "db")) == before and rig.news() == []
     rig.resize(rig.db, 3)
     assert not rig.warnings(rig.db)
 
@@ -124,4 +138,4 @@ def test_a_reply_reads_no_other_tenants_terms():
     rig.engine = rig.fresh_engine(slowly=True)
     asked = []
     rig.engine.resize(Container(db, "", "main", resources(2), rig.cpus(db)), lambda: asked.append(1))
-    assert len(asked) == 1 and rig.engine.catching_up
+    assert len(asked) == 1 and rig.engine.view.catching_up

@@ -11,7 +11,6 @@ import pytest
 from bench.cluster.control_plane import free_port
 from bench.cluster.objects import pod
 from nri_plugin.engine.environment import Abilities
-from nri_plugin.engine.export import export
 from nri_plugin.extender.main import serve
 from nri_plugin.extender.protocol import MAX_REQUEST_BYTES
 from nri_plugin.formats.node_placement import PLACEMENTS, read_placement
@@ -34,7 +33,7 @@ def placement(name, *pods, config="", abilities=Abilities(), **status):  # noqa:
     model = Simulator(FLAT, parse_config(config), abilities=abilities)
     for each in pods:
         model.start(replace(read_pod(each), uid=each["metadata"]["name"]))
-    found = PLACEMENTS.typed(describe(name, "uid", model.engine, encode(export(model.engine))))
+    found = PLACEMENTS.typed(describe(name, "uid", model.engine.view, encode(model.engine.view.export())))
     return found | {"status": found["status"] | status}
 
 

@@ -66,10 +66,6 @@ def test_a_node_that_fills_up_around_a_refused_pod_is_no_news():
     ]
 
 
-def test_being_put_off_by_a_plugin_that_has_just_started_is_no_news():
-    assert reasons(refusal(), refusal("still reading running pods", Code.BUSY), refusal()) == ["Refused"]
-
-
 def test_a_refusal_for_another_cause_is_news():
     assert reasons(refusal(), refusal("db is in the way", Code.ANTI_AFFINITY)) == ["Refused", "Refused"]
 

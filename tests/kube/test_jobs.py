@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 from tenacity import wait_none
 
-from nri_plugin.kube import access, jobs, namespaces
+from nri_plugin.kube import access, informer, jobs
 from nri_plugin.kube.client import Api
 from nri_plugin.kube.jobs import ApiJobs
 from nri_plugin.kube.publish import event_queue
@@ -35,7 +35,7 @@ ACCEPTED = Notice(Topic.CONFIG, True, "config accepted")
 def api(tmp_path, monkeypatch):
     monkeypatch.setattr(access, "BACKOFF", wait_none())
     monkeypatch.setattr(jobs, "CONFIG_POLL_SECONDS", 0.01)
-    monkeypatch.setattr(namespaces, "PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr(informer, "PAUSE_SECONDS", 0.01)
     with configured_api(tmp_path, monkeypatch) as server:
         yield server
 
@@ -203,7 +203,7 @@ async def test_namespaces_are_watched_only_while_the_config_needs_them(api):
         assert ours.namespace_labels("infra") is None
         assert not any(path.endswith("namespaces") for _, path in api.requests)
 
-        engine.config = BY_LABEL
+        engine.view.config = BY_LABEL
         await eventually(lambda: changes)
         assert ours.namespace_labels("gone") == {}
         api.watch.put(("MODIFIED", namespace("infra", {"tier": "platform"})))
@@ -217,7 +217,7 @@ async def test_namespaces_are_watched_only_while_the_config_needs_them(api):
         await eventually(lambda: len(changes) == 3)
         assert [labels["tier"] for labels in changes] == ["platform", "apps", "missed"]
 
-        engine.config = Config()
+        engine.view.config = Config()
         await eventually(lambda: ours.namespace_labels("infra") is None)
 
 

@@ -27,7 +27,7 @@ def resources(zone):
 def test_zones_show_what_is_left_of_each_node():
     engine = Engine(TWO_NODES, parse_config(ON + "memoryHeadroom: 0%"))
     assert str(place(engine, "db", 8).cpus) == "8-15"
-    first, second = resource_topology.describe("node-a", engine)["zones"]
+    first, second = resource_topology.describe("node-a", engine.view)["zones"]
     assert (first["name"], first["type"], second["name"]) == ("node-0", "Node", "node-1")
     assert first["costs"] == [{"name": "node-0", "value": 10}, {"name": "node-1", "value": 21}]
     assert resources(first)["cpu"] == (8, 6, 6)
@@ -42,7 +42,7 @@ def test_attributes_give_the_policy_and_the_pods_that_are_not_pending():
     place(engine, "db", 2)
     with pytest.raises(Refused):
         place(engine, "huge", 12, annotations={"align.topology.nri.io": "l3"})
-    assert attributes(resource_topology.describe("node-a", engine)) == {
+    assert attributes(resource_topology.describe("node-a", engine.view)) == {
         "topologyManagerPolicy": "single-numa-node",
         "topologyManagerScope": "container",
         "topologyManagerMaxNUMANodes": "8",

@@ -72,7 +72,9 @@ class HardHistory(History):
 
     def explanations(self):
         engine = self.rig.engine
-        return [why for pod in self.rig.pods.values() for _, why in engine.explain(pod.namespace, pod.name)]
+        return [
+            why for pod in self.rig.pods.values() for _, why in engine.view.explain(pod.namespace, pod.name)
+        ]
 
     def size(self, wants):
         share = self.random.choice([2, 3, 4] if "full" in self.has else [3, 6, 8, 8])

@@ -1,9 +1,8 @@
 """Short seeded histories of a node, each boiled down to a digest of all that was decided in it.
 
-They use only the public engine, so any release can play them. To record the release's digests again,
-copy this file into a checkout of it and run there:
+After a change that is meant to alter a decision, record them again:
 
-    python -m tests.policy.histories > released.json
+    python -m tests.policy.histories > tests/policy/histories.json
 """
 
 import json
@@ -14,7 +13,7 @@ from functools import cache
 from random import Random
 
 from nri_plugin.engine.environment import Probes
-from nri_plugin.model.pod import QoS
+from nri_plugin.model.pod import DeviceReport, QoS
 from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.shapes import Shape
@@ -60,7 +59,9 @@ class History:
             config["alignment"] = self.random.choice(["restricted", "restricted", "single-numa-node"])
         if "trusted" in self.has:
             config["wholeCores"] = self.chance(0.2)
-        probes = Probes(device_nodes=lambda pod, container: self.devices.get(pod.name, CpuSet()))
+        probes = Probes(
+            devices=lambda pod, container: DeviceReport(dict.fromkeys(self.devices.get(pod.name, ()), 1))
+        )
         self.rig = Rig(self.machine, json.dumps(config), fence=self.chance(0.7), probes=probes)
 
     def chance(self, odds, feature=None):

@@ -47,7 +47,7 @@ def test_never_looser_than_kubelet():
 def test_a_real_machine_fills_up_and_survives_a_restart(name):
     machine = read_machine(real_root(name))
     rig, taken = Rig(machine), CpuSet()
-    allocatable = rig.engine.pools.allocatable
+    allocatable = rig.engine.view.pools.allocatable
     for count in [2, 1, 4, 3, 8] * 40:
         if count > len(allocatable - taken):
             continue

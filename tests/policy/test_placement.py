@@ -17,10 +17,10 @@ PEER = ".resource-policy.nri.io"
 
 
 def refusal(rig, *args, **options):
-    before = rig.engine.shared_pool
+    before = rig.engine.view.shared_pool
     with pytest.raises(Refused) as caught:
         rig.start(*args, **options)
-    assert rig.engine.shared_pool == before
+    assert rig.engine.view.shared_pool == before
     return caught.value
 
 
@@ -33,9 +33,7 @@ def terms(*apps, **fields):
 
 
 def on_devices(*nodes):
-    return Probes(
-        device_nodes=lambda pod, container: cpus(",".join(map(str, nodes)) if pod.name == "gpu" else "")
-    )
+    return Probes(devices=lambda pod, container: cpus(",".join(map(str, nodes)) if pod.name == "gpu" else ""))
 
 
 def test_a_small_container_fills_the_tightest_cache_and_leaves_whole_ones():
@@ -61,7 +59,7 @@ def test_memory_spills_to_the_nearest_node_and_is_counted_there():
     rig = Rig(Shape(2, 2, 2, 8, 1, 10).build(), "memoryHeadroom: 0%")
     first = rig.start("first", 1, memory=15 * GIB)
     assert rig.mems(first) == "0-1"
-    assert [room.free // GIB for room in rig.engine.memory_room()] == [0, 5, 10, 10]
+    assert [room.free // GIB for room in rig.engine.view.memory_room()] == [0, 5, 10, 10]
     assert rig.mems(rig.start("second", 1, memory=8 * GIB)) == "2"
 
 
@@ -132,7 +130,7 @@ def test_smt(smt, count, runs, holds):
     rig = Rig(SMALL)
     id_ = rig.start("pod", count, wants={"smt": smt})
     assert rig.restart_plugin() == []
-    assert (rig.cpus(id_), SMALL.online - rig.engine.shared_pool) == (cpus(runs), cpus(holds))
+    assert (rig.cpus(id_), SMALL.online - rig.engine.view.shared_pool) == (cpus(runs), cpus(holds))
 
 
 def test_an_exclusive_l3_has_nobody_else_and_needs_trust():
@@ -389,7 +387,7 @@ def test_explain_says_why_each_other_cache_lost():
     rig = Rig()
     rig.start("db", 4, labels={"app": "db"})
     rig.start("new", 2, wants={"anti-affinity": terms("db")})
-    ((_, lost),) = rig.engine.explain("default", "new")
+    ((_, lost),) = rig.engine.view.explain("default", "new")
     assert [line.split(": ")[0] for line in lost] == ["L3 cache 0", "L3 cache 1", "L3 cache 3"]
     assert "anti-affinity" in lost[0] and "0 free CPUs" in lost[1] and "no tighter" in lost[2]
 

@@ -9,7 +9,6 @@ from pathlib import Path
 import pytest
 
 from nri_plugin.engine.engine import Engine
-from nri_plugin.engine.view import snapshot
 from nri_plugin.model.config import Config
 from nri_plugin.model.pod import Container, Pod, QoS, Resources
 from nri_plugin.model.reasons import Refused
@@ -40,7 +39,7 @@ def engine():
 
 @asynccontextmanager
 async def serving(path, engine):
-    task = asyncio.create_task(admin_server.serve_admin(path, engine))
+    task = asyncio.create_task(admin_server.serve_admin(path, engine.view))
     await asyncio.sleep(0)  # it listens before it first waits
     try:
         yield task
@@ -56,7 +55,7 @@ async def ask(path, *arguments):
 async def test_the_socket_is_private_and_goes_with_the_daemon(path, engine):
     async with serving(path, engine):
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
-        assert await ask_status(path) == snapshot(engine)
+        assert await ask_status(path) == engine.view.snapshot()
     assert not path.exists()
 
 
@@ -80,7 +79,10 @@ async def test_verify_falls_back_to_cgroups_and_says_so(path, engine):
         assert (
             "Nothing was verified" in (await ask(path, "status", "--verify", "--host-root", path.parent)).out
         )
-        for cpus, status, verdict in ((engine.decision("iddb").cpus, 0, "1 match"), ("0-15", 1, "1 differ")):
+        for cpus, status, verdict in (
+            (engine.view.decision("iddb").cpus, 0, "1 match"),
+            ("0-15", 1, "1 differ"),
+        ):
             write_files(path.parent, {file: cpus})
             result = await ask(path, "status", "--verify", "--host-root", path.parent)
             assert result.status == status
@@ -114,7 +116,7 @@ async def test_a_stale_socket_is_replaced(path, engine):
 
 
 async def test_a_live_socket_is_left_alone_until_its_daemon_goes(path, engine, caplog):
-    async with serving(path, engine) as old, serving(path, Engine(engine.machine, Config())):
+    async with serving(path, engine) as old, serving(path, Engine(engine.view.machine, Config())):
         assert (await ask_status(path)).containers
         assert caplog.text.count("cannot listen") == 1
         old.cancel()

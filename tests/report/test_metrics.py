@@ -19,7 +19,7 @@ UP, DOWN = Notice(Topic.RUNTIME, True, "connected"), Notice(Topic.RUNTIME, False
 class Served:
     def __init__(self):
         self.engine = Engine(TWO_NODES, Config())
-        self.metrics = Metrics(self.engine, lambda: 3)
+        self.metrics = Metrics(self.engine.view, lambda: 3)
         self.squatter = socket.create_server(("127.0.0.1", 0))
         self.port = self.squatter.getsockname()[1]
 
@@ -119,7 +119,7 @@ async def test_gauges_follow_the_engine_and_name_no_pod(served):
 
 
 async def test_a_scrape_gives_way_to_containers_that_come_and_go(served, monkeypatch):
-    engine, describe = served.engine, served.engine.decision
+    engine, describe = served.engine, served.engine.view.decision
     for name in "abc":
         place(engine, name, 2)
 

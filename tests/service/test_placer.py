@@ -33,9 +33,9 @@ async def test_the_next_synchronize_delivers_what_was_decided_meanwhile(late):
     placer, pods, container = late
     [change] = await placer.synchronize(pods, [container])
     assert (len(change.cpus), change.quota) == (2, -1)
-    await eventually(lambda: not placer.engine.catching_up)
+    await eventually(lambda: not placer.engine.view.catching_up)
     assert placer.take_updates() == []
-    assert placer.engine.decision(container.id).cpus == change.cpus
+    assert placer.engine.view.decision(container.id).cpus == change.cpus
 
 
 async def test_but_not_to_a_container_that_has_been_resized_since(late):
@@ -49,7 +49,7 @@ async def test_the_first_call_after_the_reply_knows_who_is_pinned():
     placer = Placer(Engine(rig.machine, rig.config))
     placer.reading_took = 60
     await placer.synchronize(list(rig.pods.values()), list(rig.containers.values()))
-    assert placer.engine.container_ids() == []
+    assert placer.engine.view.container_ids() == []
     await asyncio.sleep(0)  # the least that the runtime's next call can take
     own, _ = await placer.create(pod, Container("new", pod.id, "main", resources(8)))
     assert len(own.cpus - rig.cpus(db)) == 8
@@ -69,7 +69,7 @@ async def test_reconnecting_comes_to_an_end_with_everyone_in_place(seed):
         for change in await placer.synchronize(list(rig.pods.values()), list(rig.containers.values())):
             rig.containers[change.container_id] = change.applied_to(rig.containers[change.container_id])
         await asyncio.sleep(0)
-        await eventually(lambda: not placer.engine.catching_up)
+        await eventually(lambda: not placer.engine.view.catching_up)
 
     await reconnect()
     placer.doubt(chance.choice(list(rig.containers)))
@@ -122,7 +122,7 @@ async def fenced(request):
     rig, host = Rig(), getattr(request, "param", QuickHost)()
     placer = Placer(Engine(rig.machine, rig.config), host)
     placer.run_pod(rig.pod("first"))
-    await eventually(lambda: placer.engine.fenced)
+    await eventually(lambda: placer.engine.view.fenced)
     yield rig, placer, host
     await placer.close()
 

@@ -40,7 +40,7 @@ def place(engine, name, cpus, **more):
     engine.create(
         pod, Container(name, pod.id, "main", Resources(cpus * 1000, cpus * 100_000, memory=1 << 30))
     )
-    return engine.decision(name)
+    return engine.view.decision(name)
 
 
 def decision(class_=Class.EXCLUSIVE, *reasons, cpus="2-5", trigger=Trigger.CREATED, pod=None, **more):

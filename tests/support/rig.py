@@ -158,17 +158,17 @@ class Rig:
         return self.containers[id_].resources.quota
 
     def decision(self, id_):
-        return self.engine.decision(id_)
+        return self.engine.view.decision(id_)
 
     def warnings(self, id_):
         return {reason.code: reason.text for reason in self.decision(id_).reasons if reason.warning}
 
     def news(self):
-        return [entry for entry in self.engine.journal.read() if not isinstance(entry, Pod)]
+        return [entry for entry in self.engine.take_decisions() if not isinstance(entry, Pod)]
 
     def _move_fence(self):
-        self.fence = self.engine.host_plan().fence if self.can_fence else None
-        self.engine.fenced = self.fence is not None
+        self.fence = self.engine.view.desired_host().fence if self.can_fence else None
+        self.engine.set_fenced(self.fence is not None)
 
     def _apply(self, change):
         if old := self.containers.get(change.container_id):

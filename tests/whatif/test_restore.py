@@ -4,7 +4,6 @@ import json
 
 import pytest
 
-from nri_plugin.engine.export import export
 from nri_plugin.formats.node_state import decode, encode
 from nri_plugin.model.pod import Container, Pod, QoS
 from nri_plugin.model.reasons import Refused
@@ -31,7 +30,7 @@ def test_a_restored_engine_decides_as_the_node_does(kind):
     for seed in range(16):
         (history := History(kind, seed)).play()
         engine = history.rig.engine
-        restored = restore(decode(encode(export(engine))), whole=()).engine
+        restored = restore(decode(encode(engine.view.export())), whole=()).engine
         for count in 1, 4, 7, 12:
             assert next_place(restored, count) == next_place(engine, count), (seed, count)
 
@@ -39,7 +38,7 @@ def test_a_restored_engine_decides_as_the_node_does(kind):
 def test_of_a_shared_pod_it_shows_no_labels_or_annotations():
     rig = Rig()
     rig.start("web", 0.5, BURSTABLE, labels={"customer": "secret"}, annotations={"note": "secret"})
-    assert "secret" not in encode(export(rig.engine))
+    assert "secret" not in encode(rig.engine.view.export())
 
 
 @pytest.mark.parametrize(

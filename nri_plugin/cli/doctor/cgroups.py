@@ -6,7 +6,7 @@ from nri_plugin.cli.doctor.finding import Finding, Status
 from nri_plugin.host.cgroup.systemd import SystemdBus
 from nri_plugin.host.cgroup.tree import HOST_FAULTS, CgroupTree, HostError
 from nri_plugin.kubelet.settings import KubeletFacts
-from nri_plugin.model.config import Config, FenceMode
+from nri_plugin.model.config import Config, Fence
 
 # kubelet's tree under each driver. The third is kind's.
 _TREES = {
@@ -43,7 +43,7 @@ def _check_version(tree: CgroupTree, config: Config) -> Finding:
     try:
         tree.require_v2()
     except HostError:
-        if config.fence is FenceMode.PER_CONTAINER:
+        if config.fence is Fence.PER_CONTAINER:
             return Finding("cgroups", Status.OK, "cgroup v1, with `fence: per-container`")
         text = "cgroup v1 has no fence, so each pinned pod updates every shared container"
         fix = "Boot with systemd.unified_cgroup_hierarchy=1, or accept that with `fence: per-container`."

@@ -19,7 +19,7 @@ _UNUSED = Notice(Topic.FENCE, True, "The fence is no longer in use.")
 _TAKE_DOWN = "take down the fence"
 
 
-class Fence:
+class FenceController:
     """Keeps the QoS parents on the shared CPUs, and says whether that can be relied on."""
 
     def __init__(self, settings: CgroupWriter, notice: Callable[[Notice], None]) -> None:

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from nri_plugin.engine.engine import Engine
-from nri_plugin.engine.export import export
+from nri_plugin.engine.view import NodeView
 from nri_plugin.formats.kinds import NODES, Object
 from nri_plugin.formats.node_placement import (
     ACTIVE,
@@ -29,7 +28,7 @@ from nri_plugin.service.ports import Listener
 from nri_plugin.topology.domains import Level
 
 if TYPE_CHECKING:
-    from nri_plugin.engine.engine import Engine
+    from nri_plugin.engine.view import NodeView
     from nri_plugin.kube.client import Api
 
 
@@ -42,8 +41,8 @@ PAUSE_SECONDS = 1.0
 class Publisher(Listener):
     """Writes the NodePlacement while the config has publishState: on each change, and as a heartbeat."""
 
-    def __init__(self, node_name: str, engine: Engine) -> None:
-        self._node_name, self._engine = node_name, engine
+    def __init__(self, node_name: str, view: NodeView) -> None:
+        self._node_name, self._view = node_name, view
         self._synchronized = False
         self._published = ""  # the state, as last written
         self._node_uid = ""
@@ -56,7 +55,7 @@ class Publisher(Listener):
     async def run(self, api: Api) -> None:
         """Until cancelled. The object outlives the daemon, so that a restart does not hold up scheduling."""
         while True:
-            if self._engine.config.publish_state:
+            if self._view.config.publish_state:
                 what = "publish the NodePlacement (are its CRD and this Node there?)"
                 await keep_trying(what)(self._write_if_due, api)
             elif self._published:
@@ -71,9 +70,9 @@ class Publisher(Listener):
             self._node_uid = (await api.get(NODES, self._node_name))["metadata"]["uid"]
         if not (self._node_uid and self._ready):
             return
-        text = encode(export(self._engine))
+        text = encode(self._view.export())
         if due or text != self._published:
-            body = describe(self._node_name, self._node_uid, self._engine, text)
+            body = describe(self._node_name, self._node_uid, self._view, text)
             if not body["status"]["state"] and due:
                 log.warning("the node's state is too large to publish, at %d KiB", len(text) >> 10)
             await api.apply(PLACEMENTS, body)
@@ -84,7 +83,7 @@ class Publisher(Listener):
     @property
     def _ready(self) -> bool:
         """Until the runtime has listed its containers, the node would look empty."""
-        return self._engine.config.publish_state and self._synchronized and not self._engine.catching_up
+        return self._view.config.publish_state and self._synchronized and not self._view.catching_up
 
     async def _withdraw(self, api: Api) -> None:
 
@@ -97,14 +96,14 @@ class Publisher(Listener):
         self._published, self._heartbeat_at = "", 0.0
 
 
-def describe(node_name: str, node_uid: str, engine: Engine, text: str) -> Object:
+def describe(node_name: str, node_uid: str, view: NodeView, text: str) -> Object:
     """The object for a node whose state encodes to `text`. The API server deletes it with its Node."""
-    decisions, rooms = engine.decisions(), engine.cpu_room()
+    decisions, rooms = view.decisions(), view.cpu_room()
     status = PlacementStatus(
         VERSION,
         datetime.now(UTC).replace(microsecond=0),
-        DISABLED if engine.kubelet.static_cpu_policy else DRY_RUN if engine.config.dry_run else ACTIVE,
-        min(sum(room.free for room in rooms if room.level == Level.SOCKET), engine.ledger.spare),
+        DISABLED if view.kubelet.static_cpu_policy else DRY_RUN if view.config.dry_run else ACTIVE,
+        min(sum(room.free for room in rooms if room.level == Level.SOCKET), view.spare_cpus),
         max(room.largest_aligned for room in rooms),
         exclusive=sum(each.class_ is Class.EXCLUSIVE for each in decisions),
         misaligned=sum(each.aligned is False for each in decisions),

@@ -11,7 +11,7 @@ from nri_plugin.kube.access import keep_trying
 from nri_plugin.model.outputs import DomainRoom, MemoryRoom
 
 if TYPE_CHECKING:
-    from nri_plugin.engine.engine import Engine
+    from nri_plugin.engine.view import NodeView
     from nri_plugin.kube.client import Api
 
 DEBOUNCE_SECONDS = 1.0
@@ -23,7 +23,7 @@ _Names = set[tuple[str, str]]  # of pods, each after its namespace
 async def publish(
     api: Api,
     node_name: str,
-    engine: Engine,
+    view: NodeView,
     synchronized: Callable[[], bool],
     pods: Callable[[], _Names | None] = lambda: None,
 ) -> None:
@@ -33,8 +33,8 @@ async def publish(
     async def write_if_due() -> None:
         nonlocal published, published_at
         # Until the runtime has listed its containers, the node would look empty.
-        if synchronized() and not engine.catching_up:
-            body = describe(node_name, engine, pods())
+        if synchronized() and not view.catching_up:
+            body = describe(node_name, view, pods())
             if body != published or time.monotonic() - published_at > REFRESH_SECONDS:
                 await api.apply_topology(body)
                 published, published_at = body, time.monotonic()
@@ -44,16 +44,16 @@ async def publish(
         await asyncio.sleep(DEBOUNCE_SECONDS)
 
 
-def describe(node_name: str, engine: Engine, pods: _Names | None = None) -> dict[str, Any]:
+def describe(node_name: str, view: NodeView, pods: _Names | None = None) -> dict[str, Any]:
     """`pods` are those that the scheduler counts: all on the node that are not Pending, finished ones too."""
-    rooms = {room.id: room for room in engine.cpu_room() if room.level == "numa"}
-    memory = engine.memory_room()
-    distances = {node.id: node.distances for node in engine.machine.nodes}
+    rooms = {room.id: room for room in view.cpu_room() if room.level == "numa"}
+    memory = view.memory_room()
+    distances = {node.id: node.distances for node in view.machine.nodes}
     attributes = {
-        "topologyManagerPolicy": engine.config.alignment.value,
+        "topologyManagerPolicy": view.config.alignment.value,
         "topologyManagerScope": "container",
         "topologyManagerMaxNUMANodes": str(max([8, *(node + 1 for node in rooms)])),
-        "nodeTopologyPodsFingerprint": fingerprint(_running_pods(engine) if pods is None else pods),
+        "nodeTopologyPodsFingerprint": fingerprint(_running_pods(view) if pods is None else pods),
         "nodeTopologyPodsFingerprintMethod": "all",
     }
     zones = [
@@ -84,10 +84,10 @@ def fingerprint(pods: Iterable[tuple[str, str]]) -> str:
     return "pfp0v001" + xxh64_hexdigest(b"".join(each.to_bytes(8, "little") for each in hashes))
 
 
-def _running_pods(engine: Engine) -> _Names:
+def _running_pods(view: NodeView) -> _Names:
     """The nearest that the runtime can tell. A pod stays Pending while a container is refused."""
-    pending = {refusal.pod.uid for refusal in engine.journal.refusals()}
-    return {(pod.namespace, pod.name) for pod in engine.pods() if pod.uid not in pending}
+    pending = {refusal.pod.uid for refusal in view.refusals()}
+    return {(pod.namespace, pod.name) for pod in view.pods() if pod.uid not in pending}
 
 
 def _cpu(room: DomainRoom) -> dict[str, str]:

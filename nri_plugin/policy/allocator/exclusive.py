@@ -28,47 +28,49 @@ class _Option(NamedTuple):
     region: CpuSet
 
 
-def pin(demand: Context, previous: CpuSet = EMPTY) -> Grant | None:
+def pin(context: Context, previous: CpuSet = EMPTY) -> Grant | None:
     """The best grant, with as many of `previous` as it can keep; None if no CPUs meet its requirements."""
-    request, ledger = demand.request, demand.ledger
-    demand = demand if demand.previous is previous else replace(demand, previous=previous)
+    request, ledger = context.request, context.ledger
+    context = context if context.previous is previous else replace(context, previous=previous)
     pools = [ledger.pools.isolated if request.isolated else ledger.pools.allocatable]
     if request.isolated and not request.only_isolated:
         pools = sorted([*pools, ledger.pools.allocatable], key=lambda pool: not pool & previous)
-    claim = ledger.claims.former(request.pod.uid, request.name).place
+    claim = ledger.reservations.former(request.pod.uid, request.name).place
 
     for pool in pools:
-        free = ledger._free(pool, previous)
+        free = ledger.free(pool, previous)
         former = None
         if claim.mask and len(claim) == request.count and claim <= free and not previous:
-            grant = _Chooser(replace(demand, previous=claim), running=False).grant(free)
+            grant = _Chooser(replace(context, previous=claim), running=False).grant(free)
             former = grant if grant and grant.taken == claim else None
-            if former and not any(_remoteness(demand, claim)):
+            if former and not any(_remoteness(context, claim)):
                 return former
-        grant = _Chooser(demand, running=True).grant(free)
+        grant = _Chooser(context, running=True).grant(free)
         if former and grant:
-            return min(former, grant, key=lambda each: _remoteness(demand, each.taken))
+            return min(former, grant, key=lambda each: _remoteness(context, each.taken))
         if former or grant:
             return former or grant
     return None
 
 
-def _remoteness(demand: Context, cpus: CpuSet) -> tuple[int, int]:
+def _remoteness(context: Context, cpus: CpuSet) -> tuple[int, int]:
     """How many of these are not beside its devices, and how many of the devices' nodes have none of them."""
-    away = len(cpus - demand.devices) if demand.devices else 0
-    return away, sum([not cpus & side for side in demand.device_sides])
+    away = len(cpus - context.devices) if context.devices else 0
+    return away, sum([not cpus & side for side in context.device_sides])
 
 
 class _Chooser:
     """Runs the search over each region that the rules allow, and takes the best."""
 
-    def __init__(self, demand: Context, running: bool) -> None:
-        self._demand = demand
-        self._request, self._ledger, self._domains = demand.request, demand.ledger, demand.ledger.domains
-        self._previous, self._own = demand.previous, demand.previous if running else EMPTY
-        self._count = demand.request.count
+    def __init__(self, context: Context, running: bool) -> None:
+        self._context = context
+        self._request, self._ledger, self._domains = context.request, context.ledger, context.ledger.domains
+        self._previous, self._own = context.previous, context.previous if running else EMPTY
+        self._count = context.request.count
         # Devices, kinds of cores and preferred terms each make some CPUs better than others.
-        self._has_regions = bool(demand.devices.mask or self._domains.machine.kinds or demand.bounds.wishes)
+        self._has_regions = bool(
+            context.devices.mask or self._domains.machine.kinds or context.bounds.own_preferences
+        )
         self._search = self._search_for(self._count)
         self._taken: tuple[_Option | None, CpuSet] = None, EMPTY  # the last answer of `_take`
 
@@ -82,15 +84,15 @@ class _Chooser:
         too_many = (held.mask & self._ledger.pools.shareable.mask).bit_count() > self._ledger.spare
         if too_many and not (taken <= self._own and not self._ledger.shared <= held):
             return None
-        memory = option.memory or self._demand.memory
+        memory = option.memory or self._context.memory
         mems = self._ledger.memory.mems(cpus, memory) if memory else EMPTY
         return Grant(self._request, Mode.EXCLUSIVE, cpus, taken, held, mems, free_before=free)
 
     def _choose(self, free: CpuSet) -> _Option | None:
         if not (option := self._best(free)):
             return None
-        for rule in self._demand.rules_that(Rule.alternatives):
-            for fewer in rule.alternatives(self._demand, free, self._take(option)):
+        for rule in self._context.rules_that(Rule.alternatives):
+            for fewer in rule.alternatives(self._context, free, self._take(option)):
                 if (other := self._best(fewer)) and self._no_worse(other, option, rule.gives_way_to):
                     option, free = other, fewer
                     break
@@ -115,22 +117,22 @@ class _Chooser:
 
     def _standing(self, option: _Option) -> tuple[object, ...]:
         """Its rank, which is the tightest fit's; or, where rules share CPUs out, that of what it takes."""
-        demand = self._demand
-        if not (dividers := demand.rules_that(Rule.divide)):
+        context = self._context
+        if not (dividers := context.rules_that(Rule.divide)):
             return option.rank
         cpus = self._take(option)
         shape = shape_of(self._domains, cpus)
         shape = shape._replace(nodes=max(shape.nodes, option.rank.nodes))  # its memory may need more
         rank = self._rank(cpus, shape, option.rank.given_up, option.rank.core_kind)
         return tuple(
-            (*(rule.unevenness(demand, cpus) for rule in dividers if rule.divides == field), value)
+            (*(rule.unevenness(context, cpus) for rule in dividers if rule.divides == field), value)
             for field, value in rank._asdict().items()
         )
 
     def _take(self, option: _Option) -> CpuSet:
         if self._taken[0] is not option:
             tightest = self._search.take(option.fit)
-            dividers = self._demand.rules_that(Rule.divide)
+            dividers = self._context.rules_that(Rule.divide)
             if dividers and tightest != self._previous:
                 region = supply.usable(self._request, self._ledger, option.region, self._own)
                 tightest = self._divided(region | tightest, tightest, dividers)
@@ -141,7 +143,7 @@ class _Chooser:
         """As many CPUs as `tightest`, shared out by each of `rules` in turn, as far as that can be done."""
         if not rules:
             return tightest
-        for shares in rules[0].divide(self._demand, free, tightest):
+        for shares in rules[0].divide(self._context, free, tightest):
             parts = [self._tightest(region, count) for region, count in shares]
             cpus = CpuSet.union(
                 self._divided(region, part, rules[1:])
@@ -159,9 +161,11 @@ class _Chooser:
         return search.take(fit) if fit else EMPTY
 
     def _search_for(self, count: int) -> Search:
-        demand = self._demand
-        preferences = demand.bounds.courtesies
-        return Search(self._domains, count, demand.budget, self._ledger.prospects, demand.near, preferences)
+        context = self._context
+        preferences = context.bounds.others_preferences
+        return Search(
+            self._domains, count, context.budget, self._ledger.fragmentation, context.near, preferences
+        )
 
     def _footprint(self, chosen: CpuSet) -> tuple[CpuSet, CpuSet, CpuSet]:
         """What it would run on, take and hold."""
@@ -172,34 +176,34 @@ class _Chooser:
         return cpus, taken, supply.holds(self._request, self._domains, taken)
 
     def _best(self, free: CpuSet) -> _Option | None:
-        demand, best = self._demand, None
-        allowed, judges = demand.narrow(free), demand.rules_that(Rule.accepts)
-        if not (judges or demand.aligned_levels or self._has_regions):
+        context, best = self._context, None
+        allowed, judges = context.narrow(free), context.rules_that(Rule.accepts)
+        if not (judges or context.aligned_levels or self._has_regions):
             return self._option(allowed, EMPTY, 0, self._loose_memory())
         for cell, memory in self._cells(allowed):
             for option in self._options(cell, memory):
                 better = not best or (option.rank, option.fit.ties) < (best.rank, best.fit.ties)
-                if better and all(rule.accepts(demand, option.rank) for rule in judges):
+                if better and all(rule.accepts(context, option.rank) for rule in judges):
                     best = option
         return best
 
     def _loose_memory(self) -> MemoryNeed | None:
         """What it needs, if it is not kept to one domain. None if it fits nowhere."""
-        memory = self._demand.memory
+        memory = self._context.memory
         return memory if memory and memory.fits_anywhere else None
 
     def _cells(self, allowed: CpuSet) -> Iterator[tuple[CpuSet, MemoryNeed | None]]:
         """The CPUs on offer, one aligned domain at a time, and the memory that goes with them."""
-        demand = self._demand
-        if not demand.aligned_levels:
+        context = self._context
+        if not context.aligned_levels:
             yield allowed, self._loose_memory()
             return
-        for cell, part in self._domains.cells(demand.aligned_levels).split(allowed.mask):
-            if part.bit_count() >= self._count and demand.admits(cell.cpus):
-                yield CpuSet(part), demand.memory_in(cell.cpus)
+        for cell, part in self._domains.cells(context.aligned_levels).split(allowed.mask):
+            if part.bit_count() >= self._count and context.admits(cell.cpus):
+                yield CpuSet(part), context.memory_in(cell.cpus)
 
     def _options(self, cell: CpuSet, memory: MemoryNeed | None) -> Iterator[_Option]:
-        devices, kinds = self._demand.devices, self._domains.machine.kinds
+        devices, kinds = self._context.devices, self._domains.machine.kinds
         for kind, of_kind in enumerate([*(cell & cpus for cpus in kinds), cell] if kinds else [cell]):
             near = of_kind & devices if devices else EMPTY
             # If it cannot be wholly beside its devices, it takes all that they have and the rest elsewhere.
@@ -225,7 +229,7 @@ class _Chooser:
         return _Option(self._rank(cpus, fit.shape, given_up, kind), fit, memory, region)
 
     def _rank(self, cpus: CpuSet, shape: Spans, given_up: int, kind: int) -> Rank:
-        devices, preferences = self._demand.devices, self._demand.bounds.wishes
+        devices, preferences = self._context.devices, self._context.bounds.own_preferences
         return Rank(
             given_up,
             len(cpus - devices) if devices.mask else 0,
@@ -240,7 +244,7 @@ class _Chooser:
         request, ledger = self._request, self._ledger
         wide = supply.suitable(request, ledger, region, self._previous)
         fit = self._search.best(wide.mask, kept.mask & wide.mask, memory)
-        if not fit or not ledger.demand:
+        if not fit or not ledger.confined_load:
             return wide, fit
         *_, held = self._footprint(self._search.take(fit))
         if not supply.held_back(ledger, held, len(held)):
@@ -250,10 +254,10 @@ class _Chooser:
 
     def _preferred_parts(self, region: CpuSet, plain: _Option) -> list[CpuSet]:
         """Parts of `region` that meet the most preferred terms and still have room on as few nodes."""
-        if not plain.rank.wishes_missed:
+        if not plain.rank.preferences_missed:
             return []
         weights = {region.mask: 0}
-        for wanted, weight in self._demand.bounds.wishes.most_common():
+        for wanted, weight in self._context.bounds.own_preferences.most_common():
             for mask, total in list(weights.items()):
                 inner = mask & wanted.mask
                 if inner in weights or self._has_room(inner, plain.rank.nodes):

@@ -23,11 +23,11 @@ def place(
     if not request.located:
         grant = Grant(request, request.mode)
     else:
-        demand = Context.of(request, ledger, free_pages, near, previous)
-        found = _find(demand)
+        context = Context.of(request, ledger, free_pages, near, previous)
+        found = _find(context)
         if not found and (ledger.lenders or ledger.tenants):
-            found = _find_at_others_cost(demand)
-        grant = found or _fall_back(demand)
+            found = _find_at_others_cost(context)
+        grant = found or _fall_back(context)
     if request.problems:
         raise Refused(request.problems)
     return grant
@@ -38,57 +38,59 @@ def find(request: Request, ledger: Ledger) -> Grant | None:
     return _find(Context.of(request, ledger, {}))
 
 
-def _find(demand: Context) -> Grant | None:
+def _find(context: Context) -> Grant | None:
     """The best grant that meets all its rules, if there is one."""
-    request, previous = demand.request, demand.previous
+    request, previous = context.request, context.previous
     if request.mode is not Mode.EXCLUSIVE:
-        grant = confine(demand, previous)
+        grant = confine(context, previous)
     else:
-        padded = request.smt is Smt.WHOLE_CORES and demand.opens_pod
-        grant = (pin(replace(demand, roomy=True), previous) if padded else None) or pin(demand, previous)
+        padded = request.smt is Smt.WHOLE_CORES and context.opens_pod
+        grant = (pin(replace(context, roomy=True), previous) if padded else None) or pin(context, previous)
     if grant:
-        for rule in demand.rules_that(Rule.complete):
-            rule.complete(demand, grant)
-        wishes = demand.bounds.wishes
-        if wishes and (missed := sum([w for cpus, w in wishes.items() if not grant.cpus <= cpus])):
+        for rule in context.rules_that(Rule.complete):
+            rule.complete(context, grant)
+        own_preferences = context.bounds.own_preferences
+        if own_preferences and (
+            missed := sum([w for cpus, w in own_preferences.items() if not grant.cpus <= cpus])
+        ):
             grant.notes += (Reason(Code.DETAIL, f"preferred terms of weight {missed} could not be met"),)
     return grant
 
 
-def _find_at_others_cost(demand: Context) -> Grant:
+def _find_at_others_cost(context: Context) -> Grant:
     """What nobody counted gives way: idle spares, and then the CPU that is held back for a few millicpu."""
-    with demand.ledger.spares_lent():
-        grant = _find(demand) if demand.ledger.lenders else None
-        if not grant and demand.request.mode is Mode.EXCLUSIVE and demand.ledger.tenants:
-            with demand.ledger.small_preferences_waived():
-                return _find(demand) or _fall_back(demand)
-        return grant or _fall_back(demand)
+    with context.ledger.spares_lent():
+        grant = _find(context) if context.ledger.lenders else None
+        if not grant and context.request.mode is Mode.EXCLUSIVE and context.ledger.tenants:
+            with context.ledger.small_preferences_waived():
+                return _find(context) or _fall_back(context)
+        return grant or _fall_back(context)
 
 
 def run_shared(request: Request, *notes: Reason) -> Grant:
     return Grant(request, Mode.SHARED if request.mode is Mode.EXCLUSIVE else request.mode, notes=notes)
 
 
-def _fall_back(demand: Context) -> Grant:
-    request = demand.request
-    reasons = diagnose(demand)
-    insists = request.insists or (request.node_insists and demand.ledger.pools.allocatable)
-    insists = insists or _awaits_return(demand)
-    if request.problems or insists or request.demands_place or _barred_by_others(demand):
+def _fall_back(context: Context) -> Grant:
+    request = context.request
+    reasons = diagnose(context)
+    insists = request.insists or (request.node_insists and context.ledger.pools.allocatable)
+    insists = insists or _awaits_return(context)
+    if request.problems or insists or request.demands_place or _barred_by_others(context):
         raise Refused([*request.problems, *reasons])
 
     how = "shared" if request.mode is Mode.EXCLUSIVE else "unconfined"
     return run_shared(request, *(Reason(Code.FELL_BACK, f"it runs {how}: {r.text}") for r in reasons))
 
 
-def _awaits_return(demand: Context) -> bool:
+def _awaits_return(context: Context) -> bool:
     """A quiet container needs its CPUs from its start, and a former partition's are back within seconds."""
-    request, ledger = demand.request, demand.ledger
-    returning = (demand.pool & ledger.withheld) - ledger.held
-    return bool(request.quiet and returning) and len(demand.free | returning) >= request.count
+    request, ledger = context.request, context.ledger
+    returning = (context.pool & ledger.withheld) - ledger.held
+    return bool(request.quiet and returning) and len(context.free | returning) >= request.count
 
 
-def _barred_by_others(demand: Context) -> bool:
+def _barred_by_others(context: Context) -> bool:
     """Whether running pods' anti-affinity is all that stands in its way."""
-    unbarred = OTHERS_ANTI_AFFINITY.lift(demand)
+    unbarred = OTHERS_ANTI_AFFINITY.lift(context)
     return bool(unbarred and _find(unbarred))

@@ -17,18 +17,18 @@ from nri_plugin.topology.cpuset import CpuSet
 _STEPS = 1_000  # any place will do
 
 
-def diagnose(demand: Context) -> list[Reason]:
+def diagnose(context: Context) -> list[Reason]:
     """The container would be placed if all that these reasons name were lifted."""
-    rules = [rule for rule in demand.rules if rule.lift(demand)]
-    if not _fits(bare := _with_only(demand, [])):
-        found = [*POOL.why_not(bare, demand.free)]
-        found += (reason for rule in rules for reason in rule.why_not(demand, _left(demand, rules, rule)))
-        return found or [_together(demand, rules)]
+    rules = [rule for rule in context.rules if rule.lift(context)]
+    if not _fits(bare := _with_only(context, [])):
+        found = [*POOL.why_not(bare, context.free)]
+        found += (reason for rule in rules for reason in rule.why_not(context, _left(context, rules, rule)))
+        return found or [_together(context, rules)]
 
     reasons: list[Reason] = []
-    while not reasons or not _fits(_with_only(demand, rules)):
-        conflict = _conflict(demand, rules)
-        narrowed = _with_only(demand, conflict)
+    while not reasons or not _fits(_with_only(context, rules)):
+        conflict = _conflict(context, rules)
+        narrowed = _with_only(context, conflict)
         words = {rule: [*rule.why_not(narrowed, _left(narrowed, conflict, rule))] for rule in conflict}
         named = [rule for rule in conflict if words[rule]]
         if named:
@@ -41,40 +41,42 @@ def diagnose(demand: Context) -> list[Reason]:
     return reasons
 
 
-def _conflict(demand: Context, rules: Sequence[Rule]) -> list[Rule]:
+def _conflict(context: Context, rules: Sequence[Rule]) -> list[Rule]:
     """Some of `rules` that cannot all be met, though all but any one of them can."""
     conflict = list(rules)
     for rule in reversed(rules):
         fewer = [each for each in conflict if each is not rule]
-        if fewer and not _fits(_with_only(demand, fewer)):
+        if fewer and not _fits(_with_only(context, fewer)):
             conflict = fewer
     return conflict
 
 
-def _with_only(demand: Context, kept: Sequence[Rule]) -> Context:
-    for rule in demand.rules:
+def _with_only(context: Context, kept: Sequence[Rule]) -> Context:
+    for rule in context.rules:
         if rule not in kept:
-            demand = rule.lift(demand) or demand
-    return demand
+            context = rule.lift(context) or context
+    return context
 
 
-def _fits(demand: Context) -> bool:
-    request, demand = demand.request, replace(demand, budget=Budget(_STEPS))
+def _fits(context: Context) -> bool:
+    request, context = context.request, replace(context, budget=Budget(_STEPS))
     if request.mode is Mode.EXCLUSIVE:
-        return pin(demand, demand.previous) is not None
-    return not (request.demands_place or demand.bounds.rules) or confine(demand, demand.previous) is not None
+        return pin(context, context.previous) is not None
+    return (
+        not (request.demands_place or context.bounds.rules) or confine(context, context.previous) is not None
+    )
 
 
-def _left(demand: Context, rules: Sequence[Rule], but: Rule | None = None) -> CpuSet:
+def _left(context: Context, rules: Sequence[Rule], but: Rule | None = None) -> CpuSet:
     """The free CPUs that the other rules leave, or all of them if those leave none."""
-    free = demand.free
+    free = context.free
     for rule in rules:
-        free = free if rule is but else rule.narrow(demand, free)
-    return free or demand.free
+        free = free if rule is but else rule.narrow(context, free)
+    return free or context.free
 
 
-def _together(demand: Context, rules: Sequence[Rule]) -> Reason:
-    settings = "; ".join(rule.setting(demand, demand.free) for rule in rules)
+def _together(context: Context, rules: Sequence[Rule]) -> Reason:
+    settings = "; ".join(rule.setting(context, context.free) for rule in rules)
     what = f"all of these at once: {settings}" if rules else "the requests of confined containers"
-    text = f"no set of free CPUs ({on_offer(demand.request, demand.free)}) suits {what}"
+    text = f"no set of free CPUs ({on_offer(context.request, context.free)}) suits {what}"
     return Reason(Code.ALIGNMENT, f"{text}; ask for less, or relax its annotations")

@@ -48,36 +48,38 @@ class _Judge:
 
     def __init__(self, grant: Grant, ledger: Ledger, count: int) -> None:
         self._grant, self._ledger, self._count = grant, ledger, max(1, count)
-        self._demand = Context.of(grant.request, ledger, {})
-        self._free = self._demand.free if grant.free_before is None else grant.free_before
+        self._context = Context.of(grant.request, ledger, {})
+        self._free = self._context.free if grant.free_before is None else grant.free_before
 
     def verdict(self, domain: Domain) -> str:
         free = domain.cpus & self._free
         if len(free) < self._count:
             return f"had {counted(len(free), 'free CPU')} for the {self._count} needed"
         if rule := self._ruled_out_by(domain.cpus):
-            return f"ruled out by {rule.setting(self._demand, free)}"
+            return f"ruled out by {rule.setting(self._context, free)}"
         return self._worse(free)
 
     def _ruled_out_by(self, domain: CpuSet) -> Rule | None:
-        demand, free = self._demand, self._free
-        for rule in demand.rules:
-            free = rule.narrow(demand, free)
+        context, free = self._context, self._free
+        for rule in context.rules:
+            free = rule.narrow(context, free)
             if len(free & domain) < self._count or (
-                demand.aligned_levels and not rule.admits(demand, domain)
+                context.aligned_levels and not rule.admits(context, domain)
             ):
                 return rule
         return None
 
     def _worse(self, free: CpuSet) -> str:
-        grant, demand, domains = self._grant, self._demand, self._ledger.domains
-        if demand.devices and (not free & demand.devices or len(demand.device_sides) > 1):
-            return "not beside its devices" if len(demand.device_sides) == 1 else "not beside all its devices"
-        if spread := [rule for rule in demand.rules if rule.key == "spread"]:
+        grant, context, domains = self._grant, self._context, self._ledger.domains
+        if context.devices and (not free & context.devices or len(context.device_sides) > 1):
+            return (
+                "not beside its devices" if len(context.device_sides) == 1 else "not beside all its devices"
+            )
+        if spread := [rule for rule in context.rules if rule.key == "spread"]:
             return f"one domain would not do for {spread[0].key}: {grant.request.options['spread']}"
-        if not free & domains.numa.around(grant.cpus) and not demand.fits_memory_beside(free):
+        if not free & domains.numa.around(grant.cpus) and not context.fits_memory_beside(free):
             return "too little unpromised memory or too few huge pages beside it"
-        if any(grant.cpus <= wanted and not free <= wanted for wanted in demand.bounds.wishes):
+        if any(grant.cpus <= wanted and not free <= wanted for wanted in context.bounds.own_preferences):
             return "meets fewer of its preferred terms"
         if grant.request.expected or grant.request.planned == grant.place:
             return (
@@ -87,8 +89,8 @@ class _Judge:
             return "confined containers gather where their requests fit, and near their pod's others"
         if len(domains.cores.inside(free)) < len(domains.cores.inside(grant.taken)):
             return f"had {len(free)} free CPUs, but too few in whole cores"
-        for rule in demand.rules:
-            better = [*rule.alternatives(demand, self._free, free)]
+        for rule in context.rules:
+            better = [*rule.alternatives(context, self._free, free)]
             if any(grant.taken <= each and len(free & each) < self._count for each in better):
                 return f"had {len(free)} free CPUs, but {rule.passed_over}"
         return f"had {len(free)} free CPUs and was no tighter, so that room was left for later pods"

@@ -89,7 +89,7 @@ def _confined(grant: Grant, ledger: Ledger) -> list[Reason]:
     if not left:
         text = f"pinned pods have filled {where}, so it runs on all shared CPUs; give it a CPU request"
         reasons.append(Reason(Code.OVERFLOWED, text))
-    elif grant.request.resources.millicpu and ledger.demand_in(grant.cpus) > 1000 * left:
+    elif grant.request.resources.millicpu and ledger.confined_load_in(grant.cpus) > 1000 * left:
         text = (
             f"{where} has {counted(left, 'shared CPU')} left, too few for the requests in it; restart the pod"
         )

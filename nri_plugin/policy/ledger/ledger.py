@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from copy import copy
+from typing import cast
 
 from nri_plugin.policy.ledger.fragmentation import Fragmentation
 from nri_plugin.policy.ledger.grant import Grant
-from nri_plugin.policy.ledger.memory import ORDINARY, MemoryBook
+from nri_plugin.policy.ledger.memory import MemoryBook
 from nri_plugin.policy.ledger.pools import Pools
 from nri_plugin.policy.ledger.reservations import Reservations
 from nri_plugin.policy.ledger.term_index import TermIndex
@@ -21,12 +22,11 @@ _GRANTS_A_STEP = 16
 class Ledger:
     """The grants of one node's containers, and the sums that placing the next one needs."""
 
-    def __init__(self, domains: Domains, pools: Pools, headroom: float, claims: Reservations) -> None:
+    def __init__(self, domains: Domains, pools: Pools, headroom: float, reservations: Reservations) -> None:
         self.domains = domains
         self.pools = pools
-        self._headroom = headroom
         self.memory = MemoryBook(domains, headroom)
-        self.prospects = Fragmentation(domains, pools.allocatable)
+        self.fragmentation = Fragmentation(domains, pools.allocatable)
         self.held = EMPTY
         self.withheld = EMPTY
         """Nobody holds these, but they cannot become exclusive yet."""
@@ -35,31 +35,45 @@ class Ledger:
         self.located: dict[str, list[Grant]] = {}
         """By pod UID, the exclusive and the confined."""
         self.with_terms: dict[Grant, None] = {}
-        self.selections = TermIndex(self.located)
+        self.term_index = TermIndex(self.located)
         self.lenders: dict[Grant, CpuSet] = {}
         """Those whose idle spares are theirs only while no other pod needs them, with those spares."""
         self._robbed: set[Grant] = set()  # lenders whose spares were taken since the last balance
-        self.demand: dict[CpuSet, int] = {}
+        self.confined_load: dict[CpuSet, int] = {}
         """For each domain that has confined containers, their millicpu and that of domains inside it."""
-        self.own_demand: Counter[CpuSet] = Counter()
+        self.own_load: Counter[CpuSet] = Counter()
         self.tenants: Counter[CpuSet] = Counter()
-        self.claims = claims
+        self.reservations = reservations
 
     @property
     def spare(self) -> int:
         """How many more CPUs the shared pool can give up."""
         return max(0, self.shared.mask.bit_count() - max(1, whole_cpus(self.shared_millicpu)))
 
-    def copy_in_steps(self) -> Generator[bool, None, "Ledger"]:
-        """One that can be changed apart from this; the claims are shared. A full node's takes long."""
-        twin = Ledger(self.domains, self.pools, self._headroom, self.claims)
-        withheld, millicpu = self.withheld, self.shared_millicpu
-        for number, grant in enumerate(list(self.grants()), 1):
-            twin.add(copy(grant))
+    def copy_in_steps(self, reservations: Reservations) -> Generator[None, None, "Ledger"]:
+        """Return a ledger that can be changed apart from this one. Indexing many terms takes long."""
+        twin, twins = copy(self), {grant: copy(grant) for grant in self.grants()}
+        twin.reservations, twin.memory = reservations, self.memory.copy()
+        twin.fragmentation = self.fragmentation.copy()
+        twin.located = {uid: [twins[grant] for grant in grants] for uid, grants in self.located.items()}
+        twin.with_terms = {twins[grant]: None for grant in self.with_terms}
+        twin.lenders = {twins[grant]: spares for grant, spares in self.lenders.items()}
+        twin._robbed = {twins[grant] for grant in self._robbed if grant in twins}
+        twin.confined_load, twin.own_load = copy(self.confined_load), copy(self.own_load)
+        twin.tenants, twin.term_index = copy(self.tenants), TermIndex(twin.located)
+        for number, grant in enumerate(twin.with_terms, 1):
+            twin.term_index.count(grant, 1)
             if not number % _GRANTS_A_STEP:
-                yield True
-        twin.withheld, twin.shared_millicpu = withheld, millicpu
+                yield
         return twin
+
+    def copy(self, reservations: Reservations) -> "Ledger":
+        steps = self.copy_in_steps(reservations)
+        while True:
+            try:
+                next(steps)
+            except StopIteration as done:
+                return cast(Ledger, done.value)
 
     def add(self, grant: Grant) -> None:
         for lender in [each for each in self.lenders if each.held & grant.held] if self.lenders else ():
@@ -67,7 +81,7 @@ class Ledger:
             self._robbed.add(lender)
         self._count(grant, 1)
         if grant.cpus.mask:
-            self.selections.count(grant, 1)
+            self.term_index.count(grant, 1)
             if grant.request.lends_spares and (spares := self._spares_of(grant)):
                 self.lenders[grant] = spares
             self.held |= grant.held
@@ -79,7 +93,7 @@ class Ledger:
     def remove(self, grant: Grant) -> None:
         self._count(grant, -1)
         if grant.cpus:
-            self.selections.count(grant, -1)
+            self.term_index.count(grant, -1)
             self.lenders.pop(grant, None)
             self.held -= grant.held
             self.shared = self.pools.shareable - self.held
@@ -105,9 +119,7 @@ class Ledger:
     def small_preferences_waived(self) -> Iterator[None]:
         """In the block, a domain holds no CPU back for less than one, if nobody there requires to stay."""
         required = {grant.cpus for grant in self.grants() if grant.confined and grant.request.demands_place}
-        waived = {
-            home: load for home, load in self.own_demand.items() if load < 1000 and home not in required
-        }
+        waived = {home: load for home, load in self.own_load.items() if load < 1000 and home not in required}
         try:
             for home, load in waived.items():
                 self._confine(home, -load, 0)
@@ -133,7 +145,7 @@ class Ledger:
             self._hold(lender, lender.taken)
         for lender in sorted(before, key=lambda each: each.taken.first):
             spares = self.lenders[lender] - self.held
-            homes = [(home, millicpu) for home, millicpu in self.demand.items() if home & spares]
+            homes = [(home, millicpu) for home, millicpu in self.confined_load.items() if home & spares]
             starves = any(1000 * len((home & self.shared) - spares) < millicpu for home, millicpu in homes)
             if len(spares & self.shared) <= self.spare and not starves:
                 self._hold(lender, lender.taken | spares)
@@ -145,22 +157,16 @@ class Ledger:
     def cpus_of(self, uid: str) -> CpuSet:
         return CpuSet.union(grant.cpus for grant in self.located.get(uid, ()))
 
-    def demand_in(self, cpus: CpuSet) -> int:
+    def confined_load_in(self, cpus: CpuSet) -> int:
         """The millicpu of the containers that are confined to these CPUs or to some of them."""
-        if cpus in self.demand:
-            return self.demand[cpus]
+        if cpus in self.confined_load:
+            return self.confined_load[cpus]
         mask = cpus.mask
-        return sum([load for home, load in self.own_demand.items() if home.mask & mask == home.mask])
+        return sum([load for home, load in self.own_load.items() if home.mask & mask == home.mask])
 
-    def _free(self, pool: CpuSet, own: CpuSet = EMPTY) -> CpuSet:
+    def free(self, pool: CpuSet, own: CpuSet = EMPTY) -> CpuSet:
         """Those of `pool` that can become exclusive. A container may keep its `own`, even if withheld."""
         return CpuSet(pool.mask & ~self.held.mask & (own.mask | ~self.withheld.mask))
-
-    def _post(self) -> None:
-        """Do now the sums that the next placement would otherwise start with."""
-        self.memory.room(ORDINARY)
-        self.prospects.l3._post()
-        self.prospects.numa._post()
 
     def _spares_of(self, grant: Grant) -> CpuSet:
         usable = self.pools.allocatable | self.pools.isolated
@@ -169,8 +175,8 @@ class Ledger:
         )
 
     def _hold(self, grant: Grant, held: CpuSet) -> None:
-        self.prospects.count(grant.held & self.pools.allocatable, -1)
-        self.prospects.count(held & self.pools.allocatable, 1)
+        self.fragmentation.count(grant.held & self.pools.allocatable, -1)
+        self.fragmentation.count(held & self.pools.allocatable, 1)
         self.held, grant.held = self.held - grant.held | held, held
         self.shared = self.pools.shareable - self.held
 
@@ -181,18 +187,18 @@ class Ledger:
         if grant.cpus.mask and request.local_memory:
             self.memory.charge(request.resources, grant.cpus, grant.mems or self.domains.memory_nodes, sign)
         if grant.held.mask:
-            self.prospects.count(grant.held & self.pools.allocatable, sign)
+            self.fragmentation.count(grant.held & self.pools.allocatable, sign)
         if grant.confined:
             self._confine(grant.cpus, sign * request.resources.millicpu, sign)
 
     def _confine(self, home: CpuSet, millicpu: int, sign: int) -> None:
-        self.demand[home] = self.demand_in(home)
-        self.own_demand[home] += millicpu
+        self.confined_load[home] = self.confined_load_in(home)
+        self.own_load[home] += millicpu
         self.tenants[home] += sign
-        for outer in [outer for outer in self.demand if home.mask & outer.mask == home.mask]:
-            self.demand[outer] += millicpu
+        for outer in [outer for outer in self.confined_load if home.mask & outer.mask == home.mask]:
+            self.confined_load[outer] += millicpu
         if not self.tenants[home]:
-            del self.demand[home], self.own_demand[home], self.tenants[home]
+            del self.confined_load[home], self.own_load[home], self.tenants[home]
 
 
 def whole_cpus(millicpu: int) -> int:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 
 from nri_plugin.model.pod import Resources
@@ -49,7 +50,12 @@ class MemoryBook:
         self._only_nodes = frozenset[int]()  # as in MemoryNeed; worked out with the ordinary room
         self._beyond_requests: Counter[Nodes] = Counter()  # limits that nobody counted, by the nodes allowed
         self._nodes_of_mems: dict[int, Nodes] = {}
-        self._unposted: list[tuple[Resources, CpuSet, CpuSet, int]] = []  # charges, until `room` needs them
+
+    def copy(self) -> "MemoryBook":
+        twin = copy(self)
+        twin._promised = {size: dict(promises) for size, promises in self._promised.items()}
+        twin._rooms, twin._beyond_requests = dict(self._rooms), copy(self._beyond_requests)
+        return twin
 
     def wants(self, resources: Resources) -> dict[int, int]:
         """Bytes by page size. Even without a limit, a container needs some memory."""
@@ -61,10 +67,7 @@ class MemoryBook:
 
     def charge(self, resources: Resources, cpus: CpuSet, mems: CpuSet, sign: int) -> None:
         """Promise it what the scheduler counted. Pages are first touched beside the CPUs, so there first."""
-        self._unposted.append((resources, cpus, mems, sign))
-
-    def _promise(self, resources: Resources, cpus: CpuSet, mems: CpuSet, sign: int) -> None:
-        local, allowed = self._domains.numa._indexes(cpus.mask), self._allowed(mems.mask)
+        local, allowed = self._domains.numa.indexes(cpus.mask), self._allowed(mems.mask)
         wants, counted = self.wants(resources), resources.counted_memory
         if resources.memory > counted:
             self._beyond_requests[allowed] += sign * (resources.memory - counted)
@@ -79,8 +82,6 @@ class MemoryBook:
 
     def room(self, page_size: int) -> list[int]:
         """Bytes left on each node, once every promise is on a node that its container may use."""
-        while self._unposted:
-            self._promise(*self._unposted.pop())
         if page_size not in self._rooms:
             promised, capacities = self._promised[page_size], self.allocatable[page_size]
             self._rooms[page_size] = room_after(promised, capacities, self._domains.distances)
@@ -128,7 +129,7 @@ class MemoryBook:
     def mems(self, cpus: CpuSet, need: "MemoryNeed") -> CpuSet:
         """The memory nodes for a container on `cpus`: all of them if it fits nowhere."""
         domains = self._domains
-        nodes = domains.numa._indexes(cpus.mask)
+        nodes = domains.numa.indexes(cpus.mask)
         if not need.fits(nodes) and not need.fits(nodes := need.nodes_for(nodes)):
             return domains.memory_nodes
         mems = domains.cpuless_nodes.mask

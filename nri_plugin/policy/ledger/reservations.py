@@ -1,6 +1,6 @@
 """What pods would like to have back, or are still to ask for. All of it is free meanwhile."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from nri_plugin.model.outputs import LastPlace
@@ -21,18 +21,25 @@ class Reservations:
         self._stopped: dict[str, dict[str, LastPlace]] = {}  # by pod UID and container name
         self._earmarked: dict[str, CpuSet] = {}  # under `scope: pod`, for containers yet to start
         self._for_replicas: dict[str, CpuSet] = {}  # by the UID of a pod that is the first of its kind
-        self.waiting: dict[str, dict[str, Request]] = {}
+        self.pending: dict[str, dict[str, Request]] = {}
         """By pod UID and container name, the longest waiting pod first."""
 
     def __bool__(self) -> bool:
         """Whether any particular CPUs are claimed."""
         return bool(self._stopped or self._earmarked or self._for_replicas)
 
+    def copy(self) -> "Reservations":
+        twin = Reservations()
+        twin._stopped = {uid: dict(places) for uid, places in self._stopped.items()}
+        twin.pending = {uid: dict(requests) for uid, requests in self.pending.items()}
+        twin._earmarked, twin._for_replicas = dict(self._earmarked), dict(self._for_replicas)
+        return twin
+
     def stopped(self, uid: str, name: str, former: LastPlace) -> None:
         self._stopped.setdefault(uid, {})[name] = former
 
     def started(self, uid: str, name: str) -> None:
-        for pods in self._stopped, self.waiting:
+        for pods in self._stopped, self.pending:
             if name in pods.get(uid, ()):
                 del pods[uid][name]
                 if not pods[uid]:
@@ -50,21 +57,25 @@ class Reservations:
 
     def made_way_for(self) -> Iterator[Request]:
         """The waiting containers that others make way for. Limits keep a tenant from slowing every start."""
-        waiting = (request for pod in self.waiting.values() for request in pod.values())
+        waiting = (request for pod in self.pending.values() for request in pod.values())
         return (each for each in islice(waiting, MAX_PENDING) if len(each.terms) <= _MAX_WAITING_TERMS)
 
-    def wait(self, uid: str, requests: Iterable[Request]) -> None:
-        """These are all of a pod's containers that were refused or are yet to start. Empty clears it."""
-        if placeable := {each.name: each for each in requests if each.located and not each.problems}:
-            self.waiting[uid] = placeable
-        else:
-            self.waiting.pop(uid, None)
+    def add_pending(self, request: Request) -> None:
+        """Note a container that was refused or is yet to start, if a place could ever be found for it."""
+        uid = request.pod.uid
+        if request.located and not request.problems:
+            self.pending.setdefault(uid, {})[request.name] = request
+        elif self.pending.get(uid, {}).pop(request.name, None) and not self.pending[uid]:
+            del self.pending[uid]
+
+    def cancel_pending(self, uid: str) -> None:
+        self.pending.pop(uid, None)
 
     def end(self, uid: str) -> None:
         self._stopped.pop(uid, None)
         self._earmarked.pop(uid, None)
         self._for_replicas.pop(uid, None)
-        self.waiting.pop(uid, None)
+        self.pending.pop(uid, None)
 
     def stopped_of(self, uid: str) -> Mapping[str, LastPlace]:
         return self._stopped.get(uid, {})

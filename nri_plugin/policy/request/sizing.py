@@ -32,6 +32,12 @@ class CountedSize(NamedTuple):
     ephemeral: bool = False  # a debug container: nobody counted it, and its pod's annotations are not for it
     capped: bool = False
 
+    def counts_like(self, other: "CountedSize") -> bool:
+        """Quotas are left out, as we lift them."""
+        mine, theirs = self.resources, other.resources
+        same = (mine.millicpu, mine.counted_memory) == (theirs.millicpu, theirs.counted_memory)
+        return same and (self.obstacle, self.notes) == (other.obstacle, other.notes)
+
 
 def by_spec(name: str, seen: Resources, spec: PodSpec) -> CountedSize:
     """`seen` is what the runtime has. During a resize that is nearer the truth than the spec's figures."""

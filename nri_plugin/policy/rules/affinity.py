@@ -33,30 +33,32 @@ class _Terms(Rule):
         """None stands for the terms of running pods."""
         raise NotImplementedError
 
-    def explain(self, demand: Context, required: RequiredTerm, left: str) -> str:
+    def explain(self, context: Context, required: RequiredTerm, left: str) -> str:
         raise NotImplementedError
 
-    def narrow(self, demand: Context, free: CpuSet) -> CpuSet:
-        return demand.bounds.only(self.covers).allowed(free, kept=demand.previous)
+    def narrow(self, context: Context, free: CpuSet) -> CpuSet:
+        return context.bounds.only(self.covers).allowed(free, kept=context.previous)
 
-    def setting(self, demand: Context, free: CpuSet) -> str:
-        required = min(demand.bounds.only(self.covers).rules, key=lambda each: len(free & each.allowed))
+    def setting(self, context: Context, free: CpuSet) -> str:
+        required = min(context.bounds.only(self.covers).rules, key=lambda each: len(free & each.allowed))
         whose = f"its required {required.term}" if required.term else "the required anti-affinity of others"
-        return f"{whose} ({named(required.pods, demand.request.pod) or 'no match'})"
+        return f"{whose} ({named(required.pods, context.request.pod) or 'no match'})"
 
-    def lift(self, demand: Context) -> Context | None:
-        if not demand.bounds.only(self.covers).rules:
+    def lift(self, context: Context) -> Context | None:
+        if not context.bounds.only(self.covers).rules:
             return None
-        terms = tuple(term for term in demand.request.terms if not (term.required and self.covers(term)))
-        return replace(demand.asking(terms=terms), bounds=demand.bounds.only(lambda t: not self.covers(t)))
+        terms = tuple(term for term in context.request.terms if not (term.required and self.covers(term)))
+        return replace(context.asking(terms=terms), bounds=context.bounds.only(lambda t: not self.covers(t)))
 
-    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
+    def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
         rules = [
-            each for each in demand.bounds.only(self.covers).rules if not (free and free <= each.allowed)
+            each for each in context.bounds.only(self.covers).rules if not (free and free <= each.allowed)
         ]
         rules.sort(key=lambda each: len(each.allowed & free))
         for each in rules[:_MAX_NAMED]:
-            yield Reason(self.code, self.explain(demand, each, on_offer(demand.request, free & each.allowed)))
+            yield Reason(
+                self.code, self.explain(context, each, on_offer(context.request, free & each.allowed))
+            )
         if len(rules) > _MAX_NAMED:
             yield Reason(self.code, f"{len(rules) - _MAX_NAMED} more required terms narrow it further")
 
@@ -96,13 +98,13 @@ class Affinity(_OwnTerms):
 
     key, code, attracts = "affinity", Code.AFFINITY, True
 
-    def explain(self, demand: Context, required: RequiredTerm, left: str) -> str:
+    def explain(self, context: Context, required: RequiredTerm, left: str) -> str:
         assert required.term
         if not required.allowed:
             text = f"its required {required.term} matches no pinned or confined pod on this node"
             return f"{text}; start one first, or set required: false"
-        where = domains_of(demand.ledger.domains, required.term.level, required.allowed)
-        names = named(required.pods, demand.request.pod)
+        where = domains_of(context.ledger.domains, required.term.level, required.allowed)
+        names = named(required.pods, context.request.pod)
         text = f"its required {required.term} allows only {where}, used by {names}, with {left}"
         return f"{text}; make room there, widen the level, or set required: false"
 
@@ -112,9 +114,9 @@ class AntiAffinity(_OwnTerms):
 
     key = "anti-affinity"
 
-    def explain(self, demand: Context, required: RequiredTerm, left: str) -> str:
+    def explain(self, context: Context, required: RequiredTerm, left: str) -> str:
         assert required.term
-        domains, names = demand.ledger.domains, named(required.pods, demand.request.pod)
+        domains, names = context.ledger.domains, named(required.pods, context.request.pod)
         where = domains_of(domains, required.term.level, domains.machine.online - required.allowed)
         text = f"its required {required.term} rules out {where}, used by {names}, leaving {left}"
         return f"{text}; remove one of those pods, or set required: false"
@@ -134,8 +136,8 @@ class OthersAntiAffinity(_Terms):
     def covers(self, term: Term | None) -> bool:
         return term is None
 
-    def explain(self, demand: Context, required: RequiredTerm, left: str) -> str:
-        text = f"the required anti-affinity of {named(required.pods, demand.request.pod)} keeps it away"
+    def explain(self, context: Context, required: RequiredTerm, left: str) -> str:
+        text = f"the required anti-affinity of {named(required.pods, context.request.pod)} keeps it away"
         return f"{text}, leaving {left}; remove one of those pods, or use another node"
 
 

@@ -32,12 +32,12 @@ class RoomForJoiners(Rule):
     passed_over = "too few for the pods that will join it"
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
-        waiting = ledger.claims.waiting
+        waiting = ledger.reservations.pending
         return bool(request.terms) or len(waiting) > (request.pod.uid in waiting)
 
-    def alternatives(self, demand: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
-        for wanted in room_wanted(demand.request, demand.ledger):
-            roomy = with_room(demand.ledger, free, wanted)
+    def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+        for wanted in room_wanted(context.request, context.ledger):
+            roomy = with_room(context.ledger, free, wanted)
             if taken <= roomy:
                 return
             yield roomy
@@ -47,7 +47,7 @@ def room_wanted(request: Request, ledger: Ledger) -> list[dict[Level, int]]:
     """The millicpu that should be free in its domain at each level, its own included: the most, then less."""
     own, pod = request.resources.millicpu, request.pod
     joiners: defaultdict[Level, list[int]] = defaultdict(list)  # their millicpu
-    for other in ledger.claims.made_way_for():
+    for other in ledger.reservations.made_way_for():
         drawn = (term for term in other.terms if other.pod.uid != pod.uid and term.selects(pod, other.pod))
         for level in {term.level for term in _unmet(drawn, other.pod, ledger)}:
             joiners[level].append(other.resources.millicpu)
@@ -70,7 +70,9 @@ def with_room(ledger: Ledger, free: CpuSet, wanted: Mapping[Level, int]) -> CpuS
     for level, millicpu in wanted.items():
         parts = ledger.domains[level].split(free.mask)
         enough = (
-            d.cpus for d, part in parts if 1000 * part.bit_count() - ledger.demand_in(d.cpus) >= millicpu
+            d.cpus
+            for d, part in parts
+            if 1000 * part.bit_count() - ledger.confined_load_in(d.cpus) >= millicpu
         )
         roomy &= CpuSet.union(enough)
     return roomy
@@ -83,12 +85,14 @@ def claim_room_for_replicas(grant: Grant, ledger: Ledger) -> None:
         beside = ledger.domains.cells(levels).around(grant.cpus)
         if first_of_its_kind(request, ledger):
             free = (
-                (beside & ledger.pools.allocatable) - ledger.held - ledger.claims.of_others(request.pod.uid)
+                (beside & ledger.pools.allocatable)
+                - ledger.held
+                - ledger.reservations.of_others(request.pod.uid)
             )
             cpus = lowest(free.mask, whole_cpus(request.resources.millicpu))
-            ledger.claims.keep_for_replicas(request.pod.uid, CpuSet(cpus))
+            ledger.reservations.keep_for_replicas(request.pod.uid, CpuSet(cpus))
         else:
-            ledger.claims.joined(beside)
+            ledger.reservations.joined(beside)
 
 
 def first_of_its_kind(request: Request, ledger: Ledger) -> list[Term]:
@@ -98,4 +102,4 @@ def first_of_its_kind(request: Request, ledger: Ledger) -> list[Term]:
 
 
 def _unmet(terms: Iterable[Term], owner: Pod, ledger: Ledger) -> Iterator[Term]:
-    return (t for t in terms if t.attracts and t.required and not ledger.selections.selected(t, owner))
+    return (t for t in terms if t.attracts and t.required and not ledger.term_index.selected(t, owner))

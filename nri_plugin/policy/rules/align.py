@@ -35,32 +35,32 @@ class Align(Rule):
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return bool(request.aligned_levels)
 
-    def setting(self, demand: Context, free: CpuSet) -> str:
-        return alignment_setting(demand.request)
+    def setting(self, context: Context, free: CpuSet) -> str:
+        return alignment_setting(context.request)
 
-    def lift(self, demand: Context) -> Context:
-        restricted = demand.request.alignment is Alignment.RESTRICTED
-        return demand.asking(
+    def lift(self, context: Context) -> Context:
+        restricted = context.request.alignment is Alignment.RESTRICTED
+        return context.asking(
             align=None, alignment=Alignment.RESTRICTED if restricted else Alignment.BEST_EFFORT
         )
 
-    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
-        request, ledger, count = demand.request, demand.ledger, demand.request.count
-        cells = [cell.cpus for cell in ledger.domains.cells(demand.aligned_levels).touching(demand.pool)]
+    def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
+        request, ledger, count = context.request, context.ledger, context.request.count
+        cells = [cell.cpus for cell in ledger.domains.cells(context.aligned_levels).touching(context.pool)]
         if request.mode is not Mode.EXCLUSIVE or not cells:
             return
         offers = {cell: len(supply.usable(request, ledger, free & cell)) for cell in cells}
         roomiest, largest = (
             max(offers, key=offers.__getitem__),
-            max(len(cell & demand.pool) for cell in cells),
+            max(len(cell & context.pool) for cell in cells),
         )
         asked = f"{alignment_setting(request)} wants its {counted(count, 'CPU')} in one "
-        asked += noun_of(demand.aligned_levels)
+        asked += noun_of(context.aligned_levels)
         if largest < count:
             text = f"{asked}, but the largest has {largest} that can be exclusive; ask for fewer, or widen it"
             yield Reason(Code.ALIGNMENT, text)
         elif offers[roomiest] < count:
-            which = "the roomiest" if free == demand.free else "the roomiest that its other rules allow"
+            which = "the roomiest" if free == context.free else "the roomiest that its other rules allow"
             text = (
                 f"{asked}, but {which} has {offers[roomiest]} to give{holders(ledger, roomiest, request.pod)}"
             )

@@ -25,7 +25,7 @@ class Rank(NamedTuple):
     away_from_devices: int
     core_kind: int
     nodes: int
-    wishes_missed: int  # the weight of its preferred terms that are not met
+    preferences_missed: int  # the weight of its preferred terms that are not met
     sockets: int
     l3s: int
     cores: int
@@ -54,44 +54,44 @@ class Rule:
 
     # Placing. The reply waits for these, so they build no text.
 
-    def narrow(self, demand: Context, free: CpuSet) -> CpuSet:
+    def narrow(self, context: Context, free: CpuSet) -> CpuSet:
         """Drop the CPUs that can never do."""
         return free
 
-    def admits(self, demand: Context, domain: CpuSet) -> bool:
+    def admits(self, context: Context, domain: CpuSet) -> bool:
         """Whether a container that must be in one domain may be in this one."""
         return True
 
-    def accepts(self, demand: Context, rank: Rank) -> bool:
+    def accepts(self, context: Context, rank: Rank) -> bool:
         """Whether a placement that ranks so will do."""
         return True
 
-    def alternatives(self, demand: Context, free: CpuSet, taken: CpuSet) -> Iterable[CpuSet]:
+    def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterable[CpuSet]:
         """Parts of `free` to try instead of the choice `taken`, the best first."""
         return ()
 
-    def divide(self, demand: Context, free: CpuSet, tightest: CpuSet) -> Iterable[Shares]:
+    def divide(self, context: Context, free: CpuSet, tightest: CpuSet) -> Iterable[Shares]:
         """Ways to share as many CPUs as are in `tightest` among parts of `free`, the best first."""
         return ()
 
-    def unevenness(self, demand: Context, cpus: CpuSet) -> tuple[int, ...]:
+    def unevenness(self, context: Context, cpus: CpuSet) -> tuple[int, ...]:
         """How far these are from the shares that `divide` aims at. Less is better."""
         return ()
 
-    def complete(self, demand: Context, grant: Grant) -> None:
+    def complete(self, context: Context, grant: Grant) -> None:
         """Add to a grant whose CPUs are chosen."""
 
     # Refusing and explaining
 
-    def setting(self, demand: Context, free: CpuSet) -> str:
+    def setting(self, context: Context, free: CpuSet) -> str:
         """What to call it, where it rules out these CPUs."""
         return self.key
 
-    def lift(self, demand: Context) -> Context | None:
-        """The demand as it would be without this rule. None if the rule never refuses it."""
+    def lift(self, context: Context) -> Context | None:
+        """The context as it would be without this rule. None if the rule never refuses it."""
         return None
 
-    def why_not(self, demand: Context, free: CpuSet) -> Iterable[Reason]:
+    def why_not(self, context: Context, free: CpuSet) -> Iterable[Reason]:
         """Why none of `free` will do, with figures and a way out."""
         return ()
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 
 from nri_plugin.model.pod import Pod
+from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Request
 from nri_plugin.policy.request.terms import Term
@@ -30,8 +31,12 @@ class Bounds:
 
     domains: Domains
     rules: list[RequiredTerm] = field(default_factory=list)
-    wishes: Counter[CpuSet] = field(default_factory=Counter)  # its preferences: a weight for being in each
-    courtesies: list[tuple[CpuSet, int]] = field(default_factory=list)  # running pods' preferences for it
+    own_preferences: Counter[CpuSet] = field(
+        default_factory=Counter
+    )  # its preferences: a weight for being in each
+    others_preferences: list[tuple[CpuSet, int]] = field(
+        default_factory=list
+    )  # running pods' preferences for it
 
     def allowed(self, cpus: CpuSet, kept: CpuSet = EMPTY) -> CpuSet:
         """As in Kubernetes, a container may stay beside `kept` after the pod that drew it there has gone."""
@@ -42,7 +47,12 @@ class Bounds:
 
     def only(self, keep: Callable[[Term | None], bool]) -> "Bounds":
         """With fewer required terms."""
-        return Bounds(self.domains, [r for r in self.rules if keep(r.term)], self.wishes, self.courtesies)
+        return Bounds(
+            self.domains,
+            [r for r in self.rules if keep(r.term)],
+            self.own_preferences,
+            self.others_preferences,
+        )
 
 
 def find_bounds(request: Request, ledger: Ledger) -> Bounds:
@@ -62,7 +72,7 @@ _unbounded = lru_cache(maxsize=2)(Bounds)
 def _add_own_terms(bounds: Bounds, request: Request, ledger: Ledger) -> None:
     pod, online = request.pod, ledger.domains.machine.online
     for term in request.terms:
-        selected = ledger.selections.selected(term, pod)
+        selected = ledger.term_index.selected(term, pod)
         if term.attracts and not selected and (term.selects(pod, pod) or not term.required):
             continue  # the first of its kind may start anywhere
         there = ledger.domains[term.level].around(selected.cpus)
@@ -72,14 +82,14 @@ def _add_own_terms(bounds: Bounds, request: Request, ledger: Ledger) -> None:
         if term.required:
             bounds.rules.append(RequiredTerm(allowed, selected, term))
         else:
-            bounds.wishes[allowed] += term.weight
+            bounds.own_preferences[allowed] += term.weight
 
 
 def _add_others_terms(bounds: Bounds, pod: Pod, ledger: Ledger) -> None:
     online = ledger.domains.machine.online
     preferences: Counter[CpuSet] = Counter()
     barred, barring = EMPTY, list[Pod]()
-    for effect, owners in ledger.selections.selecting(pod).items():
+    for effect, owners in ledger.term_index.selecting(pod).items():
         domains = ledger.domains[effect.level]
         if effect.binding:
             barred |= domains.around(owners.cpus)
@@ -90,4 +100,20 @@ def _add_others_terms(bounds: Bounds, pod: Pod, ledger: Ledger) -> None:
             preferences[there if effect.attracts else online - there] += weight
     if barred:
         bounds.rules.append(RequiredTerm(online - barred, barring, None))
-    bounds.courtesies = preferences.most_common(_MAX_OTHERS_PREFERENCES)
+    bounds.others_preferences = preferences.most_common(_MAX_OTHERS_PREFERENCES)
+
+
+def preferred_weights(grant: Grant, ledger: Ledger) -> tuple[int, int]:
+    """Return the weight of its preferred terms that are met, and of those that are missed.
+
+    Placing ignores affinity to a pod that is not on the node. Between nodes it matters, so it counts here.
+    """
+    request = grant.request
+    preferred = [term for term in request.terms if not term.required] if grant.cpus else []
+    if not preferred:
+        return 0, 0
+    drawn = (term for term in preferred if term.attracts)
+    missed = sum(term.weight for term in drawn if not ledger.term_index.selected(term, request.pod))
+    places = find_bounds(request, ledger).own_preferences
+    missed += sum(weight for cpus, weight in places.items() if not grant.cpus <= cpus)
+    return sum(term.weight for term in preferred) - missed, missed

@@ -59,14 +59,14 @@ class Context:
             sides = [
                 side for node in request.devices if (side := ledger.domains.cpus_near(CpuSet(1 << node)))
             ]
-        if (stopped := ledger.claims.stopped_of(uid)) or uid in ledger.located:
-            near = CpuSet.union([near, ledger.cpus_of(uid), ledger.claims.places_of(uid)])
+        if (stopped := ledger.reservations.stopped_of(uid)) or uid in ledger.located:
+            near = CpuSet.union([near, ledger.cpus_of(uid), ledger.reservations.places_of(uid)])
         home: Nodes = ()
-        before = ledger.claims.former(uid, request.name).place if stopped and not previous else previous
+        before = ledger.reservations.former(uid, request.name).place if stopped and not previous else previous
         if before.mask:
             levels = request.aligned_levels
             around = ledger.domains.cells(levels).around(before) if levels else before
-            home = ledger.domains.numa._indexes(around.mask)
+            home = ledger.domains.numa.indexes(around.mask)
         return cls(
             request,
             ledger,
@@ -98,7 +98,7 @@ class Context:
         ledger = self.ledger
         if self.request.mode is not Mode.EXCLUSIVE:
             return ledger.shared
-        return ledger._free(self.pool, self.previous)
+        return ledger.free(self.pool, self.previous)
 
     def narrow(self, free: CpuSet) -> CpuSet:
         for rule in self.rules_that(Rule.narrow):
@@ -164,7 +164,7 @@ class Context:
         if not self.memory:
             return EMPTY
         numa, claimed = self.ledger.domains.numa, Counter[Domain]()
-        for last in self.ledger.claims.stopped_of_others(self.request.pod.uid):
+        for last in self.ledger.reservations.stopped_of_others(self.request.pod.uid):
             for node in (nodes := numa.touching(last.place)):
                 claimed[node] += last.memory // len(nodes)
         room, wanted = self.memory.rooms[0], self.memory.wants[ORDINARY]

@@ -31,64 +31,66 @@ class BesideDevices(Rule):
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return bool(request.devices.mask or request.unlocated_devices)
 
-    def narrow(self, demand: Context, free: CpuSet) -> CpuSet:
-        if _unknown_and_needed(demand):
+    def narrow(self, context: Context, free: CpuSet) -> CpuSet:
+        if _unknown_and_needed(context):
             return EMPTY
-        if not demand.needs_devices:
+        if not context.needs_devices:
             return free
-        if _full_sides(demand, free):
+        if _full_sides(context, free):
             return EMPTY
-        outgrows = demand.aligned_levels and demand.request.count > len(demand.devices & demand.pool)
-        if demand.request.mode is Mode.EXCLUSIVE and not outgrows:
-            return free & demand.devices
-        return free & demand.ledger.domains.cells(demand.aligned_levels).around(demand.devices)
+        outgrows = context.aligned_levels and context.request.count > len(context.devices & context.pool)
+        if context.request.mode is Mode.EXCLUSIVE and not outgrows:
+            return free & context.devices
+        return free & context.ledger.domains.cells(context.aligned_levels).around(context.devices)
 
-    def admits(self, demand: Context, domain: CpuSet) -> bool:
-        return demand.reaches_devices(domain)
+    def admits(self, context: Context, domain: CpuSet) -> bool:
+        return context.reaches_devices(domain)
 
-    def alternatives(self, demand: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
-        if demand.devices and not taken <= (sockets := demand.ledger.domains.sockets.around(demand.devices)):
+    def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+        if context.devices and not taken <= (
+            sockets := context.ledger.domains.sockets.around(context.devices)
+        ):
             yield free & sockets
 
-    def divide(self, demand: Context, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
-        domains, sides = demand.ledger.domains, _sides(demand.request, demand.ledger.domains)
-        if len(sides) > 1 and (shares := deal(len(tightest), sides, free, domains, demand.request)):
+    def divide(self, context: Context, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
+        domains, sides = context.ledger.domains, _sides(context.request, context.ledger.domains)
+        if len(sides) > 1 and (shares := deal(len(tightest), sides, free, domains, context.request)):
             yield shares
 
-    def unevenness(self, demand: Context, cpus: CpuSet) -> tuple[int, ...]:
-        sides = _sides(demand.request, demand.ledger.domains)
+    def unevenness(self, context: Context, cpus: CpuSet) -> tuple[int, ...]:
+        sides = _sides(context.request, context.ledger.domains)
         total = sum(sides.values())
         errors = (abs(len(cpus & side) * total - len(cpus) * devices) for side, devices in sides.items())
         return sum(not cpus & side for side in sides), sum(errors)
 
-    def complete(self, demand: Context, grant: Grant) -> None:
-        if grant.mems and grant.held and len(demand.device_sides) > 1:
-            grant.mems |= demand.request.devices & demand.ledger.domains.memory_nodes
+    def complete(self, context: Context, grant: Grant) -> None:
+        if grant.mems and grant.held and len(context.device_sides) > 1:
+            grant.mems |= context.request.devices & context.ledger.domains.memory_nodes
 
-    def setting(self, demand: Context, free: CpuSet) -> str:
-        return f"its devices on {listed('NUMA node', demand.request.devices)}"
+    def setting(self, context: Context, free: CpuSet) -> str:
+        return f"its devices on {listed('NUMA node', context.request.devices)}"
 
-    def lift(self, demand: Context) -> Context | None:
-        if not (demand.needs_devices or _unknown_and_needed(demand)):
+    def lift(self, context: Context) -> Context | None:
+        if not (context.needs_devices or _unknown_and_needed(context)):
             return None
-        return replace(demand.asking(devices=EMPTY, unlocated_devices=()), device_sides=[], devices=EMPTY)
+        return replace(context.asking(devices=EMPTY, unlocated_devices=()), device_sides=[], devices=EMPTY)
 
-    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
-        request, ledger = demand.request, demand.ledger
+    def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
+        request, ledger = context.request, context.ledger
         where = f"its devices are on {listed('NUMA node', request.devices)}"
-        cells = ledger.domains.cells(demand.aligned_levels)
-        if _unknown_and_needed(demand):
+        cells = ledger.domains.cells(context.aligned_levels)
+        if _unknown_and_needed(context):
             text = f"align{OURS} wants it beside its devices, but {_unknown(request)}"
             yield Reason(Code.DEVICES, f"{text}; mend that, or remove align")
-        elif not any(demand.reaches_devices(cell.cpus) for cell in cells):
-            text = f"{where}, and no one {noun_of(demand.aligned_levels)} is beside them all"
+        elif not any(context.reaches_devices(cell.cpus) for cell in cells):
+            text = f"{where}, and no one {noun_of(context.aligned_levels)} is beside them all"
             yield Reason(Code.DEVICES, f"{text}; {_kubelet_fix(ledger)}, or widen its alignment")
-        elif full := _full_sides(demand, free):
+        elif full := _full_sides(context, free):
             text = f"{where}, and one of those has no CPU to give{holders(ledger, full, request.pod)}"
             yield Reason(Code.DEVICES, f"{text}; make room there, or relax its alignment")
-        elif not free <= demand.devices:
-            text = f"{where}, with {on_offer(request, free & demand.devices)}"
-            text += holders(ledger, demand.devices, request.pod)
+        elif not free <= context.devices:
+            text = f"{where}, with {on_offer(request, free & context.devices)}"
+            text += holders(ledger, context.devices, request.pod)
             yield Reason(Code.DEVICES, f"{text}; make room there, or relax its alignment")
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
@@ -132,10 +134,10 @@ def _sides(request: Request, domains: Domains) -> dict[CpuSet, int]:
     return sides
 
 
-def _full_sides(demand: Context, free: CpuSet) -> CpuSet:
+def _full_sides(context: Context, free: CpuSet) -> CpuSet:
     """Those that have no CPU for a new container that should have some on each."""
-    sides, request = _sides(demand.request, demand.ledger.domains), demand.request
-    if request.mode is not Mode.EXCLUSIVE or demand.previous or not 1 < len(sides) <= request.count:
+    sides, request = _sides(context.request, context.ledger.domains), context.request
+    if request.mode is not Mode.EXCLUSIVE or context.previous or not 1 < len(sides) <= request.count:
         return EMPTY
     return CpuSet.union(side for side in sides if not side & free)
 
@@ -150,9 +152,9 @@ def _is_lopsided(grant: Grant, ledger: Ledger) -> bool:
     return False
 
 
-def _unknown_and_needed(demand: Context) -> bool:
-    request = demand.request
-    matters = request.align and len(demand.ledger.domains.numa) > 1 and not demand.previous
+def _unknown_and_needed(context: Context) -> bool:
+    request = context.request
+    matters = request.align and len(context.ledger.domains.numa) > 1 and not context.previous
     return bool(request.unlocated_devices and matters)
 
 

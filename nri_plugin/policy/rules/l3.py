@@ -33,18 +33,18 @@ class OwnL3(Rule):
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.own_l3 and request.mode is Mode.EXCLUSIVE
 
-    def narrow(self, demand: Context, free: CpuSet) -> CpuSet:
-        return supply.in_whole_l3s(demand.ledger, free)
+    def narrow(self, context: Context, free: CpuSet) -> CpuSet:
+        return supply.in_whole_l3s(context.ledger, free)
 
-    def setting(self, demand: Context, free: CpuSet) -> str:
+    def setting(self, context: Context, free: CpuSet) -> str:
         return f"l3{OURS}: exclusive, as some of the cache's CPUs are in use or reserved"
 
-    def lift(self, demand: Context) -> Context:
-        return demand.asking(own_l3=False)
+    def lift(self, context: Context) -> Context:
+        return context.asking(own_l3=False)
 
-    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
-        size, units = min(len(l3.cpus) for l3 in demand.ledger.domains.l3), "L3 caches that nobody else uses"
-        return too_few_whole(demand, free, self.narrow(demand, free), units, size, self.key)
+    def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
+        size, units = min(len(l3.cpus) for l3 in context.ledger.domains.l3), "L3 caches that nobody else uses"
+        return too_few_whole(context, free, self.narrow(context, free), units, size, self.key)
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
         if shared := ledger.domains.l3.around(grant.taken) - grant.held:

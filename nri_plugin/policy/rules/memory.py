@@ -35,35 +35,37 @@ class LocalMemory(Rule):
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.local_memory
 
-    def admits(self, demand: Context, domain: CpuSet) -> bool:
-        return demand.fits_memory(domain)
+    def admits(self, context: Context, domain: CpuSet) -> bool:
+        return context.fits_memory(domain)
 
-    def alternatives(self, demand: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
-        if endangered := demand.would_fill(taken):
-            numa = demand.ledger.domains.numa
-            yield free - CpuSet.union([endangered, *(demand.would_fill(node.cpus) for node in numa)])
+    def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+        if endangered := context.would_fill(taken):
+            numa = context.ledger.domains.numa
+            yield free - CpuSet.union([endangered, *(context.would_fill(node.cpus) for node in numa)])
             yield free - endangered
 
-    def complete(self, demand: Context, grant: Grant) -> None:
-        if demand.memory and not demand.memory.fits_anywhere:
-            text = f"its memory may come from any node: {short_of(demand.memory, 'the machine has')}"
+    def complete(self, context: Context, grant: Grant) -> None:
+        if context.memory and not context.memory.fits_anywhere:
+            text = f"its memory may come from any node: {short_of(context.memory, 'the machine has')}"
             grant.notes += (Reason(Code.MISALIGNED, text),)
-        elif _may_run_short(grant, demand.ledger):
+        elif _may_run_short(grant, context.ledger):
             text = "it has no known request, and the limits that are bound to its nodes exceed their memory"
             grant.notes += (Reason(Code.UNKNOWN, f"it may run out of memory: {text}"),)
 
-    def setting(self, demand: Context, free: CpuSet) -> str:
+    def setting(self, context: Context, free: CpuSet) -> str:
         return "too little unpromised memory or too few huge pages beside it"
 
-    def lift(self, demand: Context) -> Context | None:
-        return replace(demand.asking(local_memory=False), memory=None) if demand.aligned_levels else None
+    def lift(self, context: Context) -> Context | None:
+        return replace(context.asking(local_memory=False), memory=None) if context.aligned_levels else None
 
-    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
-        request, levels = demand.request, demand.aligned_levels
-        cells = [cell.cpus for cell in demand.ledger.domains.cells(levels).touching(free or demand.pool)]
+    def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
+        request, levels = context.request, context.aligned_levels
+        cells = [cell.cpus for cell in context.ledger.domains.cells(levels).touching(free or context.pool)]
         roomy = [cell for cell in cells if len(cell & free) >= request.count] or cells
-        if levels and roomy and not any(map(demand.fits_memory, roomy)):
-            best = max(filter(None, map(demand.memory_in, roomy)), key=lambda each: sum(map(sum, each.rooms)))
+        if levels and roomy and not any(map(context.fits_memory, roomy)):
+            best = max(
+                filter(None, map(context.memory_in, roomy)), key=lambda each: sum(map(sum, each.rooms))
+            )
             text = f"{alignment_setting(request)} wants its memory beside one {noun_of(levels)}"
             fix = f"ask for less, or set memory{OURS}: any"
             yield Reason(Code.NO_MEMORY, f"{text}: {short_of(best, 'the roomiest has')}; {fix}")

@@ -33,11 +33,11 @@ class Pool(Rule):
         request.options[self.key] = cpus = cpus or _peer_cpus(annotations)
         request.isolated = cpus == "isolated"
 
-    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
-        if demand.request.mode is Mode.EXCLUSIVE:
-            yield from _too_few_cpus(demand)
+    def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
+        if context.request.mode is Mode.EXCLUSIVE:
+            yield from _too_few_cpus(context)
         elif free:
-            yield from _too_little_shared(demand, free)
+            yield from _too_little_shared(context, free)
 
 
 def _peer_cpus(annotations: Annotations) -> str:
@@ -53,9 +53,9 @@ def _peer_cpus(annotations: Annotations) -> str:
     return "auto" if shared is None else "exclusive"
 
 
-def _too_few_cpus(demand: Context) -> Iterator[Reason]:
-    request, ledger, count = demand.request, demand.ledger, demand.request.count
-    pool, free = demand.pool, demand.free
+def _too_few_cpus(context: Context) -> Iterator[Reason]:
+    request, ledger, count = context.request, context.ledger, context.request.count
+    pool, free = context.pool, context.free
     wants = f"it needs {counted(count, 'isolated CPU' if request.only_isolated else 'exclusive CPU')}"
     in_use = holders(ledger, pool, request.pod)
     if returning := (pool & ledger.withheld) - ledger.held:
@@ -74,11 +74,11 @@ def _too_few_cpus(demand: Context) -> Iterator[Reason]:
         yield Reason(Code.NO_CPUS, f"{text}; ask for fewer, or use another node")
 
 
-def _too_little_shared(demand: Context, free: CpuSet) -> Iterator[Reason]:
-    request, ledger = demand.request, demand.ledger
+def _too_little_shared(context: Context, free: CpuSet) -> Iterator[Reason]:
+    request, ledger = context.request, context.ledger
     levels, millicpu = request.confining_levels[-1], request.resources.millicpu
     parts = ledger.domains.cells(levels).split(free.mask)
-    rooms = {cell.cpus: 1000 * part.bit_count() - ledger.demand_in(cell.cpus) for cell, part in parts}
+    rooms = {cell.cpus: 1000 * part.bit_count() - ledger.confined_load_in(cell.cpus) for cell, part in parts}
     roomiest = max(rooms, key=rooms.__getitem__)
     if rooms[roomiest] < millicpu:
         text = (

@@ -20,11 +20,11 @@ class AvoidReservations(Rule):
     passed_over = "another pod has a claim on them"
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
-        return bool(ledger.claims)
+        return bool(ledger.reservations)
 
-    def alternatives(self, demand: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
-        claimed = demand.ledger.claims.of_others(demand.request.pod.uid)
-        if taken & (claimed | demand.claimed_for_memory) and demand.claimed_for_memory:
-            yield free - claimed - demand.claimed_for_memory
+    def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+        claimed = context.ledger.reservations.of_others(context.request.pod.uid)
+        if taken & (claimed | context.claimed_for_memory) and context.claimed_for_memory:
+            yield free - claimed - context.claimed_for_memory
         if taken & claimed:
             yield free - claimed

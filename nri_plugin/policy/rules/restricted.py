@@ -26,25 +26,25 @@ class Restricted(Rule):
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.alignment is Alignment.RESTRICTED
 
-    def accepts(self, demand: Context, rank: Rank) -> bool:
-        fits = not demand.memory or demand.memory.fits_anywhere
-        return fits and rank.nodes <= restricted_nodes(demand.request, demand.ledger)
+    def accepts(self, context: Context, rank: Rank) -> bool:
+        fits = not context.memory or context.memory.fits_anywhere
+        return fits and rank.nodes <= restricted_nodes(context.request, context.ledger)
 
-    def setting(self, demand: Context, free: CpuSet) -> str:
+    def setting(self, context: Context, free: CpuSet) -> str:
         return "alignment: restricted"
 
-    def lift(self, demand: Context) -> Context:
-        return demand.asking(alignment=Alignment.BEST_EFFORT)
+    def lift(self, context: Context) -> Context:
+        return context.asking(alignment=Alignment.BEST_EFFORT)
 
-    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
-        request, ledger, need = demand.request, demand.ledger, demand.memory
+    def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
+        request, ledger, need = context.request, context.ledger, context.memory
         most = restricted_nodes(request, ledger)
         wants = f"alignment: restricted wants it on {counted(most, 'NUMA node')}"
         parts = sorted(ledger.domains.numa.split(free.mask), key=lambda part: -part[1].bit_count())
         offered = sum(part.bit_count() for _, part in parts[:most])
         if offered < request.count:
             text = f"{wants}, and the roomiest offer {offered} of its {counted(request.count, 'CPU')}"
-            text += holders(ledger, demand.pool, request.pod)
+            text += holders(ledger, context.pool, request.pod)
             yield Reason(Code.ALIGNMENT, f"{text}; ask for fewer, or make room")
         roomy = [node.index for node, part in parts if part.bit_count() * most >= request.count]
         if not need or not roomy:

@@ -35,39 +35,39 @@ class PodScope(Rule):
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.pod_scope and bool(request.aligned_levels)
 
-    def narrow(self, demand: Context, free: CpuSet) -> CpuSet:
-        return free & (demand.pod_domain or free)
+    def narrow(self, context: Context, free: CpuSet) -> CpuSet:
+        return free & (context.pod_domain or free)
 
-    def admits(self, demand: Context, domain: CpuSet) -> bool:
-        if not demand.opens_pod or demand.previous:
+    def admits(self, context: Context, domain: CpuSet) -> bool:
+        if not context.opens_pod or context.previous:
             return True
-        return fits_pod(demand, demand.ledger.domains.cells(demand.aligned_levels).around(domain))
+        return fits_pod(context, context.ledger.domains.cells(context.aligned_levels).around(domain))
 
-    def alternatives(self, demand: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+    def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
         """After an init container as large as the pod, the rest may be as large again."""
-        request, ledger, total = demand.request, demand.ledger, demand.request.pod.total
-        if demand.opens_pod and not request.lasting and _still_to_run(request, ledger) != total:
-            cells = ledger.domains.cells(demand.aligned_levels).touching(free)
-            roomy = CpuSet.union(cell.cpus for cell in cells if fits_pod(demand, cell.cpus, total))
+        request, ledger, total = context.request, context.ledger, context.request.pod.total
+        if context.opens_pod and not request.lasting and _still_to_run(request, ledger) != total:
+            cells = ledger.domains.cells(context.aligned_levels).touching(free)
+            roomy = CpuSet.union(cell.cpus for cell in cells if fits_pod(context, cell.cpus, total))
             if not taken <= roomy:
                 yield free & roomy
 
-    def setting(self, demand: Context, free: CpuSet) -> str:
-        what = "its pod is elsewhere" if demand.pod_domain else "the whole pod does not fit there"
+    def setting(self, context: Context, free: CpuSet) -> str:
+        what = "its pod is elsewhere" if context.pod_domain else "the whole pod does not fit there"
         return f"scope{OURS}: pod, as {what}"
 
-    def lift(self, demand: Context) -> Context:
-        return demand.asking(pod_scope=False)
+    def lift(self, context: Context) -> Context:
+        return context.asking(pod_scope=False)
 
-    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
-        request, ledger, noun = demand.request, demand.ledger, noun_of(demand.aligned_levels)
-        cells = ledger.domains.cells(demand.aligned_levels).touching(free)
-        if demand.pod_domain:
+    def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
+        request, ledger, noun = context.request, context.ledger, noun_of(context.aligned_levels)
+        cells = ledger.domains.cells(context.aligned_levels).touching(free)
+        if context.pod_domain:
             text = f"scope{OURS}: pod keeps it in its pod's {noun}, with "
-            text += on_offer(request, free & demand.pod_domain) + holders(
-                ledger, demand.pod_domain, request.pod
+            text += on_offer(request, free & context.pod_domain) + holders(
+                ledger, context.pod_domain, request.pod
             )
-        elif not any(fits_pod(demand, cell.cpus) for cell in cells):
+        elif not any(fits_pod(context, cell.cpus) for cell in cells):
             total = _still_to_run(request, ledger)
             text = (
                 f"scope{OURS}: pod wants all of its {total.millicpu}m and {describe_size(total.memory)} "
@@ -78,22 +78,22 @@ class PodScope(Rule):
         yield Reason(Code.ALIGNMENT, f"{text}; ask for less, or use scope: container")
 
 
-def fits_pod(demand: Context, cell: CpuSet, total: Resources | None = None) -> bool:
+def fits_pod(context: Context, cell: CpuSet, total: Resources | None = None) -> bool:
     """Whether the whole pod would fit in `cell`, beside other such pods that are still starting."""
-    request, ledger, pod = demand.request, demand.ledger, demand.request.pod
+    request, ledger, pod = context.request, context.ledger, context.request.pod
     total = total or _still_to_run(request, ledger)
     isolated = ledger.pools.isolated - ledger.held if request.isolated else EMPTY
-    cpus = ((ledger.shared | isolated) & cell) - ledger.claims.earmarked_by_others(pod.uid)
-    if len(cpus) * 1000 - ledger.demand_in(cell) < total.millicpu:
+    cpus = ((ledger.shared | isolated) & cell) - ledger.reservations.earmarked_by_others(pod.uid)
+    if len(cpus) * 1000 - ledger.confined_load_in(cell) < total.millicpu:
         return False
     # Any of a Guaranteed pod's containers may turn out to be exclusive, whatever this one is.
     exclusive, whole = cpus - ledger.pools.reserved, total.millicpu // 1000
-    if demand.roomy:
+    if context.roomy:
         cores, count = ledger.domains.cores, request.count
         exclusive, whole = cores.inside(exclusive), whole * -(-count // cores.width) * cores.width // count
     if pod.qos is QoS.GUARANTEED and len(exclusive) < whole:
         return False
-    return not demand.memory or ledger.memory.need(total, demand.free_pages).fits(demand.nodes_of(cell))
+    return not context.memory or ledger.memory.need(total, context.free_pages).fits(context.nodes_of(cell))
 
 
 def rest_of_pod(grant: Grant, ledger: Ledger) -> CpuSet:
@@ -104,7 +104,7 @@ def rest_of_pod(grant: Grant, ledger: Ledger) -> CpuSet:
     started = sum(each.request.resources.millicpu for each in ledger.located[request.pod.uid])
     rest = whole_cpus(_still_to_run(request, ledger).millicpu - started)
     domain = ledger.domains.cells(request.aligned_levels).around(grant.cpus)
-    free = (domain & ledger.pools.allocatable) - ledger.held - ledger.claims.of_others(request.pod.uid)
+    free = (domain & ledger.pools.allocatable) - ledger.held - ledger.reservations.of_others(request.pod.uid)
     return CpuSet(lowest(free.mask, max(0, rest)))
 
 
@@ -114,7 +114,9 @@ def _still_to_run(request: Request, ledger: Ledger) -> Resources:
         return request.lasting
     pod = request.pod
     finished = [
-        last.millicpu for name, last in ledger.claims.stopped_of(pod.uid).items() if name != request.name
+        last.millicpu
+        for name, last in ledger.reservations.stopped_of(pod.uid).items()
+        if name != request.name
     ]
     running = [each.request for each in ledger.located.get(pod.uid, ())]
     sidecars = sum(each.resources.millicpu for each in running if each.name != request.name)

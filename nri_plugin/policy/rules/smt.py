@@ -40,18 +40,18 @@ class Threads(Rule):
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.smt is not Smt.AUTO and request.mode is Mode.EXCLUSIVE
 
-    def narrow(self, demand: Context, free: CpuSet) -> CpuSet:
-        return supply.in_whole_cores(demand.request, demand.ledger, free, demand.previous)
+    def narrow(self, context: Context, free: CpuSet) -> CpuSet:
+        return supply.in_whole_cores(context.request, context.ledger, free, context.previous)
 
-    def setting(self, demand: Context, free: CpuSet) -> str:
-        return f"smt{OURS}: {demand.request.smt}, as too few whole cores are free"
+    def setting(self, context: Context, free: CpuSet) -> str:
+        return f"smt{OURS}: {context.request.smt}, as too few whole cores are free"
 
-    def lift(self, demand: Context) -> Context:
-        return demand.asking(smt=Smt.AUTO)
+    def lift(self, context: Context) -> Context:
+        return context.asking(smt=Smt.AUTO)
 
-    def why_not(self, demand: Context, free: CpuSet) -> Iterator[Reason]:
-        width = demand.ledger.domains.cores.width if demand.request.smt is Smt.WHOLE_CORES else 1
-        return too_few_whole(demand, free, self.narrow(demand, free), "whole cores", width, self.key)
+    def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
+        width = context.ledger.domains.cores.width if context.request.smt is Smt.WHOLE_CORES else 1
+        return too_few_whole(context, free, self.narrow(context, free), "whole cores", width, self.key)
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
         shared = ledger.domains.cores.around(grant.taken) - grant.held
@@ -66,10 +66,10 @@ class Threads(Rule):
 
 
 def too_few_whole(
-    demand: Context, free: CpuSet, whole: CpuSet, units: str, size: int, key: str
+    context: Context, free: CpuSet, whole: CpuSet, units: str, size: int, key: str
 ) -> Iterator[Reason]:
     """For a rule that takes only whole units of `size` CPUs, and keeps the rest of the last one idle."""
-    request, ledger = demand.request, demand.ledger
+    request, ledger = context.request, context.ledger
     wants, rounded = f"it needs {counted(request.count, 'exclusive CPU')}", -(-request.count // size) * size
     if len(whole) < request.count:
         text = f"{wants} in {units}, but only {len(whole)} of the {len(free)} free CPUs qualify"

@@ -40,22 +40,22 @@ class SpreadOverNuma(Rule):
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.options.get(self.key) == "numa" and request.mode is Mode.EXCLUSIVE
 
-    def divide(self, demand: Context, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
-        domains, request = demand.ledger.domains, demand.request
-        needed = [domains.numa.domains[index].cpus for index in demand.nodes_for(tightest)]
+    def divide(self, context: Context, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
+        domains, request = context.ledger.domains, context.request
+        needed = [domains.numa.domains[index].cpus for index in context.nodes_for(tightest)]
         for size in range(min(len(needed), len(tightest)), len(domains.numa) + 1):
-            for nodes in node_sets(demand, free, needed, size):
+            for nodes in node_sets(context, free, needed, size):
                 shares = deal(len(tightest), dict.fromkeys(nodes, 1), free, domains, request)
                 if shares and _are_even([count for _, count in shares], domains):
                     yield shares
 
-    def unevenness(self, demand: Context, cpus: CpuSet) -> tuple[int, ...]:
-        domains = demand.ledger.domains
-        counts = domains.numa._counts(cpus)
-        return (len(counts) < len(demand.nodes_for(cpus)) or not _are_even(counts, domains),)
+    def unevenness(self, context: Context, cpus: CpuSet) -> tuple[int, ...]:
+        domains = context.ledger.domains
+        counts = domains.numa.counts(cpus)
+        return (len(counts) < len(context.nodes_for(cpus)) or not _are_even(counts, domains),)
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
-        counts = ledger.domains.numa._counts(grant.taken)
+        counts = ledger.domains.numa.counts(grant.taken)
         shares = " + ".join(map(str, counts))
         if _are_even(counts, ledger.domains) or len(grant.request.devices) > 1:
             yield Reason(Code.DETAIL, f"spread over {counted(len(counts), 'NUMA node')}: {shares} CPUs")
@@ -71,13 +71,13 @@ class SpreadOverNuma(Rule):
         return Spans(nodes, sockets, actual.l3s, actual.cores)
 
 
-def node_sets(demand: Context, free: CpuSet, first: Sequence[CpuSet], size: int) -> list[Sequence[CpuSet]]:
+def node_sets(context: Context, free: CpuSet, first: Sequence[CpuSet], size: int) -> list[Sequence[CpuSet]]:
     """Sets of `size` nodes with free CPUs and room for its memory: on the fewest sockets, like `first`."""
-    domains, own = demand.ledger.domains, CpuSet.union(first)
+    domains, own = context.ledger.domains, CpuSet.union(first)
     nodes = [node.cpus for node in domains.numa.touching(free)]
     nodes.sort(key=lambda cpus: (not cpus & own, -len(cpus & free)))
     sets: list[Sequence[CpuSet]] = list(islice(combinations(nodes, size), _MAX_SETS))
-    sets = [each for each in sets if len(demand.nodes_for(CpuSet.union(each))) <= max(size, len(first))]
+    sets = [each for each in sets if len(context.nodes_for(CpuSet.union(each))) <= max(size, len(first))]
     return sorted(sets, key=lambda each: len(domains.sockets.touching(CpuSet.union(each))))
 
 
@@ -103,24 +103,24 @@ class SpreadOverL3(Rule):
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.options.get(self.key) == "l3" and request.mode is Mode.EXCLUSIVE
 
-    def divide(self, demand: Context, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
-        domains, count = demand.ledger.domains, len(tightest)
+    def divide(self, context: Context, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
+        domains, count = context.ledger.domains, len(tightest)
         own = [node.cpus for node in domains.numa.touching(tightest)]
         most = -(-count // domains.cores.width)
         found = []
-        for nodes in [own, *node_sets(demand, free, own, len(own))]:
+        for nodes in [own, *node_sets(context, free, own, len(own))]:
             here = free & CpuSet.union(nodes)
             whole = domains.cores.inside(here)
             here = whole if len(whole) >= count else here
             caches = [CpuSet(part) for _, part in domains.l3.split(here.mask)]
             # Those that it is in already, and then the fullest, which leaves whole caches to others.
-            caches.sort(key=lambda cpus: (not cpus & demand.previous, len(cpus)))
-            if shares := deal(count, dict.fromkeys(caches[:most], 1), here, domains, demand.request):
+            caches.sort(key=lambda cpus: (not cpus & context.previous, len(cpus)))
+            if shares := deal(count, dict.fromkeys(caches[:most], 1), here, domains, context.request):
                 found.append(shares)
         yield from sorted(found, key=len, reverse=True)
 
-    def unevenness(self, demand: Context, cpus: CpuSet) -> tuple[int, ...]:
-        counts = demand.ledger.domains.l3._counts(cpus)
+    def unevenness(self, context: Context, cpus: CpuSet) -> tuple[int, ...]:
+        counts = context.ledger.domains.l3.counts(cpus)
         return -len(counts), max(counts)
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:

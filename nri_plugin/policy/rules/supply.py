@@ -9,7 +9,7 @@ from nri_plugin.topology.domains import Domains
 
 def usable(request: Request, ledger: Ledger, free: CpuSet, own: CpuSet = EMPTY) -> CpuSet:
     """Those of `free` that it can take without starving confined containers. It is running on `own`."""
-    if ledger.demand:
+    if ledger.confined_load:
         exact = request.smt is not Smt.WHOLE_CORES and not request.own_l3
         mine = holds(request, ledger.domains, own & free)
         free -= held_back(ledger, free - mine, request.count if exact else len(free), mine)
@@ -36,9 +36,9 @@ def in_whole_l3s(ledger: Ledger, free: CpuSet) -> CpuSet:
 def held_back(ledger: Ledger, wanted: CpuSet, count: int, gone: CpuSet = EMPTY) -> CpuSet:
     """The CPUs of `wanted` that must stay shared if `count` of them go, picked to be the least missed."""
     kept, shared = EMPTY, ledger.shared - gone
-    homes = [home for home, millicpu in ledger.demand.items() if millicpu and home.mask & wanted.mask]
+    homes = [home for home, millicpu in ledger.confined_load.items() if millicpu and home.mask & wanted.mask]
     for home in sorted(homes, key=len):
-        here, needed = shared & home, whole_cpus(ledger.demand[home])
+        here, needed = shared & home, whole_cpus(ledger.confined_load[home])
         if len(here) - needed < count:
             at_risk = (here & wanted) - kept
             kept |= _least_missed(ledger.domains, at_risk, needed - len(here - at_risk))

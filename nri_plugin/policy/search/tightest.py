@@ -37,9 +37,9 @@ class Ties(NamedTuple):
     cpu_nodes: int
     distance: int
     away_from_pod: int
-    discourtesy: int  # the weight of running pods' preferences that it goes against
+    against_others: int  # the weight of running pods' preferences that it goes against
     leaves_a_gap: bool
-    harm: float  # to the room for later pods
+    cost: float  # in fragmentation, to later pods
     breaks_a_core: bool
     first_cpu: int
 
@@ -96,17 +96,19 @@ class Search:
         domains: Domains,
         count: int,
         budget: Budget,
-        prospects: Fragmentation,
+        fragmentation: Fragmentation,
         near: CpuSet = EMPTY,
-        courtesies: Sequence[tuple[CpuSet, int]] = (),
+        others_preferences: Sequence[tuple[CpuSet, int]] = (),
     ) -> None:
         self._domains = domains
         self._count = count
         self._budget = budget
-        self._l3s, self._nodes = prospects.l3, prospects.numa
+        self._l3s, self._nodes = fragmentation.l3, fragmentation.numa
         levels = domains.sockets, domains.numa, domains.l3
         self._near = [level.around(near).mask for level in levels] if near.mask else []
-        self._others_prefer = [(cpus.mask, weight) for cpus, weight in courtesies] if courtesies else []
+        self._others_prefer = (
+            [(cpus.mask, weight) for cpus, weight in others_preferences] if others_preferences else []
+        )
 
     def best(self, free: int, kept: int = 0, memory: MemoryNeed | None = None) -> Fit | None:
         """The best fit among `free` that has all of `kept`, or as many of them as it can use."""
@@ -173,23 +175,22 @@ class Search:
         cells = self._domains.finest
         if free.bit_count() < len(cells):  # quicker to go from the few CPUs to their cells
             cells = [cells[cell.index] for cell, _ in self._domains.cells(ALL_LEVELS).split(free)]
-        l3_worth, l3_harm = self._l3s.worth, self._l3s._harms_of(need)
-        node_worth, node_harm = self._nodes.worth, self._nodes._harms_of(need)
+        l3_costs, node_costs = self._l3s.costs(need), self._nodes.costs(need)
         offers = [
-            (count > need, node_worth[node] * node_harm[node] + l3_worth[l3] * l3_harm[l3], inner, node)
+            (count > need, node_costs[node] + l3_costs[l3], inner, node)
             for mask, l3, node in cells
             if (count := (inner := free & mask).bit_count()) >= need
         ]
         # With nobody to be near, the order of the offers is that of their ties.
         in_order, first = not (self._near or self._others_prefer), None
-        for gap, harm, inner, node in sorted(offers):
-            if first and first < (gap, harm):
+        for gap, cost, inner, node in sorted(offers):
+            if first and first < (gap, cost):
                 break
             if memory and not memory.fits((node,)):
                 continue
-            self._consider(inner, (1, 1, 1), 1, 0, harm)
+            self._consider(inner, (1, 1, 1), 1, 0, cost)
             if in_order and not first and self._best and self._best.shape.cores == self._fewest_cores:
-                first = gap, harm
+                first = gap, cost
         return self._best
 
     def _try_sockets(self, new_nodes: int, all_nodes: int) -> None:
@@ -221,17 +222,16 @@ class Search:
         if self._best and self._best.shape[:3] < spans:
             return
         distance = self._distance(wide)
-        node_worth, l3_worth = self._nodes.worth, self._l3s.worth
-        node_harm = sum([node_worth[n] * self._nodes.harm(self._count / len(local), n) for n in local])
-        harms = [l3_worth[l3.index] * self._l3s.harm(self._count / spans[2], l3.index) for l3 in l3s.domains]
-        kinds = self._sort_by_kind(l3s, harms) if count > 1 else ()
+        node_cost = sum([self._nodes.cost(self._count / len(local), n) for n in local])
+        costs = [self._l3s.cost(self._count / spans[2], l3.index) for l3 in l3s.domains]
+        kinds = self._sort_by_kind(l3s, costs) if count > 1 else ()
         for l3_picks in islice(covers(l3s.sizes, l3s.need, count, kinds), max(_MAX_L3_SETS, len(l3s.sizes))):
             self._budget.steps -= 1 + count
-            harm = node_harm + sum([harms[pick] for pick in l3_picks])
-            self._consider(l3s.mask(l3_picks), spans, len(local), distance, harm)
+            cost = node_cost + sum([costs[pick] for pick in l3_picks])
+            self._consider(l3s.mask(l3_picks), spans, len(local), distance, cost)
 
     def _consider(
-        self, region: int, spans: tuple[int, int, int], cpu_nodes: int, distance: int, harm: float
+        self, region: int, spans: tuple[int, int, int], cpu_nodes: int, distance: int, cost: float
     ) -> None:
         best = self._best
         away = sum([not region & near for near in self._near]) if self._near else 0
@@ -240,7 +240,7 @@ class Search:
             if self._others_prefer
             else 0
         )
-        ties = (cpu_nodes, distance, away, unmet, region.bit_count() > self._need, harm)
+        ties = (cpu_nodes, distance, away, unmet, region.bit_count() > self._need, cost)
         # Counting cores is the costly part, and cannot help once the fewest possible are in hand.
         if best and best.shape == (*spans, self._fewest_cores) and best.ties[:6] < ties:
             return
@@ -249,16 +249,16 @@ class Search:
         if not best or (shape, all_ties) < best[:2]:
             self._best = Fit(Spans(*shape), Ties(*all_ties), region, self._kept)
 
-    def _sort_by_kind(self, l3s: _Choice, harms: list[float]) -> list[tuple[int, ...]]:
-        """Puts L3s that offer the same side by side, the least harmful first, and says what each offers."""
+    def _sort_by_kind(self, l3s: _Choice, costs: list[float]) -> list[tuple[int, ...]]:
+        """Puts L3s that offer the same side by side, the least costly first, and says what each offers."""
         fuller = self._by_threads[:0:-1]
         near = self._near[-1] if self._near else 0
         offers = [
             (size, *[(leaders & mask).bit_count() for leaders in fuller], bool(mask & near))
             for size, mask in zip(l3s.sizes, [l3.cpus.mask for l3 in l3s.domains], strict=True)
         ]
-        order = sorted(range(len(offers)), key=lambda i: (offers[i], -harms[i]), reverse=True)
-        l3s.masks, harms[:] = [l3s.masks[i] for i in order], [harms[i] for i in order]
+        order = sorted(range(len(offers)), key=lambda i: (offers[i], -costs[i]), reverse=True)
+        l3s.masks, costs[:] = [l3s.masks[i] for i in order], [costs[i] for i in order]
         return [offers[i] for i in order]
 
     def _cores(self, region: int) -> tuple[int, bool]:

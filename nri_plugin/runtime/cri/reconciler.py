@@ -29,7 +29,7 @@ class Reconciler:
         self._unread: set[str] = set()  # there before we connected, and not yet adopted
         self._to_audit: deque[str] = deque()
         # An engine that is meant for NRI would refuse containers, and these have started.
-        self._standing_in = placer.engine.abilities.intercept
+        self._standing_in = placer.engine.view.abilities.intercept
 
     async def adopt(self, listing: Iterable[cri.Container]) -> None:
         """Take over whatever is running now."""
@@ -47,7 +47,6 @@ class Reconciler:
         ended = self._inventory.keep_only(live)
         for id_ in ended:  # before any wait, in which an update could report on one of them
             self._updates.drop(id_)
-            self._placer.engine.undelivered.pop(id_, None)
         for id_ in ended:
             # The freed CPUs are handed out later, in case a new container takes them at once.
             await self._placer.remove(id_)
@@ -80,6 +79,7 @@ class Reconciler:
                     self._placer.found(self._inventory.pods[container.pod_id], container)
                 else:
                     self._answer(await self._placer.resize(container))
+                self._note_if_unsized(seen)
                 self._placer.resized(self._inventory.pods[container.pod_id])
 
     def send_waiting_changes(self) -> None:
@@ -87,11 +87,9 @@ class Reconciler:
 
     def close(self) -> None:
         self._updates.drop_all()
-        self._placer.engine.undelivered.clear()
 
     def _remember(self, seen: Sighting) -> None:
         self._inventory.containers[seen.container.id] = seen
-        self._note_if_unsized(seen)
 
     async def _place(self, sightings: list[Sighting]) -> None:
         inventory = self._inventory
@@ -111,10 +109,13 @@ class Reconciler:
                 self._placer.found(pod, seen.container)
             else:
                 self._answer(await self._placer.create(pod, seen.container))
+            self._note_if_unsized(seen)
 
     async def _synchronize(self) -> None:
         containers = [seen.container for seen in self._inventory.containers.values()]
         self._send(await self._placer.synchronize(list(self._inventory.pods.values()), containers))
+        for seen in self._inventory.containers.values():
+            self._note_if_unsized(seen)
 
     def _answer(self, reply: Reply) -> None:
         if reply.own:
@@ -130,12 +131,9 @@ class Reconciler:
             self._updates.send(whole, running=seen.running, urgent=urgent)
 
     def _note_if_unsized(self, seen: Sighting) -> None:
-        notes, id_ = self._placer.engine.undelivered, seen.container.id
-        if seen.sized:
-            notes.pop(id_, None)
-        else:
-            guaranteed = self._inventory.pods[seen.container.pod_id].qos is QoS.GUARANTEED
-            notes[id_] = Reason(Code.FELL_BACK if guaranteed else Code.DETAIL, _UNSIZED)
+        guaranteed = self._inventory.pods[seen.container.pod_id].qos is QoS.GUARANTEED
+        reason = Reason(Code.FELL_BACK if guaranteed else Code.DETAIL, _UNSIZED)
+        self._placer.note(seen.container.id, "size", None if seen.sized else reason)
 
 
 def _oldest_first(listed: Iterable[cri.Container]) -> list[Container]:

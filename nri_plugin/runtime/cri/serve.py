@@ -42,7 +42,9 @@ async def _serve_connection(placer: Placer, address: Endpoint, jobs: JobObjects 
         stack.push_async_callback(channel.close)
         client = await Client.connect(channel)
         placer.introduce(client.runtime.name)
-        reconciler = Reconciler(placer, client, Controls(client, jobs, len(placer.engine.machine.online)))
+        reconciler = Reconciler(
+            placer, client, Controls(client, jobs, len(placer.engine.view.machine.online))
+        )
         stack.callback(reconciler.close)
         alarm = _Alarm(placer, client)
         stack.push_async_callback(alarm.close)

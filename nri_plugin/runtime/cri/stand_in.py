@@ -36,7 +36,7 @@ async def _follow(placer: Placer, path: Path, current: asyncio.Event) -> None:
         stack.push_async_callback(channel.close)
         client = await Client.connect(channel)
         placer.introduce(client.runtime.name)
-        controls = Controls(client, None, len(placer.engine.machine.online))
+        controls = Controls(client, None, len(placer.engine.view.machine.online))
         with closing(Reconciler(placer, client, controls)) as reconciler:
             await reconciler.adopt(await client.containers())
             current.set()

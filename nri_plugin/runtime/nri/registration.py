@@ -46,12 +46,12 @@ class Stops:
         """The pods' names. One with no container left holds nothing up."""
         deleting = self._deleting()
         if deleting and engine_is_current:
-            running = {pod.uid for pod, _ in self._placer.engine.containers()}
+            running = {pod.uid for pod, _ in self._placer.engine.view.containers()}
             return sorted(name for uid, name in deleting.items() if uid in running)
         return sorted(deleting.values())
 
     def is_stopping(self, container_id: str) -> bool:
-        known = self._placer.engine.container(container_id)
+        known = self._placer.engine.view.container(container_id)
         return known is not None and known[0].uid in self._deleting()
 
     def registered(self) -> None:

@@ -53,7 +53,7 @@ def fill_gaps(listing: Listing, runtime: Version, placer: Placer) -> None:
         listing.containers = [_as_it_runs(listing.pods[c.pod_id], c, placer) for c in listing.containers]
     if not runtime.lists_creations and (starting := placer.deliveries.starting()):
         listed = {container.id for container in listing.containers}
-        for pod, container in filter(None, map(placer.engine.container, starting)):
+        for pod, container in filter(None, map(placer.engine.view.container, starting)):
             if container.id not in listed and pod.id in listing.pods:
                 listing.containers.append(container)
                 listing.left_out.add(container.id)
@@ -81,12 +81,12 @@ def _as_it_runs(pod: Pod, listed: Container, placer: Placer) -> Container:
 def _size_of_pinned(pod: Pod, listed: Container, runs: Container, placer: Placer) -> int:
     """In millicpu. With its quota lifted, the kernel shows its size only in its cpuset."""
     engine = placer.engine
-    if (known := engine.container(runs.id)) and known[1].cpus == runs.cpus:
+    if (known := engine.view.container(runs.id)) and known[1].cpus == runs.cpus:
         return known[1].resources.millicpu
-    manifest = engine.probes.manifest(pod.uid)
+    manifest = engine.view.manifest(pod.uid)
     if manifest and (spec := manifest.spec.container(runs.name)) and spec.requested_millicpu:
         return spec.requested_millicpu
-    if not runs.cpus <= engine.pools.allocatable | engine.pools.isolated:
+    if not runs.cpus <= engine.view.pools.allocatable | engine.view.pools.isolated:
         return listed.resources.millicpu  # no grant of ours, so it tells nothing
     threads = read_record(listed.record).exclusive // len(listed.cpus) if listed.cpus else 1
     return 1000 * len(runs.cpus) * max(1, threads)
@@ -111,6 +111,6 @@ class Strays:
                 if self._placer.deliveries.is_starting(container_id := self.left_out.pop()):
                     await self._placer.remove(container_id)
             while self.idle:
-                if (pod_id := self.idle.pop()) in self._placer.engine.idle_pod_ids():
+                if (pod_id := self.idle.pop()) in self._placer.engine.view.idle_pod_ids():
                     await self._placer.stop_pod(pod_id)
-            self.idle = self.found & self._placer.engine.idle_pod_ids()
+            self.idle = self.found & self._placer.engine.view.idle_pod_ids()

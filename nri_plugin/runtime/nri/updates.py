@@ -63,7 +63,7 @@ class Dispatcher:
             async with asyncio.timeout(timeout):
                 await self._placer.changes_stranded()
             self._urgent.intersection_update(change.container_id for change in self._deliveries.wanted())
-            pending = self._placer.engine.pending_updates()
+            pending = self._placer.engine.view.pending_updates()
             self._urgent.update(old.id for old, new in pending if not only_widens(old, new))
             for change in self._placer.take_updates():
                 self._deliveries.want(change)

@@ -6,9 +6,10 @@ import pytest
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import Abilities
 from nri_plugin.model.config import Config
-from nri_plugin.runtime.cri import client, serve, updates
+from nri_plugin.runtime.cri import client, serve
 from nri_plugin.service.placer import Placer
 from nri_plugin.service.ports import Listener
+from nri_plugin.support import tasks
 from nri_plugin.topology.shapes import Shape
 from tests.support.cri import FakeRuntime, until
 
@@ -38,7 +39,7 @@ class Plugin(Listener):
 
     async def placed(self, container):
         """Wait until the container is where the engine wants it, and return that decision."""
-        decision = self.engine.decision
+        decision = self.engine.view.decision
         await until(lambda: decision(container.id) and decision(container.id).cpus == container.cpus)
         return decision(container.id)
 
@@ -61,8 +62,8 @@ class Plugin(Listener):
 def hurry(monkeypatch):
     for name in ("POLL_INTERVAL", "SWEEP_INTERVAL", "RECONNECT_INTERVAL"):
         monkeypatch.setattr(serve, name, 0.01)
-    monkeypatch.setattr(updates, "FIRST_RETRY", 0.01)
-    monkeypatch.setattr(updates, "LAST_RETRY", 0.05)
+    monkeypatch.setattr(tasks, "FIRST_RETRY", 0.01)
+    monkeypatch.setattr(tasks, "LAST_RETRY", 0.05)
 
 
 @pytest.fixture

@@ -97,7 +97,7 @@ async def test_a_failed_update_is_reported_and_retried(runtime, plugin, fault, w
     db = runtime.run("db", linux(2))
     runtime.faults["UpdateContainerResources", db.id] = fault
     await until(lambda: why in plugin.warnings(db))
-    assert why in plugin.engine.decision(db.id).reasons[-1].text
+    assert why in plugin.engine.view.decision(db.id).reasons[-1].text
     runtime.faults.clear()
     await plugin.placed(db)
     await until(lambda: not plugin.warnings(db))
@@ -122,8 +122,8 @@ async def test_a_pinned_container_that_is_read_late_keeps_its_cpus(runtime, plug
     runtime.faults["ContainerStatus", db.id] = "fail"
     await plugin.start()
     runtime.faults.clear()
-    await until(lambda: plugin.engine.decision(db.id))
-    assert str(plugin.engine.decision(db.id).cpus) == "6-7"
+    await until(lambda: plugin.engine.view.decision(db.id))
+    assert str(plugin.engine.view.decision(db.id).cpus) == "6-7"
 
 
 async def test_retries_end_with_the_container(runtime, plugin):
@@ -131,7 +131,7 @@ async def test_retries_end_with_the_container(runtime, plugin):
     runtime.faults["UpdateContainerResources", db.id] = "fail"
     await plugin.start()
     runtime.set_state(db, cri.CONTAINER_EXITED)
-    await until(lambda: not plugin.engine.decision(db.id))
+    await until(lambda: not plugin.engine.view.decision(db.id))
     await runtime.listed()
     runtime.calls.clear()
     await runtime.listed(10)
@@ -152,7 +152,7 @@ async def test_a_pod_whose_verbose_status_makes_no_sense_is_classed_by_its_conta
     db = runtime.run("db", linux(2, oom_score_adj=-997))
     runtime.pods["sandbox-db"].info["info"] = info
     await plugin.start()
-    assert plugin.engine.decision(db.id)
+    assert plugin.engine.view.decision(db.id)
     assert len((await plugin.placed(db)).cpus) == 2
 
 
@@ -163,10 +163,10 @@ async def test_a_container_with_no_resources_shown_says_so_and_keeps_off_pinned_
     blank = runtime.add_container(runtime.add_pod("blank", cgroup_info("guaranteed")), None)
     if found == "running":
         await plugin.start()
-    await until(lambda: plugin.engine.decision(blank.id))
+    await until(lambda: plugin.engine.view.decision(blank.id))
     await runtime.listed()
     assert "does not report its resources" in plugin.warnings(blank)
     db = await plugin.placed(runtime.run("db", linux(2)))
-    await until(lambda: blank.cpus == plugin.engine.machine.online - db.cpus)
+    await until(lambda: blank.cpus == plugin.engine.view.machine.online - db.cpus)
     runtime.set_state(blank, cri.CONTAINER_EXITED)
     await until(lambda: not plugin.engine.undelivered)

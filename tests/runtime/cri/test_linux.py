@@ -10,7 +10,7 @@ from tests.support.cri import cgroup_info, linux, until
 
 async def test_a_pinned_container_takes_its_cpus_from_the_shared_ones_and_gives_them_back(runtime, plugin):
     await plugin.start()
-    machine = plugin.engine.machine
+    machine = plugin.engine.view.machine
     web = runtime.run("web", linux(0.5), "burstable")
     db = runtime.run("db", linux(4))
 
@@ -24,7 +24,7 @@ async def test_a_pinned_container_takes_its_cpus_from_the_shared_ones_and_gives_
     runtime.set_state(db, cri.CONTAINER_EXITED)
     await until(lambda: web.cpus == machine.online)
     runtime.ready.remove("sandbox-db")
-    await until(lambda: [pod.name for pod in plugin.engine.pods()] == ["web"])
+    await until(lambda: [pod.name for pod in plugin.engine.view.pods()] == ["web"])
 
 
 async def test_an_update_keeps_every_other_resource(runtime, plugin):
@@ -73,7 +73,7 @@ async def test_a_container_that_was_pinned_through_nri_stays_where_it_is(runtime
     db.spec = {"linux": {"resources": {"cpu": {"cpus": "6,14", "mems": "1", "quota": -1}}}}
     await plugin.start()
     await until(lambda: runtime.calls["ContainerStatus"] > 3)
-    assert (str(plugin.engine.decision(db.id).cpus), runtime.updates) == ("6,14", [])
+    assert (str(plugin.engine.view.decision(db.id).cpus), runtime.updates) == ("6,14", [])
 
 
 @pytest.mark.parametrize("restart", [False, True])
@@ -114,14 +114,14 @@ async def test_an_unmet_requirement_is_a_warning(runtime, plugin):
     await plugin.start()
     db = runtime.run("db", linux(6), annotations={"align.topology.nri.io": "l3"})
     await until(lambda: "L3" in plugin.warnings(db))
-    assert plugin.engine.decision(db.id).class_ is Class.SHARED
+    assert plugin.engine.view.decision(db.id).class_ is Class.SHARED
 
 
 async def test_a_dry_run_updates_nothing(runtime, plugin):
     runtime.run("old", linux(2))
     await plugin.start(dry_run=True)
     new = runtime.run("new", linux(2))
-    await until(lambda: plugin.engine.decision(new.id))
+    await until(lambda: plugin.engine.view.decision(new.id))
     await runtime.listed()
     assert runtime.updates == []
 
@@ -130,8 +130,8 @@ async def test_with_no_cgroup_shown_a_pod_is_classed_by_its_containers(runtime, 
     await plugin.start()
     fixed = runtime.run("fixed", linux(2, oom_score_adj=-997), info=None)
     bursting = runtime.run("bursting", linux(2, oom_score_adj=990), info=None)
-    await until(lambda: plugin.engine.decision(bursting.id))
-    assert plugin.engine.decision(bursting.id).class_ is Class.SHARED
+    await until(lambda: plugin.engine.view.decision(bursting.id))
+    assert plugin.engine.view.decision(bursting.id).class_ is Class.SHARED
     assert (await plugin.placed(fixed)).class_ is Class.EXCLUSIVE
 
 

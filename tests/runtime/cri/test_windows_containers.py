@@ -90,7 +90,7 @@ async def test_containers_out_of_reach_are_left_alone(runtime, plugin, jobs, pod
     apart = runtime.run("apart", windows(4), **pod)
     await plugin.placed(runtime.run("db", windows(4)))
     await runtime.listed()
-    decision = plugin.engine.decision(apart.id)
+    decision = plugin.engine.view.decision(apart.id)
     assert (decision.class_, apart.cpus) == (Class.UNTOUCHED, EMPTY)
     assert why in " ".join(reason.text for reason in decision.reasons)
 
@@ -101,7 +101,7 @@ async def test_a_later_container_with_no_limits_shows_that_the_pod_is_burstable(
     assert (await plugin.placed(app)).class_ is Class.EXCLUSIVE
     runtime.add_container("sandbox-app", windows(memory=0), "sidecar")
     await until(lambda: app.cpus == MACHINE.online)
-    assert plugin.engine.decision(app.id).class_ is Class.SHARED
+    assert plugin.engine.view.decision(app.id).class_ is Class.SHARED
 
 
 async def test_a_container_goes_to_a_node_with_room_for_its_memory(runtime, plugin, jobs):

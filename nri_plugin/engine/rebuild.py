@@ -1,0 +1,41 @@
+"""Builds a node's state anew from its running containers, for a restart, a reload or a CPU hotplug."""
+
+from collections.abc import Collection, Iterable
+
+from nri_plugin.engine.adoption import Adoption, shared_ids
+from nri_plugin.engine.environment import Environment
+from nri_plugin.engine.pods import one_each
+from nri_plugin.engine.state import State
+from nri_plugin.model.pod import Container, Pod
+
+
+def rebuild(old: State, env: Environment, pods: Iterable[Pod], containers: Collection[Container]) -> State:
+    """Return the new state, with its adoption begun. `old` is left as it was."""
+    new, earlier = old.successor(env), old.containers.by_id
+    # The last pod tells the cgroup driver, and stopped ones may date from before a change of it.
+    active = {container.pod_id for container in containers}
+    for pod in sorted(pods, key=lambda pod: pod.id in active):
+        new.sandboxes.add(pod)
+    sandboxes, uids = new.sandboxes.by_id, new.sandboxes.uids
+    listed = [(sandboxes[each.pod_id], each) for each in containers if each.pod_id in sandboxes]
+    Adoption(new).start(listed, shared_ids(earlier), earlier)
+    for pod in one_each(pod for pod in old.sandboxes.by_id.values() if pod.uid not in uids):
+        new.end_pod(pod)
+    for uid in uids:
+        new.review_quota(uid)
+    for id_, running in earlier.items():
+        if running.resend:
+            new.desired.resend(id_)
+    new.notes = {id_: notes for id_, notes in new.notes.items() if id_ in new.containers.by_id}
+    new.unread_pods.update(dict.fromkeys((each.uid for each in env.probes.manifests()), frozenset()))
+    if env.permissions.release:
+        new.desired.to_release = _ids_to_release(old, containers)
+    return new
+
+
+def _ids_to_release(old: State, containers: Collection[Container]) -> set[str]:
+    """Return the containers that may have settings of ours. A dry run leaves all others alone."""
+    ids = {each.id for each in containers}
+    if old.synchronized or old.containers.by_id:
+        return ids if old.env.permissions.cpusets else ids & old.desired.to_release
+    return ids if old.env.probes.has_acted() or any(each.record for each in containers) else set()
