@@ -70,7 +70,12 @@ class KubeletFacts:
 
     def for_placement(self) -> KubeletSettings:
         return KubeletSettings(
-            self.reserved_cpus, self.static_cpu_policy, self.cpus, self.topology_policy, self.runtime_cpus
+            self.reserved_cpus,
+            self.static_cpu_policy,
+            self.cpus,
+            self.topology_policy,
+            self.runtime_cpus,
+            self.static_memory_policy,
         )
 
 

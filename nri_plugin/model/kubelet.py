@@ -14,6 +14,7 @@ class KubeletSettings:
     cpus: CpuSet | None = None  # all that `kubepods` has; None if it has every CPU, or is not to be seen
     topology_policy: str = ""  # its topology manager's, in lower case; empty if it is not to be seen
     runtime_cpus: CpuSet = EMPTY  # where CRI-O puts containers of its own accord
+    static_memory_policy: bool = False
 
 
 DEFAULT_KUBELET = KubeletSettings()
