@@ -62,6 +62,8 @@ def run(
     from nri_plugin.report.log import configure_logging
 
     address = None if listen.lower() in ("", "off") else listen
+    if sys.platform == "win32" and cri is None:
+        raise BadInput("NRI does nothing on Windows: give --cri npipe:////./pipe/containerd-containerd")
     _check_addresses(address, cri)
     if config and _is_pipe(config):
         raise BadInput(f"config {config}: `run` reads it again and again, so it must be a file, not a pipe")
@@ -86,23 +88,22 @@ def reset(
     wait: Annotated[
         float, typer.Option(metavar="SECONDS", min=0, help="How long to wait for the daemon to exit first.")
     ] = 0,
+    socket: NriSocket = None,
+    cri: CriEndpoint = None,
+    update_socket: UpdateSocketPath = None,
 ) -> None:
-    """Undo everything that the daemon set on the host."""
-    from nri_plugin.host.last_places import forget_places
-    from nri_plugin.host.reset import ResetFailed
-    from nri_plugin.host.reset import reset as reset_host
+    """Leave this node as kubelet alone would have it. No container restarts."""
+    from nri_plugin.daemon.reset import Sockets
+    from nri_plugin.daemon.reset import reset as reset_node
 
-    failures = []
-    try:
-        done = asyncio.run(reset_host(host_root, wait)) or ["Nothing to undo."]
-        forget_places(host_root)
-    except ResetFailed as error:
-        done, failures = error.done, str(error).splitlines()
-    for line in done:
+    _check_addresses(None, cri)
+    sockets = Sockets(default_nri_socket(host_root), socket, cri, update_socket)
+    result = asyncio.run(reset_node(host_root, sockets, wait))
+    for line in result.done or ([] if result.failures else ["Nothing to undo."]):
         print(plain(line))
-    for line in failures:
+    for line in result.failures:
         complain(line)
-    raise typer.Exit(1 if failures else 0)
+    raise typer.Exit(1 if result.failures else 0)
 
 
 def _is_pipe(path: Path) -> bool:
@@ -113,8 +114,6 @@ def _is_pipe(path: Path) -> bool:
 
 
 def _check_addresses(listen: str | None, cri: str | None) -> None:
-    if sys.platform == "win32" and cri is None:
-        raise BadInput("NRI does nothing on Windows: give --cri npipe:////./pipe/containerd-containerd")
     try:
         if listen is not None:
             parse_listen(listen)

@@ -13,14 +13,19 @@ from functools import partial
 from pathlib import Path
 
 from nri_plugin import __version__
+from nri_plugin.daemon.leaving import reset_if_leaving
 from nri_plugin.daemon.reload import Reloader, Sources
+from nri_plugin.daemon.reset import Sockets, keep_footprint
 from nri_plugin.devices.locator import DeviceLocator
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import Abilities, Probes
+from nri_plugin.host.footprint import Footprint, RuntimeAddress
 from nri_plugin.host.last_places import LastPlaces
+from nri_plugin.host.lock import node_lock
 from nri_plugin.kube.jobs import ApiJobs
 from nri_plugin.kube.pods import PodWatch
 from nri_plugin.kube.publish.node_placement import Publisher
+from nri_plugin.model.outputs import Notice, Topic
 from nri_plugin.report.admin_server import serve_admin
 from nri_plugin.report.log import DecisionLog
 from nri_plugin.report.metrics import Metrics
@@ -53,7 +58,7 @@ class Options:
 
 
 def run(options: Options) -> None:
-    """Serve until SIGTERM or SIGINT. What we set on the host stays in force: only `reset` undoes it."""
+    """Serve until SIGTERM or SIGINT. All stays in force, unless the plugin leaves this node for good."""
 
     async def until_signalled() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(serve(options))
@@ -61,6 +66,8 @@ def run(options: Options) -> None:
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(task.cancel))
         with suppress(asyncio.CancelledError):
             await task
+        sockets = Sockets(options.socket, options.socket, options.cri, options.update_socket)
+        await reset_if_leaving(options.host_root, sockets)
 
     # Placement makes few cycles, and with the default threshold collections land in the middle of replies.
     gc.freeze()
@@ -84,6 +91,7 @@ async def serve(options: Options) -> None:
 
     devices = DeviceLocator(root, pods.manifest, pod_changed)
     places = LastPlaces(root, lambda: engine.view.permissions.host)
+    footprint = Footprint(root)
     engine: Engine = Engine(
         machine,
         sources.config(),
@@ -96,6 +104,7 @@ async def serve(options: Options) -> None:
             manifest=pods.manifest,
             manifests=pods.manifests,
             last_places=places.take,
+            has_acted=footprint.is_known_to_exist,
         ),
     )
     publisher = Publisher(cluster.node_name, engine.view)
@@ -124,12 +133,16 @@ async def serve(options: Options) -> None:
             [pods.run, publisher.run, partial(devices.run, node_name=cluster.node_name)],
         ),
         watch.run,
+        partial(keep_footprint, placer, footprint, RuntimeAddress(str(options.socket), options.cri or "")),
     ]
     if has_cgroups:
-        from nri_plugin.host.lock import sole_daemon
-
-        await turn.enter_async_context(sole_daemon(root, placer.notice))
         jobs.append(Audit(placer).run)
+
+    def report_rival(rival: str) -> None:
+        text = f"not registering: {rival}, and two would make the runtime fail every creation"
+        placer.notice(Notice(Topic.RUNTIME, False, f"{text}; waiting for it to exit"))
+
+    await turn.enter_async_context(node_lock(root, report_rival))
 
     log.info(
         "nri-topology %s on CPUs %s; reserved: %s",

@@ -3,6 +3,8 @@
 import os
 import stat
 
+RUN_FOLDER = "run/nri-topology"  # under the host root; a boot clears it
+
 _MAX_FILE_BYTES = 1 << 16
 # Never wait on a file, nor follow one out of the root. Windows has neither the flags nor such files.
 _CAREFULLY = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)

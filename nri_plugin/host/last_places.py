@@ -6,7 +6,6 @@ is in back-off belongs. It is a hint: a file that is lost or damaged costs that 
 
 import logging
 import os
-import shutil
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from pathlib import Path
@@ -14,13 +13,12 @@ from urllib.parse import quote
 
 import msgspec
 
+from nri_plugin.host.files import RUN_FOLDER
 from nri_plugin.model.outputs import Decision, LastPlace
 from nri_plugin.model.pod import Pod
 from nri_plugin.service.ports import Listener
 
 log = logging.getLogger(__name__)
-
-_FOLDER = "run/nri-topology/places"
 
 _Containers = dict[str, tuple[str, str, int, int]]  # by name, the fields of LastPlace
 
@@ -37,7 +35,7 @@ class LastPlaces(Listener):
     """Writes a pod's file just after each of its placements, and reads them all once, at the start."""
 
     def __init__(self, host_root: Path, may_write: Callable[[], bool]) -> None:
-        self._folder, self._may_write = host_root / _FOLDER, may_write
+        self._folder, self._may_write = host_root / RUN_FOLDER / "places", may_write
         self._pods: dict[str, _Containers] = {}
         self._found: dict[str, dict[str, LastPlace]] = {}
         self._warned = False
@@ -87,7 +85,3 @@ class LastPlaces(Listener):
     def _path(self, uid: str) -> str:
         """Not a Path, which would intern the UID: that churns the interpreter's table of names."""
         return f"{self._folder}/{quote(uid, safe='')[:200]}.json"
-
-
-def forget_places(host_root: Path) -> None:
-    shutil.rmtree(host_root / _FOLDER, ignore_errors=True)

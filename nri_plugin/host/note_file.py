@@ -1,12 +1,12 @@
-"""A file of notes under `run/`, so that a boot clears it, and the lock that keeps `reset` from a daemon."""
+"""A file of notes under `run/`, so that a boot clears it."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
 from nri_plugin.host.cgroup.tree import HostError
+from nri_plugin.host.files import RUN_FOLDER
 
 Content = TypeVar("Content", bound=msgspec.Struct)
 
@@ -18,18 +18,15 @@ class NoteFile(Generic[Content]):
     """Holds one struct as JSON. With nothing to note, there is no file."""
 
     def __init__(self, host_root: Path, name: str, blank: Content) -> None:
-        self.path = host_root / "run/nri-topology" / name
+        self.path = host_root / RUN_FOLDER / name
         self._blank = blank
         self._content: Content | None = None
-        self._lock: int | None = None
 
     @property
     def content(self) -> Content:
         """Read at first use. To change it, `save` a changed copy."""
         if self._content is None:
             self._content = self._read()
-            if self._content != self._blank:
-                self.try_lock()
         return self._content
 
     @property
@@ -47,23 +44,6 @@ class NoteFile(Generic[Content]):
         if not self.empty and self._read() != self.content:
             self._write(self.content)
 
-    def try_lock(self, *, exclusive: bool = False) -> bool:
-        """Daemons share the lock, and `reset` can have it to itself once they have gone."""
-        import fcntl
-
-        if self._lock is None:
-            self._lock = os.open(self.path.parent, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, (fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH) | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        return True
-
-    def close(self) -> None:
-        if self._lock is not None:
-            os.close(self._lock)
-            self._lock = None
-
     def _read(self) -> Content:
         try:
             return msgspec.json.decode(self.path.read_bytes(), type=type(self._blank))
@@ -80,7 +60,6 @@ class NoteFile(Generic[Content]):
             self.path.unlink(missing_ok=True)
             return
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.try_lock()
         draft = self.path.with_suffix(".new")
         draft.write_bytes(msgspec.json.encode(content))
         draft.replace(self.path)

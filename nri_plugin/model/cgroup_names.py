@@ -17,6 +17,16 @@ def slice_path(unit: str) -> str:
     return "".join(f"/{'-'.join(parts[: depth + 1])}.slice" for depth in range(len(parts)))
 
 
+def cgroup_of(cgroups_path: str) -> str:
+    """Return the cgroup that an OCI cgroups path names, or "". Under systemd it is `slice:prefix:name`."""
+    match cgroups_path.split(":"):
+        case [parent, prefix, name] if parent.endswith(".slice"):
+            cgroup = f"{slice_path(parent.rpartition('/')[2])}/{prefix}-{name}.scope"
+        case _:
+            cgroup = cgroups_path
+    return cgroup if cgroup.startswith("/") and ".." not in cgroup.split("/") and "\0" not in cgroup else ""
+
+
 @dataclass(frozen=True)
 class Hierarchy:
     """kubelet's cgroup tree. Paths start with a slash, at the root of the cgroup file system."""

@@ -27,6 +27,7 @@ class StandInEngine:
     def __init__(self):
         self.notes = {}
         self.withheld = CpuSet()
+        self.view = self
         self.running = {}  # each container's pod cgroup
 
     def note(self, container_id, source, reason):

@@ -3,7 +3,6 @@ import errno
 import random
 import shutil
 import threading
-from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,11 +13,10 @@ from nri_plugin.host.cgroup import tree
 from nri_plugin.host.controllers.quiet import base, interrupts, partitions, workqueues
 from nri_plugin.host.controllers.quiet.base import QuietNotes, format_mask, parse_mask
 from nri_plugin.host.controllers.quiet.controller import Parts
-from nri_plugin.host.reset import ResetFailed, reset
 from nri_plugin.model.outputs import QUIET_KINDS, DesiredHost, QuietCpus
 from nri_plugin.sim.hostroot import write_files
 from nri_plugin.topology.cpuset import CpuSet
-from tests.support.cgroups import CGROUPFS, Files
+from tests.support.cgroups import CGROUPFS, Files, failures_of_reset, reset
 from tests.support.quiet import Kernel
 
 one_driver = pytest.mark.parametrize("node", ["cgroupfs"], indirect=True)
@@ -116,10 +114,10 @@ async def test_kernel_work_leaves_before_a_partition_is_made_and_returns_after(
 def test_cpus_that_a_partition_has_taken_already_are_judged_by_the_requested_mask(tmp_path, requested, after):
     folder = tmp_path / "sys/devices/virtual/workqueue"
     write_files(folder, {"cpumask": "cf"} | ({"cpumask_requested": requested} if requested else {}))
-    with closing(QuietNotes(tmp_path)) as notes:
-        mask = workqueues.Workqueues(tmp_path, notes)
-        mask.keep_off(CpuSet.parse("4-5"))
-        mask.give_back(all_but=CpuSet())
+    notes = QuietNotes(tmp_path)
+    mask = workqueues.Workqueues(tmp_path, notes)
+    mask.keep_off(CpuSet.parse("4-5"))
+    mask.give_back(all_but=CpuSet())
     assert (folder / "cpumask").read_text().strip() == after
 
 
@@ -187,8 +185,6 @@ async def test_what_an_earlier_run_left_is_undone(node, kernel, by):
     quiet = container(node.files, "a", "4-5")
     await node.enforce(quiet=(quiet,))
     await node.until(lambda: len(kernel.latencies) == 2)
-    with pytest.raises(ResetFailed, match="still running"):
-        await reset(node.files.root)
     await node.restart()
     assert node.engine.withheld == quiet.cpus
     await node.host.enforce(DesiredHost(), 1)  # the runtime has not listed its containers yet
@@ -281,8 +277,7 @@ async def test_interrupts_that_cannot_be_seen_cost_no_other_kind(node, kernel):
     await node.enforce()
     await node.until(lambda: "Cannot undo" in node.warning)
     await node.stop()
-    with pytest.raises(ResetFailed, match=r"quiet\.enabled"):
-        await reset(node.files.root)
+    assert "quiet.enabled" in await failures_of_reset(node.files.root)
     hidden.rename(kernel.irq_dir)
     await reset(node.files.root)
     assert kernel.irqs == IRQS

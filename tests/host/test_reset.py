@@ -1,10 +1,9 @@
-import asyncio
 import os
 
 import pytest
 
-from nri_plugin.host.reset import ResetFailed, reset
 from nri_plugin.model.outputs import DesiredPlatform
+from tests.support.cgroups import failures_of_reset, reset
 
 
 async def set_everything(node):
@@ -39,21 +38,8 @@ async def test_a_cgroup_that_holds_containers_is_never_stopped(node, sign):
     assert not [call for call in node.systemd.calls if call[0] == "StopUnit"]
 
 
-async def test_reset_waits_for_the_daemon(node):
+async def test_lost_notes_are_written_again(node):
     await set_everything(node)
-    resetting = asyncio.create_task(reset(node.files.root, wait=60))
-    await node.idle()
-    assert not resetting.done() and node.files.fence == "0-3"
-    await node.stop()
-    await resetting
-    assert node.files.fence == "1-6"
-
-
-async def test_a_live_daemon_keeps_its_fence_and_its_notes(node):
-    await set_everything(node)
-    with pytest.raises(ResetFailed, match="still running"):
-        await reset(node.files.root)
-    assert node.files.fence == "0-3"
     node.files.notes.unlink()
     await node.until(node.files.notes.exists)
     await node.stop()
@@ -66,8 +52,7 @@ async def test_a_failed_reset_can_be_run_again(node):
     await set_everything(node)
     await node.stop()
     await node.stop_bus()
-    with pytest.raises(ResetFailed, match="no system bus"):
-        await reset(node.files.root)
+    assert "no system bus" in await failures_of_reset(node.files.root)
     await node.start_bus()
     await reset(node.files.root)
     assert node.files.fence == "1-6"
@@ -114,17 +99,10 @@ async def test_cgroups_that_are_not_mounted_are_not_taken_to_have_gone(node):
     await set_everything(node)
     await node.stop()
     elsewhere = node.files.path("").rename(node.files.root / "elsewhere")
-    with pytest.raises(ResetFailed, match="no cgroups"):
-        await reset(node.files.root)
+    assert "no cgroups" in await failures_of_reset(node.files.root)
     elsewhere.rename(node.files.path(""))
     await reset(node.files.root)
     assert node.files.fence == "1-6"
-
-
-async def test_notes_that_cannot_be_looked_for_are_a_failure(tmp_path):
-    (tmp_path / "run").symlink_to("run")  # stops root too, as the folder's mode stops other users
-    with pytest.raises(ResetFailed, match="earlier-values"):
-        await reset(tmp_path)
 
 
 async def test_a_host_that_we_never_touched_needs_nothing(tmp_path):

@@ -5,12 +5,24 @@ from pathlib import Path
 
 from dbus_fast import Message
 
+from nri_plugin.host.reset import reset_host
 from nri_plugin.model.cgroup_names import Hierarchy, slice_path
 from nri_plugin.topology.cpuset import CpuSet
 
 CGROUPFS = Hierarchy(False, "/kubepods")
 SYSTEMD = Hierarchy(True, "/kubepods.slice")
 UNSET = 2**64 - 1
+
+
+async def reset(root):
+    """Undo the host's settings, which must succeed, and return what was done."""
+    result = await reset_host(root)
+    assert not result.failures
+    return result.done
+
+
+async def failures_of_reset(root):
+    return "\n".join((await reset_host(root)).failures)
 
 
 class Files:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from nri_plugin.host.cgroup.systemd import SystemdBus
 from nri_plugin.host.cgroup.tree import CPUS, HOST_FAULTS, QUOTA, CgroupTree
-from nri_plugin.model.cgroup_names import slice_path
+from nri_plugin.model.cgroup_names import cgroup_of
 from nri_plugin.model.pod import NO_QUOTA
 from nri_plugin.service.ports import Kernel, KernelError, KernelView
 from nri_plugin.topology.cpuset import CpuSet
@@ -23,7 +23,7 @@ class CgroupKernel(Kernel):
         self._v1 = not self._exists("/cgroup.controllers") and self._exists("/cpuset")
 
     def look(self, cgroups_path: str) -> KernelView:
-        cgroup = _cgroup_of(cgroups_path)
+        cgroup = cgroup_of(cgroups_path)
         if not cgroup or not self._exists(f"/cpuset{cgroup}" if self._v1 else cgroup):
             if not self._mounted:
                 return KernelView()
@@ -40,7 +40,7 @@ class CgroupKernel(Kernel):
 
     async def lift_scope_quota(self, cgroups_path: str) -> None:
         # `reset` needs no note of this: the runtime's own record already says that there is no quota.
-        unit = _cgroup_of(cgroups_path).rpartition("/")[2]
+        unit = cgroup_of(cgroups_path).rpartition("/")[2]
         try:
             await self._bus.set_property(unit, "CPUQuotaPerSecUSec", _INFINITY)
         except HOST_FAULTS as error:
@@ -82,13 +82,3 @@ class CgroupKernel(Kernel):
 
     def _exists(self, path: str) -> bool:
         return os.access(f"{self._tree.root}{path}", os.F_OK)
-
-
-def _cgroup_of(cgroups_path: str) -> str:
-    """The OCI spec's path, or its `slice:prefix:name` under systemd. Empty if it is neither."""
-    match cgroups_path.split(":"):
-        case [parent, prefix, name] if parent.endswith(".slice"):
-            cgroup = f"{slice_path(parent.rpartition('/')[2])}/{prefix}-{name}.scope"
-        case _:
-            cgroup = cgroups_path
-    return cgroup if cgroup.startswith("/") and ".." not in cgroup.split("/") and "\0" not in cgroup else ""

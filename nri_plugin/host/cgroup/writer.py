@@ -40,7 +40,6 @@ class CgroupWriter:
 
     def close(self) -> None:
         self.bus.close()
-        self.notes.close()
         for cgroup in list(self._open):
             self._open.pop(cgroup).close()
 

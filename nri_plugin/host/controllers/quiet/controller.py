@@ -126,7 +126,6 @@ class Parts:
         """Waits for a pass that is under way and bars a later one, so that neither can undo a `reset`."""
         with self._busy:
             self._closed = True
-            self.notes.close()
 
     def _keep(self, kind: str, plan: DesiredHost | None) -> Outcome:
         containers = [each for each in plan.quiet if kind in each.kinds] if plan else []

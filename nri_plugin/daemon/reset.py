@@ -1,0 +1,183 @@
+"""The way back: leaves a node as kubelet alone would have it, and restarts nothing."""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from nri_plugin.daemon.reload import Sources
+from nri_plugin.engine.engine import Engine
+from nri_plugin.engine.environment import Abilities, Probes
+from nri_plugin.host.cgroup.tree import HOST_FAULTS, HostError
+from nri_plugin.host.footprint import Footprint, RuntimeAddress
+from nri_plugin.host.lock import node_lock
+from nri_plugin.host.reset import Undoing, reset_host
+from nri_plugin.model.config import Config
+from nri_plugin.model.outputs import Notice, Topic
+from nri_plugin.model.reasons import Code
+from nri_plugin.runtime.cri.sockets import UpdateSocket
+from nri_plugin.runtime.version import Version
+from nri_plugin.service.placer import Placer
+from nri_plugin.service.ports import Listener
+from nri_plugin.support.tasks import next_tick
+from nri_plugin.support.text import counted
+
+# All in seconds.
+CONNECT_TIMEOUT = 10.0
+UPDATE_TIMEOUT = 5.0  # and one more for each container
+_POLL = 0.25
+
+_Serve = Callable[[Placer], Coroutine[Any, Any, None]]
+
+
+@dataclass(frozen=True)
+class Sockets:
+    """Where to look for the runtime. What is not given is as the last daemon had it, or as usual."""
+
+    usual_nri: Path
+    nri: Path | None = None
+    cri: str | None = None
+    update: Path | None = None
+
+
+async def reset(host_root: Path, sockets: Sockets, wait: float = 0) -> Undoing:
+    """Undo the host's settings and release every container. A daemon gets `wait` seconds to exit."""
+    footprint, result, deadline = Footprint(host_root), Undoing(), time.monotonic() + wait
+
+    def give_up_in_time(rival: str) -> None:
+        if time.monotonic() >= deadline:
+            raise HostError(f"the daemon is still running and would set it all again: stop it first; {rival}")
+
+    try:
+        if not footprint.exists():
+            return result
+        async with node_lock(host_root, give_up_in_time):
+            last = footprint.runtime()
+            footprint.mark(last)  # the notes are about to go, and this may have to be run again
+            # The host comes first: a partition's CPUs cannot be given to other containers.
+            result = await reset_host(host_root)
+            if released := await _release_containers(host_root, sockets, last):
+                result.done.append(f"{counted(released, 'container')} got back what kubelet had given")
+            footprint.unmark()
+    except HOST_FAULTS as error:
+        result.failures.append(str(error))
+    return result
+
+
+async def keep_footprint(placer: Placer, footprint: Footprint, runtime: RuntimeAddress) -> None:
+    """Mark the node while the daemon acts on it, and unmark it once a dry run has released everything."""
+    view, marked = placer.engine.view, None
+    while True:
+        with suppress(OSError):  # the controllers report a folder that cannot be written
+            if marked is not True and view.permissions.cpusets and view.container_ids():
+                footprint.mark(runtime)
+                marked = True
+            elif marked is not False and view.permissions.release and _settled(placer):
+                footprint.unmark()
+                marked = False
+        await next_tick(2 * _POLL)
+
+
+async def _release_containers(host_root: Path, sockets: Sockets, last: RuntimeAddress) -> int:
+    """Return how many were updated. Raises HostError."""
+    sources, causes = Sources(None, host_root), []
+    for serve, through_nri in _ways_to_runtime(host_root, sockets, last):
+        engine = Engine(
+            sources.machine(),
+            Config(dry_run=True),
+            sources.kubelet(),
+            abilities=Abilities(intercept=through_nri, cgroups=sys.platform != "win32"),
+            probes=Probes(has_acted=lambda: True),
+        )
+        try:
+            return await _dry_run(engine, serve)
+        except ConnectionError as error:
+            causes.append(str(error))
+    raise HostError(
+        f"running containers keep their CPUs, memory nodes and quotas: {'; '.join(causes)}. "
+        "Run `reset` again with the runtime's --update-socket, --socket or --cri"
+    )
+
+
+def _ways_to_runtime(host_root: Path, sockets: Sockets, last: RuntimeAddress) -> list[tuple[_Serve, bool]]:
+    """Return each way, and whether it is NRI. That comes last, as registering can hold up the node."""
+    from nri_plugin.runtime.cri.serve import serve_cri
+
+    if sys.platform == "win32":
+        from nri_plugin.host.job_objects import JobObjects
+
+        endpoint = sockets.cri or last.cri or "npipe:////./pipe/containerd-containerd"
+        return [(partial(serve_cri, endpoint=endpoint, jobs=JobObjects()), False)]
+    if sockets.cri:
+        return [(partial(serve_cri, endpoint=sockets.cri), False)]
+
+    from nri_plugin.runtime.nri.plugin import serve_nri
+
+    found = UpdateSocket(host_root, sockets.update).found(Version())
+    endpoints = filter(None, [last.cri, *(f"unix:{path}" for path in found)])
+    nri = sockets.nri or (Path(last.socket) if os.access(last.socket, os.F_OK) else sockets.usual_nri)
+    return [
+        *((partial(serve_cri, endpoint=endpoint), False) for endpoint in endpoints),
+        (partial(serve_nri, socket=nri, on_config=lambda text: None), True),
+    ]
+
+
+class _Progress(Listener):
+    """Keeps the runtime's last state, and counts the containers that are updated."""
+
+    def __init__(self) -> None:
+        self.runtime: Notice | None = None
+        self.updates = 0
+
+    def noticed(self, notice: Notice) -> None:
+        if notice.topic is Topic.RUNTIME:
+            self.runtime = notice
+
+    def updated(self, containers: int) -> None:
+        self.updates += containers
+
+
+async def _dry_run(engine: Engine, serve: _Serve) -> int:
+    """Serve until every update has landed, and return their number. Raises ConnectionError or HostError."""
+    progress, started = _Progress(), time.monotonic()
+    placer = Placer(engine, listeners=[progress])
+    serving = asyncio.create_task(serve(placer))
+    try:
+        settled_polls = 0
+        while settled_polls < 2:  # the second gives the runtime time to read our last reply
+            await asyncio.sleep(_POLL)
+            settled_polls = settled_polls + 1 if _settled(placer) else 0
+            if not progress.runtime:
+                if time.monotonic() > started + CONNECT_TIMEOUT:
+                    raise ConnectionError(f"the runtime did not answer within {CONNECT_TIMEOUT:g} s")
+            elif not progress.runtime.ok:
+                raise ConnectionError(progress.runtime.text.rstrip(".?"))
+            elif time.monotonic() > started + UPDATE_TIMEOUT + len(engine.view.container_ids()):
+                raise HostError(_describe_stuck(engine))
+        return progress.updates
+    finally:
+        serving.cancel()
+        await asyncio.gather(serving, placer.close(), return_exceptions=True)
+
+
+def _settled(placer: Placer) -> bool:
+    """Return whether the runtime has listed its containers, and has had every update."""
+    view = placer.engine.view
+    busy = view.catching_up or view.pending_updates() or placer.deliveries.outstanding
+    return placer.listener.is_ok(Topic.RUNTIME) and not busy
+
+
+def _describe_stuck(engine: Engine) -> str:
+    stuck = [
+        f"{decision.pod}/{decision.container}: {reason.text}"
+        for decision in engine.view.decisions()
+        for reason in decision.reasons
+        if reason.code is Code.NOT_IN_FORCE
+    ]
+    return f"some containers are not released yet: {'; '.join(stuck) or 'the runtime is slow to update them'}"
