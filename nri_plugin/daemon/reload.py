@@ -4,10 +4,10 @@ All are polled. That sees a ConfigMap's symlink swap like any other edit, and sy
 """
 
 import asyncio
-import io
+import logging
+import signal
 import time
 import zlib
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,8 +15,7 @@ from pathlib import Path
 
 from msgspec.structs import fields
 
-from nri_plugin.kubelet.podresources import socket_of
-from nri_plugin.kubelet.settings import KubeletFacts, follow_kubelet
+from nri_plugin.kubelet.settings import KubeletFacts, KubeletReader
 from nri_plugin.model.config import MAX_CONFIG_BYTES, Config, parse_config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Notice, Topic
@@ -27,9 +26,12 @@ from nri_plugin.topology.detect import detect_machine
 from nri_plugin.topology.machine import Machine
 from nri_plugin.topology.sysfs_files import BadTopology
 
+log = logging.getLogger(__name__)
+
 POLL_SECONDS = 0.5
 _NODE_SECONDS, _MAX_NODE_SECONDS = 2.0, 30.0
 _NODE_DUTY = 0.005  # reading a big machine takes long, so it is read less often
+_ENGINE_FAILED = "applying it failed, and the log has the error"
 
 
 @dataclass(frozen=True)
@@ -41,12 +43,11 @@ class Sources:
     fixed_machine: Machine | None = None
 
     def config_bytes(self) -> bytes:
-        """Raises OSError."""
+        """Return the config file's content, or enough to show that it is too large. Raises OSError."""
         if not self.config_file:
             return b""
         with self.config_file.open("rb") as file:
-            start = file.read(io.DEFAULT_BUFFER_SIZE)  # a read allocates all that it asks for
-            return start + file.read(MAX_CONFIG_BYTES + 1 - len(start)) if file.peek() else start
+            return file.read(MAX_CONFIG_BYTES + 1)
 
     def config(self) -> Config:
         return parse_config(self.config_bytes())
@@ -55,23 +56,17 @@ class Sources:
         return self.fixed_machine or detect_machine(self.host_root)
 
     def kubelet(self) -> KubeletSettings:
-        return self.kubelet_facts().for_placement()
-
-    def kubelet_facts(self) -> KubeletFacts:
-        return next(self._kubelet_readings)
+        """Return the settings to start with. This blocks for a short while if kubelet is slow to answer."""
+        return self.kubelet_reader.wait().for_placement()
 
     @cached_property
-    def _kubelet_readings(self) -> Iterator[KubeletFacts]:
-        return follow_kubelet(self.host_root)
-
-    @cached_property
-    def _online_file(self) -> Path:
-        return self.host_root / "sys/devices/system/cpu/online"
+    def kubelet_reader(self) -> KubeletReader:
+        return KubeletReader(self.host_root)
 
     def online_cpus(self) -> bytes:
-        """Cheap to read, and changes with every CPU that comes or goes."""
+        """Return a cheap reading that changes with every CPU that comes or goes."""
         with suppress(OSError):
-            return self._online_file.read_bytes()
+            return (self.host_root / "sys/devices/system/cpu/online").read_bytes()
         return b""
 
 
@@ -79,8 +74,8 @@ class Reloader:
     """Polls the sources, and hands what has changed to the placer."""
 
     def __init__(self, sources: Sources, placer: Placer) -> None:
-        self._sources, self._placer, self._engine = sources, placer, placer.engine
-        self._rejected = self._unreadable = self._kubelet_unknown = False
+        self._sources, self._placer, self._view = sources, placer, placer.engine.view
+        self._failing: set[Topic] = set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -89,27 +84,37 @@ class Reloader:
                 tasks.create_task(self._follow_config())
 
     def config_from_runtime(self, text: str) -> None:
-        """containerd hands a plugin that it starts its config. Raises BadInput."""
+        """Apply the config that containerd gives to a plugin that it starts. Raises BadInput."""
         if not self._sources.config_file:
-            self._placer.reconfigure(config=parse_config(text))
+            self._apply(parse_config(text))
             self.announce()
 
     def judge_again(self) -> None:
         self._placer.reconfigure()
 
     def announce(self) -> None:
-        engine = self._engine
-        if engine.view.kubelet.static_cpu_policy:
+        """Report whether containers can be pinned, and on which CPUs."""
+        view = self._view
+        if view.kubelet.static_cpu_policy:
             ok, text = False, "kubelet's static CPU policy is on, so cpusets are left to kubelet"
             text += "; set cpuManagerPolicy: none to hand them over"
-        elif engine.view.pools.warnings:
-            ok, text = bool(engine.view.pools.allocatable), "; ".join(engine.view.pools.warnings)
+        elif view.pools.warnings:
+            ok, text = bool(view.pools.allocatable), "; ".join(view.pools.warnings)
         else:
-            ok, text = True, f"CPUs {engine.view.pools.allocatable} can be made exclusive"
-        if engine.view.kubelet.cpus:
-            text += f"; the cgroup kubepods has only CPUs {engine.view.pools.for_pods}"
-        prefix = "dry run, so nothing is changed: " if engine.view.config.dry_run else ""
-        self._placer.notice(Notice(Topic.PLACEMENT, ok, prefix + text))
+            ok, text = True, f"CPUs {view.pools.allocatable} can be made exclusive"
+        if view.kubelet.cpus:
+            text += f"; the cgroup kubepods has only CPUs {view.pools.for_pods}"
+        prefix = "dry run, so nothing is changed: " if view.config.dry_run else ""
+        self._report(Topic.PLACEMENT, ok, prefix + text)
+
+    def _report(self, topic: Topic, ok: bool, text: str) -> None:
+        self._failing = self._failing - {topic} if ok else self._failing | {topic}
+        self._placer.notice(Notice(topic, ok, text))
+
+    def _apply(self, config: Config) -> None:
+        self._placer.reconfigure(config=config)
+        if self._view.config != config:
+            raise BadInput(_ENGINE_FAILED)
 
     async def _follow_config(self) -> None:
         loaded: bytes | str | None = None
@@ -122,92 +127,78 @@ class Reloader:
                     await self._load(loaded := seen)
 
     def _read_config(self) -> bytes | str:
-        """Its bytes, or why there are none."""
+        """Return the config file's content, or as text the reason why there is none."""
         try:
             return self._sources.config_bytes()
         except OSError as error:
             return f"it cannot be read: {error.strerror}"
 
     async def _load(self, content: bytes | str) -> None:
+        old = self._view.config
         try:
             if isinstance(content, str):
                 raise BadInput(content)
-            config = await asyncio.to_thread(parse_config, content)
+            if (new := await asyncio.to_thread(parse_config, content)) != old:
+                self._apply(new)
         except BadInput as error:
-            self._rejected = True
-            self._placer.notice(
-                Notice(Topic.CONFIG, False, f"config rejected, so the old one stays: {error}")
-            )
+            self._report(Topic.CONFIG, False, f"config rejected, so the old one stays: {error}")
             return
-        old = self._engine.view.config
         changed = [
-            key.encode_name for key in fields(Config) if getattr(config, key.name) != getattr(old, key.name)
+            key.encode_name for key in fields(Config) if getattr(new, key.name) != getattr(old, key.name)
         ]
-        if changed:
-            self._placer.reconfigure(config=config)
-        if changed or self._rejected:
-            self._rejected = False
+        if changed or Topic.CONFIG in self._failing:
             # The checksum tells one version from the next, for Events.
             text = f"config {zlib.crc32(content):08x} accepted; changed: {', '.join(changed) or 'nothing'}"
-            self._placer.notice(Notice(Topic.CONFIG, True, text))
+            self._report(Topic.CONFIG, True, text)
             self.announce()
 
     async def _follow_node(self) -> None:
-        facts = await asyncio.to_thread(self._sources.kubelet_facts)
-        self._report_on_kubelet(facts)
-        kubelet_socket = socket_of(self._sources.host_root, facts.root_dir)
-
-        def signs() -> tuple[bytes, int]:
-            """Cheap to read. kubelet's settings change as it starts, when it makes its socket anew."""
-            return self._sources.online_cpus(), _changed_at(kubelet_socket)
-
-        seen, due = signs(), time.monotonic() + _NODE_SECONDS
+        reader = self._sources.kubelet_reader
+        first = await asyncio.to_thread(reader.read)
+        self._report_on_kubelet(first)
+        online, due = self._sources.online_cpus(), 0.0
         while True:
             await next_tick(POLL_SECONDS)
-            before, seen = seen, signs()
-            if seen != before or time.monotonic() > due:
+            before, online = online, self._sources.online_cpus()
+            if online != before or reader.due or time.monotonic() > due:
                 started = time.process_time()
-                await self._read_node()
+                facts = await asyncio.to_thread(reader.read)
+                if stale := set(facts.stale) - set(first.stale):
+                    log.warning("restarting, to mount %s again: it was replaced on the node", min(stale))
+                    signal.raise_signal(signal.SIGTERM)
+                    return
+                self._report_on_kubelet(facts)
+                await self._update_node(facts.for_placement())
                 pause = (time.process_time() - started) / _NODE_DUTY
                 due = time.monotonic() + min(max(_NODE_SECONDS, pause), _MAX_NODE_SECONDS)
 
-    async def _read_node(self) -> None:
-        engine = self._engine
+    async def _update_node(self, kubelet: KubeletSettings) -> None:
+        machine = before = self._view.machine
+        failure = ""
         try:
-            machine, facts = await asyncio.to_thread(
-                lambda: (self._sources.machine(), self._sources.kubelet_facts())
-            )
+            machine = await asyncio.to_thread(self._sources.machine)
         except BadTopology as error:
-            self._unreadable = True
-            self._placer.notice(
-                Notice(Topic.TOPOLOGY, False, f"the last reading of the machine stays: {error}")
-            )
-            return
-        before, kubelet = engine.view.machine, facts.for_placement()
-        self._report_on_kubelet(facts)
-        if (machine, kubelet) != (before, engine.view.kubelet):
+            failure = f"the last reading of the machine stays: {error}"
+        if (machine, kubelet) != (before, self._view.kubelet):
             self._placer.reconfigure(machine=machine, kubelet=kubelet)
-            self.announce()
-        if machine != before or self._unreadable:
-            self._unreadable = False
-            self._placer.notice(Notice(Topic.TOPOLOGY, True, _summary(machine)))
+            if (machine, kubelet) == (self._view.machine, self._view.kubelet):
+                self.announce()
+            else:
+                failure = f"the last reading of the machine and of kubelet stays: {_ENGINE_FAILED}"
+        if failure or machine != before or Topic.TOPOLOGY in self._failing:
+            self._report(Topic.TOPOLOGY, not failure, failure or _summary(machine))
 
     def _report_on_kubelet(self, facts: KubeletFacts) -> None:
-        config, unknowns = self._engine.view.config, list(facts.problems)
+        config, unknowns = self._view.config, list(facts.problems)
         follows_kubelet = config.reserved_cpus is None and config.reserved_cores is None
         if facts.evident and follows_kubelet and not (facts.config_seen or facts.reserved_cpus or unknowns):
-            unknowns.append("kubelet's config cannot be seen; mount it, or set reservedCPUs")
-        if unknowns or self._kubelet_unknown:
+            cause = f" (/configz: {facts.configz_failure})" if facts.configz_failure else ""
+            unknowns.append(f"kubelet's config cannot be seen{cause}; mount it, or set reservedCPUs")
+        if unknowns:
             text = f"CPUs that the node has set aside may be handed out: {'; '.join(unknowns)}"
-            text = text if unknowns else "kubelet's settings can be read again"
-            self._placer.notice(Notice(Topic.KUBELET, not unknowns, text))
-        self._kubelet_unknown = bool(unknowns)
-
-
-def _changed_at(path: Path) -> int:
-    with suppress(OSError):
-        return path.stat().st_ctime_ns
-    return 0
+            self._report(Topic.KUBELET, False, text)
+        elif Topic.KUBELET in self._failing:
+            self._report(Topic.KUBELET, True, "kubelet's settings can be read again")
 
 
 def _summary(machine: Machine) -> str:

@@ -27,7 +27,7 @@ from nri_plugin.kubelet.podresources import (
     read_checkpoint,
     socket_of,
 )
-from nri_plugin.kubelet.settings import read_kubelet
+from nri_plugin.kubelet.settings import find_root_dir
 from nri_plugin.model.pod import NO_DEVICES, Container, DeviceReport, Pod
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.service.ports import DeviceLookup
@@ -55,7 +55,7 @@ class DeviceLocator(DeviceLookup):
         on_found: Callable[[str], None] = lambda uid: None,
     ) -> None:
         self._host_root, self._manifest, self._on_found = host_root, manifest, on_found
-        self._socket = socket_of(host_root, read_kubelet(host_root).root_dir)
+        self._socket = socket_of(host_root, find_root_dir(host_root))
         self._socket_name = str(self._socket)
         self._listing: dict[PodName, Allocations] = {}
         self._checkpoint: dict[str, dict[str, tuple[PluginDevice, ...]]] = {}

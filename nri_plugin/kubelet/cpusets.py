@@ -1,4 +1,4 @@
-"""Which CPUs the node lets pods have at all."""
+"""Reads the limits that the node puts on all pods' CPUs: the cpuset of `kubepods`, and CRI-O's config."""
 
 import os
 import re
@@ -15,7 +15,7 @@ _KUBEPODS = re.compile(r"kubepods|(.*-)?kubepods\.slice")
 
 
 def kubepods_cpus(host_root: Path) -> CpuSet | None:
-    """None if `kubepods` has every CPU, or is not to be seen. Raises OSError or ValueError."""
+    """Return the CPUs of `kubepods`, or None if it has all or is hidden. Raises OSError or ValueError."""
     root = host_root / "sys/fs/cgroup"
     v1 = not (root / "cgroup.controllers").exists() and (root / "cpuset").is_dir()
     root = root / "cpuset" if v1 else root
@@ -33,7 +33,7 @@ def kubepods_cpus(host_root: Path) -> CpuSet | None:
 
 
 def _find_kubepods(root: Path) -> Path | None:
-    """A tree from before a change of cgroup driver may linger, so one with pods in it comes first."""
+    """Find the cgroup. One from before a change of driver may linger, so one with pods in it comes first."""
     level = [root]
     for _ in range(_DEPTH):
         level = [child for parent in level for child in _children(parent)]
@@ -50,7 +50,7 @@ def _children(cgroup: Path) -> list[Path]:
 
 
 def crio_cpus(host_root: Path) -> CpuSet:
-    """The CPUs on which CRI-O's config puts containers of its own accord. Raises OSError or ValueError."""
+    """Return the CPUs on which CRI-O itself puts containers. Raises OSError or ValueError."""
     directory = host_root / "etc/crio"
     drop_ins = sorted(each for each in (directory / "crio.conf.d").rglob("*") if each.is_file())
     cpusets: dict[str, str] = {}

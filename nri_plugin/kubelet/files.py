@@ -14,7 +14,7 @@ MAX_FILE_BYTES = 1 << 20
 
 
 def under(host_root: Path, path: str) -> Path:
-    """Where a path of the node is seen."""
+    """Return where a path of the node lies under the host's root."""
     return host_root / posixpath.normpath(f"/{path}").lstrip("/")
 
 
@@ -25,14 +25,15 @@ class NodeFiles:
         self._root = Path(os.path.realpath(host_root))
         self.sources: list[str] = []
         self.problems: list[str] = []
+        self.stale: list[str] = []  # mounted alone, and replaced on the node since
 
     def exists(self, path: str) -> bool:
         return os.access(under(self._root, path), os.F_OK)
 
     def expect(self, path: str) -> None:
-        """Another file names this one, so its absence hides settings."""
+        """Record a problem if this file, which another one names, is absent."""
         if not os.path.lexists(under(self._root, path)):
-            self.problems.append(f"{path} is in use, but is not to be seen")
+            self.problems.append(f"{path} is in use, but is not visible here")
 
     def matching(self, directory: str, pattern: str) -> list[str]:
         with suppress(OSError):
@@ -41,7 +42,7 @@ class NodeFiles:
         return []
 
     def mapping(self, path: str) -> dict[str, Any]:
-        """As Go's readers do, it takes the first document, and the last of two equal keys."""
+        """Parse a YAML file as Go does: only its first document counts, and the last of two equal keys."""
         try:
             document: Any = next(stream_documents(self.read(path), MAX_FILE_BYTES, lenient=True), {})
         except ValueError as error:
@@ -53,18 +54,21 @@ class NodeFiles:
         return document
 
     def settings(self, path: str) -> dict[str, str]:
-        return dict(_flatten(self.mapping(path)))
+        return dict(flatten(self.mapping(path)))
 
     def uncommented(self, path: str) -> str:
-        """The text of a systemd unit or an environment file."""
+        """Return the text of a systemd unit or an environment file, without its comments."""
         return re.sub(r"#.*", "", self.read(path).decode(errors="replace"))
 
     def read(self, path: str) -> bytes:
         file = Path(os.path.realpath(under(self._root, path)))
         try:
             if not file.is_relative_to(self._root):
-                self.problems.append(f"{path} is a link that leads out of the host's root")
+                if os.path.lexists(under(self._root, path)):
+                    self.problems.append(f"{path} is a link that leads out of the host's root")
             elif file.is_file():
+                if not file.stat().st_nlink:
+                    self.stale.append(path)
                 with file.open("rb") as stream:
                     self.sources.append(path)
                     return stream.read(MAX_FILE_BYTES + 1)
@@ -73,10 +77,10 @@ class NodeFiles:
         return b""
 
 
-def _flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    """With keys such as `kubeReserved.cpu`, a drop-in merges in by a plain update."""
+def flatten(mapping: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Yield the values under keys such as `kubeReserved.cpu`, so that a drop-in merges by a plain update."""
     for key, value in mapping.items():
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         elif not isinstance(value, list):
             yield prefix + key, value or ""

@@ -5,9 +5,9 @@ default before 1.34. Neither shows plain init containers, and only the checkpoin
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -20,8 +20,10 @@ if TYPE_CHECKING:
 
 SOCKET = "pod-resources/kubelet.sock"  # in kubelet's root directory
 LIST = "/v1.PodResourcesLister/List"
+ALLOCATABLE = "/v1.PodResourcesLister/GetAllocatableResources"
 CHECKPOINT = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"  # whatever its root directory
 
+T = TypeVar("T")
 PodName = tuple[str, str]  # namespace and name: List does not give the UID
 
 
@@ -39,7 +41,7 @@ class ClaimedDevice(NamedTuple):
     driver: str
     pool: str
     name: str
-    request: str = ""  # the claim's request that it answers, which only the API server tells
+    request: str = ""  # the claim's request that it answers, which only the API server knows
 
 
 class Allocation(NamedTuple):
@@ -53,29 +55,44 @@ Allocations = Mapping[str, Allocation]  # a pod's, by container
 
 
 def socket_of(host_root: Path, root_dir: str) -> Path:
-    """Where the PodResources socket of a kubelet with this root directory is seen."""
+    """Return the path of the PodResources socket of a kubelet with this root directory."""
     return under(host_root, f"{root_dir}/{SOCKET}")
 
 
-def list_allocations(socket: Path, timeout: float) -> dict[PodName, Allocations]:
+def _call(socket: Path, method: str, parse: Callable[[bytes], T], timeout: float) -> T:
     """Blocks. Raises TimeoutError, BlockingIOError when kubelet is rate-limiting, or another OSError."""
     import grpc
-
-    from nri_plugin.kubelet.podresources_pb2 import Listing
 
     options = [("grpc.enable_http_proxy", 0), ("grpc.max_receive_message_length", 16 << 20)]
     # A channel for each call, so that no back-off outlasts a restart of kubelet.
     with grpc.insecure_channel(f"unix:{quote(str(socket))}", options) as channel:
-        call = channel.unary_unary(LIST, bytes, Listing.FromString)
         try:
-            reply = call(b"", timeout=timeout)
+            reply: T = channel.unary_unary(method, bytes, parse)(b"", timeout=timeout)
         except grpc.RpcError as error:
             kinds = {
                 grpc.StatusCode.DEADLINE_EXCEEDED: TimeoutError,
                 grpc.StatusCode.RESOURCE_EXHAUSTED: BlockingIOError,
             }
             raise kinds.get(error.code(), ConnectionError)(error.details()) from None
+    return reply
 
+
+def manager_policies(socket: Path, timeout: float) -> dict[str, str]:
+    """Return the CPU and memory policies in force, keyed as in kubelet's config. Raises OSError."""
+    from nri_plugin.kubelet.podresources_pb2 import Allocatable
+
+    reply = _call(socket, ALLOCATABLE, Allocatable.FromString, timeout)
+    return {
+        "cpuManagerPolicy": "static" if reply.cpu_ids else "none",
+        "memoryManagerPolicy": "static" if reply.memory else "none",
+    }
+
+
+def list_allocations(socket: Path, timeout: float) -> dict[PodName, Allocations]:
+    """Return the devices of each pod's containers. Raises as `_call` does."""
+    from nri_plugin.kubelet.podresources_pb2 import Listing
+
+    reply = _call(socket, LIST, Listing.FromString, timeout)
     # A deleted pod can linger beside its namesake, and then there is no telling whose devices are whose.
     namesakes = Counter((pod.namespace, pod.name) for pod in reply.pods)
     return {
@@ -99,7 +116,7 @@ def _allocation(container: "podresources_pb2.Container") -> Allocation:
 
 
 def _joined(entries: Iterable[tuple[str, str, list[int]]]) -> tuple[PluginDevice, ...]:
-    """A device with several nodes may be entered once for each."""
+    """Merge the entries of each device, which may have one for each of its NUMA nodes."""
     nodes: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
     for resource, id_, named in entries:
         nodes[resource, id_] += (node for node in named if 0 <= node <= MAX_ID)
@@ -122,9 +139,9 @@ class _Data(msgspec.Struct, rename="pascal"):
 
 
 def read_checkpoint(path: Path) -> dict[str, dict[str, tuple[PluginDevice, ...]]]:
-    """Device plugins' devices, by pod UID and container.
+    """Return device plugins' devices, by pod UID and container.
 
-    The format is kubelet's own affair, so a file that is absent or has changed simply tells nothing.
+    The format is private to kubelet, so a file that is absent or has another format gives no devices.
     """
     try:
         parts = msgspec.json.decode(path.read_bytes(), type=dict[str, msgspec.Raw])

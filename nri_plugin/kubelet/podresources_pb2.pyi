@@ -70,3 +70,14 @@ class Claim(_message.Message):
     name: str
     devices: _containers.RepeatedCompositeFieldContainer[Claim.Device]
     def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Claim.Device, _Mapping]]] = ...) -> None: ...
+
+class Allocatable(_message.Message):
+    __slots__ = ("cpu_ids", "memory")
+    class Memory(_message.Message):
+        __slots__ = ()
+        def __init__(self) -> None: ...
+    CPU_IDS_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    cpu_ids: _containers.RepeatedScalarFieldContainer[int]
+    memory: _containers.RepeatedCompositeFieldContainer[Allocatable.Memory]
+    def __init__(self, cpu_ids: _Optional[_Iterable[int]] = ..., memory: _Optional[_Iterable[_Union[Allocatable.Memory, _Mapping]]] = ...) -> None: ...

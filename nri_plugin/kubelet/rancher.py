@@ -1,4 +1,4 @@
-"""kubelet's flags on k3s and RKE2, which take them as `kubelet-arg`."""
+"""Finds kubelet's flags on k3s and RKE2, which take them as `kubelet-arg`."""
 
 import re
 
@@ -14,7 +14,7 @@ def is_rancher(files: NodeFiles) -> bool:
 
 
 def kubelet_args(files: NodeFiles) -> list[str] | None:
-    """Each as `name=value`, the last winning. None if neither a config nor a unit is to be seen."""
+    """Return the flags as `name=value`, the last winning. None if there is neither a config nor a unit."""
     seen_before = len(files.sources)
     args: list[str] = []
     for name in _DISTRIBUTIONS:
@@ -30,7 +30,7 @@ def kubelet_args(files: NodeFiles) -> list[str] | None:
                 if key in ("kubelet-arg", "kubelet-arg+"):
                     listed = value if isinstance(value, list) else [value]
                     args = [*(args if key.endswith("+") else ()), *map(str, filter(None, listed))]
-        # Those on its command line replace the file's.
+        # Flags in the unit replace those in the config.
         for unit in units:
             args = _UNIT_ARG.findall(unit) or args
     return [arg.strip().lstrip("-") for arg in args] if len(files.sources) > seen_before else None

@@ -1,41 +1,44 @@
-"""kubelet's settings, as far as its files and command line can be seen under the host's root."""
+"""Reads kubelet's settings: from kubelet itself if it answers, and otherwise from its flags and files."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
 from nri_plugin.kubelet.cpusets import crio_cpus, kubepods_cpus
 from nri_plugin.kubelet.files import NodeFiles
+from nri_plugin.kubelet.flags import MICROK8S_ARGS, KubeletProcess, parse_flags, service_flags
+from nri_plugin.kubelet.live import LiveSettings
+from nri_plugin.kubelet.podresources import SOCKET, socket_of
 from nri_plugin.kubelet.rancher import is_rancher, kubelet_args
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 DEFAULT_ROOT_DIR = "/var/lib/kubelet"
+START_SECONDS = 10.0  # how long the first reading waits for /configz, if no file can stand in for it
 
 # Where distributions keep these. They are tried only if kubelet's flags do not say.
+_ROOT_DIRS = (DEFAULT_ROOT_DIR, "/var/lib/k0s/kubelet", "/var/snap/microk8s/common/var/lib/kubelet")
 CONFIG_FILES = (
-    "/var/lib/kubelet/config.yaml",
-    "/etc/kubernetes/kubelet.yaml",
-    "/etc/kubernetes/kubelet-config.yaml",
-    "/etc/kubernetes/kubelet/config.json",
-    "/etc/kubernetes/kubelet/kubelet-config.json",
-    "/home/kubernetes/kubelet-config.yaml",
+    "/var/lib/kubelet/config.yaml",  # kubeadm
+    "/etc/kubernetes/kubelet.yaml",  # Talos
+    "/etc/kubernetes/kubelet-config.yaml",  # Kubespray
+    "/etc/kubernetes/kubelet/config.json",  # EKS
+    "/etc/kubernetes/kubelet/kubelet-config.json",  # EKS on Amazon Linux 2
+    "/etc/kubernetes/kubelet/config",  # Bottlerocket
+    "/home/kubernetes/kubelet-config.yaml",  # GKE
+    "/run/k0s/kubelet/config.yaml",
+    "/var/lib/k0s/kubelet-config.yaml",  # older k0s
+    "/etc/kubernetes/kubelet.conf",  # OpenShift; with kubeadm, this is a kubeconfig
 )
 _DROP_IN_DIRS = (
     "/etc/kubernetes/kubelet.conf.d",
     "/etc/kubernetes/kubelet/config.json.d",
+    "/etc/openshift/kubelet.conf.d",
     "/var/lib/rancher/k3s/agent/etc/kubelet.conf.d",
     "/var/lib/rancher/rke2/agent/etc/kubelet.conf.d",
 )
-_UNIT_DIRS = ("/usr/lib/systemd/system", "/etc/systemd/system")
-_FLAG_FILES = ("/var/lib/kubelet/kubeadm-flags.env", "/etc/default/kubelet", "/etc/sysconfig/kubelet")
-
-_FLAG = re.compile(r"--([a-z_-]+)(?:=|\s+(?!-))[\"']?([^\s\"']*)")
-# Anyone can name a process kubelet. The real one is root's, and in no pod's PID namespace.
-_IMPOSTOR = re.compile(r"^(?:Uid:\t[1-9]|NSpid:\t[0-9]+\t)", re.MULTILINE)
 _KEYS_OF_FLAGS = {
     "reserved-cpus": "reservedSystemCPUs",
     "cpu-manager-policy": "cpuManagerPolicy",
@@ -50,129 +53,159 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class KubeletFacts:
-    """What was found of kubelet's settings, and where."""
+class KubeletFacts(KubeletSettings):
+    """kubelet's settings, with what `doctor` and the Warnings say about where they came from."""
 
-    reserved_cpus: CpuSet = EMPTY  # reservedSystemCPUs
     reserved_millicpu: int = 0  # kubeReserved and systemReserved together
-    static_cpu_policy: bool = False
-    static_memory_policy: bool = False
     cgroup_driver: str = ""  # empty if no setting names it
     root_dir: str = DEFAULT_ROOT_DIR
+    evident: bool = False  # there is some sign of a kubelet
     config_seen: bool = False  # if not, the reservations are unknown rather than absent
-    state_seen: bool = False  # its CPU manager's checkpoint, which names the policy in force
+    policy_seen: bool = False  # the CPU policy in force is known, even if the config is not
     sources: tuple[str, ...] = ()  # what was read
     problems: tuple[str, ...] = ()  # what is there but could not be used
-    topology_policy: str = ""  # empty if it is not to be seen
-    cpus: CpuSet | None = None  # all that `kubepods` has; None if it has every CPU, or is not to be seen
-    runtime_cpus: CpuSet = EMPTY  # where CRI-O puts containers of its own accord
-    evident: bool = False  # there is some sign of a kubelet
+    stale: tuple[str, ...] = ()  # files that are mounted alone, and have been replaced on the node
+    configz_failure: str = ""
 
     def for_placement(self) -> KubeletSettings:
-        return KubeletSettings(
-            self.reserved_cpus,
-            self.static_cpu_policy,
-            self.cpus,
-            self.topology_policy,
-            self.runtime_cpus,
-            self.static_memory_policy,
-        )
+        return KubeletSettings(**{name: getattr(self, name) for name in KubeletSettings.__dataclass_fields__})
 
 
 def read_kubelet(host_root: Path) -> KubeletFacts:
-    """Never raises."""
-    return next(follow_kubelet(host_root))
+    """Read kubelet's settings once. Never raises."""
+    return KubeletReader(host_root).read()
 
 
-def follow_kubelet(host_root: Path) -> Iterator[KubeletFacts]:
-    """A fresh reading each time. While kubelet restarts, its last command line still holds."""
-    pid = command_line = ""
-    reserved = EMPTY
-    while True:
-        if not (pid and _is_kubelet(host_root, pid)):  # a search reads a file for each process on the node
-            pid = _find_kubelet(host_root)
-        command_line = (pid and _process_file(host_root, pid, "cmdline").replace("\0", " ")) or command_line
-        facts = _read_facts(host_root, command_line)
+def find_root_dir(host_root: Path) -> str:
+    """Return kubelet's root directory, without asking kubelet."""
+    files = NodeFiles(host_root)
+    return _root_dir(files, _flags(files, KubeletProcess(host_root).command_line())[0])
+
+
+class KubeletReader:
+    """Reads kubelet's settings again and again, and keeps what is out of sight while kubelet restarts."""
+
+    def __init__(self, host_root: Path) -> None:
+        self._host_root = host_root
+        self._process = KubeletProcess(host_root)
+        socket = socket_of(host_root, find_root_dir(host_root))
+        self._live = LiveSettings(host_root, socket, _KEYS_OF_FLAGS.values())
+        self._reserved = EMPTY
+
+    @property
+    def due(self) -> bool:
+        """Whether kubelet has restarted, or should be asked again. This is cheap to read."""
+        return self._live.due
+
+    def wait(self) -> KubeletFacts:
+        """Read the settings, waiting a short while if they are unknown and /configz may yet answer."""
+        deadline = time.monotonic() + START_SECONDS
+        while True:
+            facts, failure = self.read(), self._live.failure
+            may_answer = failure and not isinstance(failure, PermissionError)
+            if facts.config_seen or not may_answer or time.monotonic() > deadline:
+                return facts
+            time.sleep(0.25)
+
+    def read(self) -> KubeletFacts:
+        """Blocks. Never raises."""
+        live, files = self._live, NodeFiles(self._host_root)
+        command_line = self._process.command_line()
+        flags, all_flags_seen = _flags(files, command_line)
+        root_dir = _root_dir(files, flags)
+        # kubelet will not start while a checkpoint and its config name different policies.
+        states = {each: files.settings(f"{root_dir}/{each}_manager_state") for each in ("cpu", "memory")}
+        live.refresh(ask_policies=not states["cpu"])
+
+        if live.current:
+            files, states = NodeFiles(self._host_root), {}
+            files.sources.append("kubelet's /configz")
+            settings, config_seen = live.config, True
+        else:
+            config = _config(files, flags)
+            settings = live.config | live.policies | config | _settings_of_flags(flags)
+            # k3s writes a config for kubelet, but its flags come from elsewhere.
+            hidden_flags = not command_line and is_rancher(files)
+            config_seen = all_flags_seen or bool(live.config) or (bool(config) and not hidden_flags)
+            files.sources += ["kubelet's PodResources API"] if live.policies else []
+
+        def value(key: str, parse: Callable[[str], T]) -> T:
+            try:
+                return parse(settings.get(key, "").strip())
+            except (ValueError, ArithmeticError):
+                files.problems.append(f"kubelet's {key} cannot be understood")
+                return parse("")
+
+        def cpus(what: str, read: Callable[[Path], T]) -> T | None:
+            try:
+                return read(self._host_root)
+            except (OSError, ValueError, AttributeError) as error:
+                files.problems.append(f"{what} cannot be read: {error}")
+                return None
+
+        def is_static(manager: str) -> bool:
+            key, state = f"{manager}ManagerPolicy", states.get(manager, {})
+            in_force = state.get("policyName", "").lower(), None if live.current else live.policies.get(key)
+            return "static" in (*in_force, value(key, str.lower))
+
         # kubelet reads its config only as it starts, so a file that breaks later changes nothing.
-        reserved = facts.reserved_cpus or (reserved if facts.problems else EMPTY)
-        yield replace(facts, reserved_cpus=reserved)
+        reserved = value("reservedSystemCPUs", CpuSet.parse)
+        self._reserved = reserved or (self._reserved if files.problems else EMPTY)
+        return KubeletFacts(
+            reserved_cpus=self._reserved,
+            reserved_millicpu=value("kubeReserved.cpu", _millicpu) + value("systemReserved.cpu", _millicpu),
+            static_cpu_policy=is_static("cpu"),
+            static_memory_policy=is_static("memory"),
+            topology_policy=value("topologyManagerPolicy", str.lower) or ("none" if config_seen else ""),
+            cgroup_driver=value("cgroupDriver", str.lower),
+            cpus=cpus("the cpuset of kubepods", kubepods_cpus),
+            runtime_cpus=cpus("CRI-O's config", crio_cpus) or EMPTY,
+            root_dir=root_dir,
+            evident=bool(files.sources or live.failure) or is_rancher(files),
+            config_seen=config_seen,
+            policy_seen=bool(config_seen or live.policies or states["cpu"]),
+            sources=tuple(files.sources),
+            problems=tuple(files.problems),
+            stale=tuple(files.stale),
+            configz_failure=str(live.failure or ""),
+        )
 
 
-def _find_kubelet(host_root: Path) -> str:
-    with suppress(OSError):
-        pids = (each.name for each in (host_root / "proc").iterdir() if each.name.isdecimal())
-        return next((pid for pid in pids if _is_kubelet(host_root, pid)), "")
-    return ""
+def _flags(files: NodeFiles, command_line: str) -> tuple[dict[str, str], bool]:
+    """Return kubelet's flags, and whether they are known to be all that it has."""
+    if command_line:
+        files.sources.append("kubelet's command line")
+        return parse_flags(command_line), "config" not in parse_flags(command_line)
+    flags, args = service_flags(files), kubelet_args(files)
+    flags |= parse_flags(" ".join(f"--{arg}" for arg in args or ()))
+    return flags, args is not None or MICROK8S_ARGS in files.sources
 
 
-def _is_kubelet(host_root: Path, pid: str) -> bool:
-    # By its name, as reading the command line of a stuck process can hang.
-    named = _process_file(host_root, pid, "comm").strip() == "kubelet"
-    return named and not _IMPOSTOR.search(_process_file(host_root, pid, "status"))
-
-
-def _process_file(host_root: Path, pid: str, name: str) -> str:
-    with suppress(OSError):
-        return Path(host_root, "proc", pid, name).read_text(errors="replace")
-    return ""
-
-
-def _read_facts(host_root: Path, command_line: str) -> KubeletFacts:
-    """As in kubelet, drop-ins beat the config file, and flags beat both."""
-    reader = NodeFiles(host_root)
-    flags = _flags(reader, command_line)
-    args = None if command_line else kubelet_args(reader)
-    flags |= _parse_flags(" ".join(f"--{arg}" for arg in args or ()))
-    settings = _config(reader, flags)
-    # k3s writes a config for kubelet, but its flags come from elsewhere.
-    hidden_flags = not command_line and args is None and is_rancher(reader)
-    config_seen = (bool(settings) or args is not None) and not hidden_flags
-    settings |= _settings_of_flags(flags)
-    root_dir = flags.get("root-dir") or DEFAULT_ROOT_DIR
-
-    def value(key: str, parse: Callable[[str], T]) -> T:
-        try:
-            return parse(settings.get(key, "").strip())
-        except (ValueError, ArithmeticError):
-            reader.problems.append(f"kubelet's {key} cannot be understood")
-            return parse("")
-
-    def cpus(what: str, read: Callable[[Path], T]) -> T | None:
-        try:
-            return read(host_root)
-        except (OSError, ValueError, AttributeError) as error:
-            reader.problems.append(f"{what} cannot be read: {error}")
-            return None
-
-    def is_static(manager: str) -> bool:
-        # kubelet will not start while the two disagree, so either one is enough.
-        state = reader.settings(f"{root_dir}/{manager}_manager_state")
-        return "static" in (state.get("policyName", "").lower(), value(f"{manager}ManagerPolicy", str.lower))
-
-    return KubeletFacts(
-        reserved_cpus=value("reservedSystemCPUs", CpuSet.parse),
-        reserved_millicpu=value("kubeReserved.cpu", _millicpu) + value("systemReserved.cpu", _millicpu),
-        static_cpu_policy=is_static("cpu"),
-        static_memory_policy=is_static("memory"),
-        topology_policy=value("topologyManagerPolicy", str.lower) or ("none" if config_seen else ""),
-        cgroup_driver=value("cgroupDriver", str.lower),
-        cpus=cpus("the cpuset of kubepods", kubepods_cpus),
-        runtime_cpus=cpus("CRI-O's config", crio_cpus) or EMPTY,
-        evident=bool(command_line or reader.sources) or hidden_flags,
-        root_dir=root_dir,
-        config_seen=config_seen,
-        state_seen=f"{root_dir}/cpu_manager_state" in reader.sources,
-        sources=tuple(reader.sources),
-        problems=tuple(reader.problems),
+def _root_dir(files: NodeFiles, flags: dict[str, str]) -> str:
+    named = flags.get("root-dir")
+    if named and files.exists(named):
+        return named
+    in_use = (
+        each
+        for each in _ROOT_DIRS
+        for sign in (SOCKET, "cpu_manager_state")
+        if files.exists(f"{each}/{sign}")
     )
+    return next(in_use, named or DEFAULT_ROOT_DIR)
 
 
-def _millicpu(quantity: str) -> int:
-    return int(float(quantity[:-1]) if quantity.endswith("m") else float(quantity or 0) * 1000 + 0.5)
-
-
-def _parse_flags(words: str) -> dict[str, str]:
-    return {name.replace("_", "-"): value for name, value in _FLAG.findall(words)}
+def _config(files: NodeFiles, flags: dict[str, str]) -> dict[str, str]:
+    """Return the config file's settings, with those of its drop-ins over them."""
+    paths = [flags["config"]] if flags.get("config") else CONFIG_FILES
+    settings = next(
+        (each for each in map(files.settings, paths) if each and each.get("kind") != "Config"), {}
+    )
+    if flags.get("config"):
+        files.expect(flags["config"])
+    for directory in [flags["config-dir"]] if flags.get("config-dir") else _DROP_IN_DIRS:
+        for drop_in in files.matching(directory, "**/*.conf"):
+            settings |= files.settings(drop_in)
+    return settings
 
 
 def _settings_of_flags(flags: dict[str, str]) -> dict[str, str]:
@@ -182,23 +215,5 @@ def _settings_of_flags(flags: dict[str, str]) -> dict[str, str]:
     return settings
 
 
-def _flags(files: NodeFiles, command_line: str) -> dict[str, str]:
-    """Those of the running kubelet, or else those that its unit is likely to give it."""
-    if command_line:
-        files.sources.append("kubelet's command line")
-        return _parse_flags(command_line)
-    patterns = "kubelet.service", "kubelet.service.d/*.conf"
-    units = [path for pattern in patterns for each in _UNIT_DIRS for path in files.matching(each, pattern)]
-    text = "\n".join(map(files.uncommented, [*units, *_FLAG_FILES]))
-    return {name: value for name, value in _parse_flags(text).items() if "$" not in value}
-
-
-def _config(files: NodeFiles, flags: dict[str, str]) -> dict[str, str]:
-    paths = [flags["config"]] if flags.get("config") else CONFIG_FILES
-    settings = next(filter(None, map(files.settings, paths)), {})
-    if flags.get("config"):
-        files.expect(flags["config"])
-    for directory in [flags["config-dir"]] if flags.get("config-dir") else _DROP_IN_DIRS:
-        for drop_in in files.matching(directory, "**/*.conf"):
-            settings |= files.settings(drop_in)
-    return settings
+def _millicpu(quantity: str) -> int:
+    return int(float(quantity[:-1]) if quantity.endswith("m") else float(quantity or 0) * 1000 + 0.5)

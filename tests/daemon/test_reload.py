@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from nri_plugin.daemon import reload
+from nri_plugin.engine.engine import Engine
 from nri_plugin.model.outputs import Topic
 from nri_plugin.model.pod import NO_QUOTA
 from nri_plugin.sim.hostroot import write_files, write_sysfs
@@ -101,3 +102,13 @@ async def test_a_container_leaves_a_cpu_that_goes_offline(boot):
     write_sysfs(node.sim.root, replace(machine, online=machine.online - gone, offline=gone))
     await eventually(lambda: container.cpus & gone == EMPTY)
     assert len(container.cpus) == 2
+
+
+async def test_a_config_on_which_the_engine_fails_is_rejected(boot, notices, monkeypatch, caplog):
+    node = await boot(grid(1, 8), "reservedCPUs: 0-3")
+    monkeypatch.setattr(Engine, "reconfigure", lambda *_, **__: 1 / 0)
+    node.sim.config.write_text("reservedCPUs: 0")
+    notice = await eventually(lambda: latest(notices, Topic.CONFIG))
+    assert not notice.ok and "rejected" in notice.text
+    assert (await node.status()).reserved == cpus("0-3")
+    caplog.clear()

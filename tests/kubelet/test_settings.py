@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from nri_plugin.kubelet.settings import CONFIG_FILES, KubeletFacts, follow_kubelet, read_kubelet
+from nri_plugin.kubelet.settings import CONFIG_FILES, KubeletFacts, KubeletReader, read_kubelet
 from tests.support.machines import write_files
 
 CONFIG = "var/lib/kubelet/config.yaml"
@@ -133,12 +133,12 @@ def test_a_pod_or_a_user_cannot_pose_as_kubelet(tmp_path, status):
 
 def test_flags_hold_while_kubelet_restarts(tmp_path):
     write_files(tmp_path, STATIC_PROCESS)
-    readings = follow_kubelet(tmp_path)
-    assert next(readings).static_cpu_policy
+    reader = KubeletReader(tmp_path)
+    assert reader.read().static_cpu_policy
     shutil.rmtree(tmp_path / "proc/9")
-    assert next(readings).static_cpu_policy
+    assert reader.read().static_cpu_policy
     write_files(tmp_path, {"proc/10/comm": "kubelet", "proc/10/cmdline": "kubelet\0"})
-    assert not next(readings).static_cpu_policy
+    assert not reader.read().static_cpu_policy
 
 
 @pytest.mark.parametrize(
@@ -162,4 +162,41 @@ def test_other_tools_files_are_read_as_those_tools_read_them(tmp_path, files):
 
 def test_a_config_that_is_named_and_cannot_be_seen_is_a_problem(tmp_path):
     write_files(tmp_path, {"etc/rancher/k3s/config.yaml": "kubelet-arg: [config=/opt/kubelet.yaml]"})
-    assert read_kubelet(tmp_path).problems == ("/opt/kubelet.yaml is in use, but is not to be seen",)
+    assert read_kubelet(tmp_path).problems == ("/opt/kubelet.yaml is in use, but is not visible here",)
+
+
+RESERVE = "reservedSystemCPUs: 0-3"
+SNAP = "var/snap/microk8s"
+LAYOUTS = {
+    "EKS": {
+        "etc/kubernetes/kubelet/config.json": '{"maxPods": 17}',
+        "etc/kubernetes/kubelet/config.json.d/40-nodeadm.conf": '{"reservedSystemCPUs": "0-3"}',
+    },
+    "Bottlerocket": {"etc/kubernetes/kubelet/config": RESERVE},
+    "OpenShift": {"etc/kubernetes/kubelet.conf": RESERVE},
+    "Talos": {"etc/kubernetes/kubelet.yaml": RESERVE},
+    "GKE": {"home/kubernetes/kubelet-config.yaml": RESERVE},
+    "k0s": {"run/k0s/kubelet/config.yaml": RESERVE},
+    "RKE2": {"etc/rancher/rke2/config.yaml": "kubelet-arg: [reserved-cpus=0-3]"},
+    "MicroK8s": {f"{SNAP}/current/args/kubelet": "--v=2\n--reserved-cpus=0-3\n"},
+    "MicroK8s with a config": {
+        f"{SNAP}/current/args/kubelet": "--config=${SNAP_DATA}/args/kubelet.yaml",
+        f"{SNAP}/current/args/kubelet.yaml": RESERVE,
+    },
+}
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_each_distributions_reservation_is_found(tmp_path, name):
+    facts = read(tmp_path, LAYOUTS[name])
+    assert (str(facts.reserved_cpus), facts.config_seen, facts.problems) == ("0-3", True, ())
+
+
+@pytest.mark.parametrize("root_dir", ["var/lib/k0s/kubelet", f"{SNAP}/common/var/lib/kubelet"])
+def test_a_distributions_own_root_directory_is_found(tmp_path, root_dir):
+    facts = read(tmp_path, {f"{root_dir}/cpu_manager_state": '{"policyName":"static"}'})
+    assert (facts.root_dir, facts.static_cpu_policy) == (f"/{root_dir}", True)
+
+
+def test_kubeadms_kubeconfig_is_not_taken_for_openshifts_config(tmp_path):
+    assert not read(tmp_path, {"etc/kubernetes/kubelet.conf": "kind: Config\nclusters: []"}).config_seen

@@ -1,4 +1,4 @@
-"""Do kubelet's settings agree with ours?"""
+"""Checks that kubelet's settings agree with ours."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -17,32 +17,34 @@ ANSWER_SECONDS = 5.0
 _GPU_VENDORS = ("10de", "1002")  # NVIDIA and AMD. Every server has another's display adapter
 
 _SHOW_CONFIG = (
-    "Run doctor as root on the node, or mount kubelet's config file at var/lib/kubelet/config.yaml "
-    "under --host-root."
+    "Run doctor in the plugin's pod, or as root on the node. "
+    "Where /configz cannot be read, set the chart's kubelet.configFile."
 )
 
 
 def check_kubelet(kubelet: KubeletFacts) -> Iterator[Finding]:
     for problem in kubelet.problems:
         yield Finding("kubelet", Status.UNCHECKED, problem, f"Mend it if it is broken. {_SHOW_CONFIG}")
+    for path in kubelet.stale:
+        text = f"{path} was replaced on the node, and this pod still sees the old file"
+        yield Finding("kubelet", Status.FAULT, text, "Run doctor again once the plugin has restarted.")
     if kubelet.static_cpu_policy:
         text = "kubelet's static CPU policy is on, so cpusets are left to kubelet and we place nothing"
         yield Finding("kubelet", Status.FAULT, text, _switch_off("cpu", "none", kubelet))
     if kubelet.static_memory_policy:
         text = "kubelet's static memory policy is on, and picks memory nodes without knowing our CPUs"
         yield Finding("kubelet", Status.FAULT, text, _switch_off("memory", "None", kubelet))
-    if not (kubelet.static_cpu_policy or kubelet.static_memory_policy or kubelet.problems):
-        if kubelet.config_seen or kubelet.state_seen:
+    if not (kubelet.static_cpu_policy or kubelet.static_memory_policy or kubelet.problems or kubelet.stale):
+        if kubelet.policy_seen:
             yield Finding("kubelet", Status.OK, f"no static policy in {', '.join(kubelet.sources)}")
         else:
-            yield Finding("kubelet", Status.UNCHECKED, "kubelet's settings are not to be seen", _SHOW_CONFIG)
+            yield Finding("kubelet", Status.UNCHECKED, "kubelet's settings cannot be seen", _SHOW_CONFIG)
 
 
 def _switch_off(manager: str, none: str, kubelet: KubeletFacts) -> str:
     return (
         f"Set `{manager}ManagerPolicy: {none}` in kubelet's config, "
-        f"delete {kubelet.root_dir}/{manager}_manager_state and restart kubelet. "
-        "If the plugin runs as a pod, delete that too: its mount still shows the old file."
+        f"delete {kubelet.root_dir}/{manager}_manager_state and restart kubelet."
     )
 
 
@@ -53,6 +55,8 @@ def check_reserved(machine: Machine, config: Config, kubelet: KubeletFacts) -> I
         yield Finding("kubepods", Status.OK, text)
     for warning in pools.warnings:
         fix = f"Set reservedCPUs to a few of {pools.reserved | pools.allocatable}."
+        if pools.isolated and not pools.allocatable:
+            fix = "Isolate fewer CPUs with the kernel's isolcpus, or have pods ask for the isolated ones."
         yield Finding("reserved", Status.WARNING if pools.allocatable else Status.FAULT, warning, fix)
 
     ours, theirs = pools.reserved | pools.outside, kubelet.reserved_cpus
@@ -63,26 +67,19 @@ def check_reserved(machine: Machine, config: Config, kubelet: KubeletFacts) -> I
         yield Finding("reserved", Status.FAULT, text, fix)
         return
     if not (theirs or kubelet.reserved_millicpu) and (kubelet.problems or not kubelet.config_seen):
-        text = f"{we_reserve}; kubelet's reservation is not to be seen"
+        text = f"{we_reserve}; kubelet's reservation cannot be seen"
+        text += f" (/configz: {kubelet.configz_failure})" if kubelet.configz_failure else ""
         yield Finding("reserved", Status.UNCHECKED, text, _SHOW_CONFIG)
         return
 
     # The scheduler knows only kubelet's figure. To kubelet, isolated CPUs are like any others.
     held_back = len(theirs) or kubelet.reserved_millicpu / 1000
-    if held_back < len(ours) and not kubelet.cpus:
-        text = (
-            f"{we_reserve}, but kubelet holds back only {held_back:g} CPUs, "
-            "so the scheduler may send more than can be pinned"
-        )
-        yield Finding("reserved", Status.WARNING, text, f'Set `reservedSystemCPUs: "{ours}"` for kubelet.')
-    elif held_back < (withheld := len(machine.online - pools.allocatable - pools.isolated)) and kubelet.cpus:
-        text = (
-            f"{withheld} CPUs are reserved or outside kubepods, but kubelet holds back only {held_back:g}, "
-            "so the scheduler may send more than can be pinned"
-        )
-        fix = (
-            f'Set `reservedSystemCPUs: "{machine.online - pools.allocatable - pools.isolated}"` for kubelet.'
-        )
+    withheld = machine.online - pools.allocatable - pools.isolated if kubelet.cpus else ours
+    if held_back < len(withheld):
+        text = f"{len(withheld)} CPUs are reserved or outside kubepods" if kubelet.cpus else we_reserve
+        text += f", but kubelet holds back only {held_back:g} CPUs"
+        text += ", so the scheduler may send more than can be pinned"
+        fix = f'Set `reservedSystemCPUs: "{withheld}"` for kubelet.'
         yield Finding("reserved", Status.WARNING, text, fix)
     elif not theirs and not kubelet.cpus and held_back > len(ours):
         text = f"{we_reserve}, but kubelet sets {held_back:g} CPUs aside for the system"
@@ -109,13 +106,13 @@ def check_devices(host_root: Path, kubelet: KubeletFacts) -> Finding:
 
 
 def check_topology_policy(host_root: Path, kubelet: KubeletFacts, machine: Machine) -> Iterator[Finding]:
-    """kubelet picks a pod's devices, and we can only follow them."""
+    """Check that kubelet keeps a pod's devices together, since we can only follow its choice."""
     if len(machine.nodes) < 2 or not _has_devices(host_root, kubelet):
         return
     policy = kubelet.topology_policy
     if not policy:
         yield Finding(
-            "devices", Status.UNCHECKED, "kubelet's topologyManagerPolicy is not to be seen", _SHOW_CONFIG
+            "devices", Status.UNCHECKED, "kubelet's topologyManagerPolicy cannot be seen", _SHOW_CONFIG
         )
     elif policy == "none":
         text = (
@@ -130,7 +127,7 @@ def check_topology_policy(host_root: Path, kubelet: KubeletFacts, machine: Machi
 
 
 def _has_devices(host_root: Path, kubelet: KubeletFacts) -> bool:
-    """Whether the node has GPUs, a device plugin, or a pod with a device."""
+    """Return whether the node has GPUs, a device plugin, or a pod with a device."""
     checkpoint = under(host_root, CHECKPOINT)
     with suppress(OSError):
         return (

@@ -59,7 +59,7 @@ def _check_irqbalance(host_root: Path) -> Iterator[Finding]:
 
     with suppress(OSError):
         if out_of_reach(host_root):
-            text = "irqbalance runs and its socket is not to be seen, so it will undo `quiet: interrupts`"
+            text = "irqbalance runs and its socket cannot be seen, so it will undo `quiet: interrupts`"
             fix = "If pods ask for that, set the chart's quiet.enabled, or stop irqbalance."
             yield Finding("quiet", Status.WARNING, text, fix)
 
