@@ -34,7 +34,7 @@ class Node:
 
     @property
     def fullness(self) -> float:
-        return len(self.model.engine.ledger.held) / len(self.model.engine.view.pools.allocatable)
+        return len(held_cpus(self.model)) / len(self.model.engine.view.pools.allocatable)
 
     def start(self, cpus: int, wants: dict[str, str] | None = None, app: str = "") -> str:
         """Its UID; empty if it was refused or ran shared, and so was deleted."""
@@ -109,3 +109,8 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
     yield Row(
         "Reboots that leave a pod stuck, 85% full", 100 * stuck / len(runs), "%", 5, f"{stuck} of {len(runs)}"
     )
+
+
+def held_cpus(model):
+    view = model.engine.view
+    return view.pools.shareable - view.shared_pool

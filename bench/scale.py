@@ -15,6 +15,7 @@ from bench.cluster import objects
 from bench.cluster.control_plane import ControlPlane, control_plane
 from bench.cluster.nodes import admin, reserved, until
 from bench.cluster.scheduler import Extender, scheduler
+from bench.joining import held_cpus
 from bench.memory import mib
 from bench.results import Row, progress
 from bench.scheduling import MIX
@@ -51,9 +52,9 @@ def _states(machine: Machine, chance: random.Random) -> Iterator[Simulator]:
         found["metadata"]["uid"] = found["metadata"]["name"] = uid = f"{chance.getrandbits(128):032x}"
         model.start(read_pod(found))
         uids.append(uid)
-        while len(model.engine.ledger.held) > 0.6 * len(machine.online) or len(uids) > 60:
+        while len(held_cpus(model)) > 0.6 * len(machine.online) or len(uids) > 60:
             model.engine.stop_pod(uids.pop(chance.randrange(len(uids))))
-        if len(model.engine.ledger.held) > 0.4 * len(machine.online):
+        if len(held_cpus(model)) > 0.4 * len(machine.online):
             yield model
 
 
@@ -68,10 +69,10 @@ async def _publish(api: Api, count: int, seed: int, with_nodes: bool = False) ->
     sources = cycle([_states(MACHINES[name].build(), chance) for name in MIX])
 
     async def one(name: str) -> None:
-        engine = next(next(sources)).engine
+        engine = (model := next(next(sources))).engine
         placement, machine = describe(name, "", engine, encode(engine.view.export())), engine.view.machine
         del placement["metadata"]["ownerReferences"]
-        taken = engine.ledger.held  # by pods that the API server does not have
+        taken = held_cpus(model)  # by pods that the API server does not have
         await api.apply(PLACEMENTS, placement)
         if with_nodes:
             await api.create(NODES, objects.node(name, machine, reserved(machine) | taken))

@@ -19,6 +19,8 @@ from nri_plugin.daemon.reset import Sockets, keep_footprint
 from nri_plugin.devices.locator import DeviceLocator
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import Abilities, Probes
+from nri_plugin.host.cgroup.memory import memory_by_node
+from nri_plugin.host.cgroup.tree import CgroupTree
 from nri_plugin.host.footprint import Footprint, RuntimeAddress
 from nri_plugin.host.last_places import LastPlaces
 from nri_plugin.host.lock import node_lock
@@ -31,10 +33,11 @@ from nri_plugin.report.log import DecisionLog
 from nri_plugin.report.metrics import Metrics
 from nri_plugin.runtime.cri.sockets import UpdateSocket
 from nri_plugin.service.audit import Audit
+from nri_plugin.service.memory import MemoryWatch
 from nri_plugin.service.placer import Placer
 from nri_plugin.service.ports import Host, Kernel, Listener
 from nri_plugin.topology.machine import Machine
-from nri_plugin.topology.sysfs import free_hugepages
+from nri_plugin.topology.sysfs import available_memory, free_hugepages
 
 log = logging.getLogger(__name__)
 
@@ -105,13 +108,17 @@ async def serve(options: Options) -> None:
             manifests=pods.manifests,
             last_places=places.take,
             has_acted=footprint.is_known_to_exist,
+            available_memory=partial(available_memory, root),
         ),
     )
     publisher = Publisher(cluster.node_name, engine.view)
-    listeners: list[Listener] = [places, DecisionLog(), cluster, publisher]
-    jobs: list[Job] = [partial(serve_admin, options.admin_socket, engine.view)]
+    memory = MemoryWatch(
+        engine.view, partial(memory_by_node, CgroupTree(root)), partial(available_memory, root)
+    )
+    listeners: list[Listener] = [memory, places, DecisionLog(), cluster, publisher]
+    jobs: list[Job] = [partial(serve_admin, options.admin_socket, engine.view, memory.local_shares)]
     if options.listen:
-        listeners.append(metrics := Metrics(engine.view, lambda: cluster.dropped_events))
+        listeners.append(metrics := Metrics(engine.view, lambda: cluster.dropped_events, memory.local_shares))
         jobs.append(partial(metrics.serve, options.listen))
 
     host, kernel, turn = Host(), Kernel(), AsyncExitStack()
@@ -134,6 +141,7 @@ async def serve(options: Options) -> None:
         ),
         watch.run,
         partial(keep_footprint, placer, footprint, RuntimeAddress(str(options.socket), options.cri or "")),
+        partial(memory.run, placer.note),
     ]
     if has_cgroups:
         jobs.append(Audit(placer).run)

@@ -73,6 +73,7 @@ def _place_again(
     state: State, running: RunningContainer, container: Container, out_of_time: OutOfTime
 ) -> None:
     env, ledger, pod, old = state.env, state.ledger, running.pod, running.grant
+    old_quota = running.container.resources.quota
     total = state.totals.after_resize(running, container.resources.millicpu)
     size = state.size_of(pod, container, total)
     request = request_for(env, pod, container, size=size)
@@ -88,6 +89,8 @@ def _place_again(
         mems = container.mems or running.container.mems
         notes = never_narrow(grant, mems, ledger) if env.permissions.memory_nodes else ()
         resized = RunningContainer(container, grant, notes, size=size, preset=running.preset)
+        # kubelet takes the limit in the pod's status from the runtime's record, so that must show it.
+        resized.keeps_quota = request.count != old.request.count or (running.keeps_quota and old_quota > 0)
         honour_preset(resized, ledger)
         state.containers.add(resized)
         _admit(state, resized, Trigger.RESIZED)

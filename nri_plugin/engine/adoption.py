@@ -83,7 +83,7 @@ class Adoption:
             if request.mode is Mode.EXCLUSIVE and container.id not in known_shared:
                 grant = recognise(request, self._ledger, container.cpus, record.exclusive, in_use)
             if grant:
-                grant.mems = container.mems
+                grant.mems = container.mems or record.memory_nodes & self._ledger.domains.memory_nodes
                 if grant.request is not request:
                     container = replace(container, resources=grant.request.resources)
                     size = size._replace(resources=container.resources)
@@ -96,8 +96,11 @@ class Adoption:
             running = RunningContainer(container, grant or run_shared(request), unjudged=True, size=size)
             if old:
                 running.preset, running.refused_resize = old.preset, old.refused_resize
-                running.keeps_quota = old.keeps_quota
+                running.keeps_quota, running.resend = old.keeps_quota, old.resend
                 running.earlier = old.earlier if old.unjudged else old.grant
+            elif grant and grant.held:
+                # If it has its quota back after we pinned it, it has been resized.
+                running.keeps_quota = bool(record.exclusive) and self._env.config.lift_quota
             elif container.cpus and not grant:
                 running.preset = found_preset(request, container, record, self._ledger, self._env.runtime)
             honour_preset(running, self._ledger)
@@ -201,6 +204,11 @@ class Adoption:
             # With no request it may have overflowed, and then its cpuset says nothing.
             grant.cpus = recorded if there or not request.resources.millicpu else EMPTY
 
+        were_unknown = (
+            running.earlier.request.unlocated_devices if running.earlier else record.devices_unlocated
+        )
+        if were_unknown and grant.cpus and self._move_beside_devices(running, grant):
+            return
         if grant.held and not self._plainly_pinned(grant, record):
             self._swap(running, grant)
             self._queues.unplaced.appendleft(running)
@@ -271,6 +279,21 @@ class Adoption:
         if running.grant.held & container.cpus:
             self._requeue_the_crowded_out()
 
+    def _move_beside_devices(self, running: RunningContainer, grant: Grant) -> bool:
+        """Move one that was placed before its devices were found, if it can be nearer to them."""
+        beside, container = self._ledger.domains.cpus_near(grant.request.devices), running.container
+        if not beside or grant.cpus <= beside:
+            return False
+        self._containers.remove(running)
+        nearer = place_running(self._env, grant.request, replace(container, mems=EMPTY), self._ledger, EMPTY)
+        if moves := bool(nearer.cpus) and len(nearer.cpus - beside) < len(grant.cpus - beside):
+            running.grant, running.unjudged, running.earlier = nearer, False, None
+            running.notes = never_narrow(nearer, container.mems, self._ledger)
+        self._containers.add(running)
+        if moves:
+            self._report(running, Trigger.CHANGED)
+        return moves
+
     def _sparing_claims(self, grant: Grant, container: Container) -> Grant:
         """One that runs already takes no CPUs that a stopped container is to return to."""
         ledger, claimed = self._ledger, self._ledger.reservations.of_others("")
@@ -310,6 +333,7 @@ class Adoption:
         return recorded if home <= recorded else home
 
     def _keep(self, running: RunningContainer, grant: Grant) -> None:
+        chosen = read_record(running.container.record).memory_nodes
         if (
             running.earlier
             and grant.cpus
@@ -317,8 +341,9 @@ class Adoption:
         ):
             # It has not moved, so all that was noted when it was placed still explains it.
             grant = replace(running.earlier, request=grant.request, taken=grant.taken, held=grant.held)
+            chosen = grant.mems
         if grant.cpus and self._env.abilities.cgroups:
-            running.notes = keep_memory(grant, running.container.mems, self._ledger)
+            running.notes = keep_memory(grant, running.container.mems, chosen, self._ledger)
         running.unjudged, running.earlier = False, None
         self._swap(running, grant)
         self._report(running, Trigger.RESTORED)

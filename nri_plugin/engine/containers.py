@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from nri_plugin.model.cgroup_names import parse_pod_cgroup, top_level_of
 from nri_plugin.model.pod import Container, Pod, QoS, Resources
-from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.model.reasons import Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Mode
@@ -35,11 +35,6 @@ class RunningContainer:
     @property
     def pod(self) -> Pod:
         return self.grant.request.pod
-
-    @property
-    def all_notes(self) -> tuple[Reason, ...]:
-        refused = [Reason(Code.UNMET, f"a resize was refused: {each.text}") for each in self.refused_resize]
-        return (*self.notes, *refused)
 
 
 class ContainerIndex:

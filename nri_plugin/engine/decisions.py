@@ -1,6 +1,6 @@
 """Puts a running container's place into words, as the decision that people are shown."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from nri_plugin.engine.containers import RunningContainer
 from nri_plugin.engine.desired import cpus_of
@@ -13,6 +13,7 @@ from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Mode
 from nri_plugin.policy.rules.quiet import spelled
 from nri_plugin.support.text import quote
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 _CLASSES = {
     Mode.EXCLUSIVE: Class.EXCLUSIVE,
@@ -31,48 +32,60 @@ def decide(
     fenced: bool,
     notes: Iterable[Reason],
 ) -> Decision:
-    grant, container, domains = running.grant, running.container, ledger.domains
+    grant, container = running.grant, running.container
     reasons, aligned = describe(grant, ledger)
-    cpus = cpus_of(running, ledger)
-    if grant.mode is Mode.UNTOUCHED or env.kubelet.static_cpu_policy:
-        limit = ledger.shared if fenced and running.behind_fence else domains.machine.online
-        cpus = (container.cpus & limit) or limit
-    if grant.mode is Mode.PLATFORM:
-        reasons += _platform_notes(running, env)
-    elif grant.held and grant.request.quiet:
-        reasons.append(Reason(Code.DETAIL, f"asks for quiet CPUs: {spelled(grant.request.quiet)}"))
-    elif running.preset and grant.mode is Mode.SHARED:
-        reasons.append(Reason(Code.DETAIL, f"kept inside CPUs {running.preset}, which the runtime gave it"))
-    if grant.held and not parse_pod_cgroup(running.pod.cgroup_parent) and env.abilities.intercept:
-        text = (
-            f"its pod's cgroup {quote(running.pod.cgroup_parent)} is not named as kubelet names them, "
-            "so a CPU quota there cannot be lifted"
-        )
-        reasons.append(Reason(Code.UNKNOWN, text))
-    mems = grant.mems or container.mems or domains.memory_nodes
     return Decision(
         running.pod,
         container.name,
         container.id,
         _CLASSES[grant.mode],
         trigger,
-        (*reasons, *running.all_notes, *notes),
-        cpus,
-        mems,
+        # A container from a published state has some of its reasons twice.
+        tuple(dict.fromkeys((*reasons, *remarks_on(running, env), *notes))),
+        unmanaged_cpus(running, ledger, env, fenced) or cpus_of(running, ledger),
+        grant.mems or container.mems or ledger.domains.memory_nodes,
         grant.held,
         grant.confined,
         aligned,
         last_place=grant.last_place if grant.place else None,
+        memory_bound=grant.memory_bound and env.abilities.cgroups,
     )
 
 
-def _platform_notes(running: RunningContainer, env: Environment) -> list[Reason]:
-    if env.kubelet.static_cpu_policy:
-        return [Reason(Code.DETAIL, "its cpuset is left to kubelet's static CPU policy")]
+def unmanaged_cpus(running: RunningContainer, ledger: Ledger, env: Environment, fenced: bool) -> CpuSet:
+    """Return where a container runs whose cpuset is not ours to set. Empty for any other."""
+    if running.grant.mode is not Mode.UNTOUCHED and not env.kubelet.static_cpu_policy:
+        return EMPTY
+    limit = ledger.shared if fenced and running.behind_fence else ledger.domains.machine.online
+    return (running.container.cpus & limit) or limit
+
+
+def remarks_on(running: RunningContainer, env: Environment) -> Iterator[Reason]:
+    """Yield all that there is to say of a container, other than what follows from its place."""
+    grant, pod = running.grant, running.pod
+    yield from grant.notes
+    yield from grant.request.warnings
+    if grant.mode is Mode.PLATFORM:
+        yield from _platform_remarks(running, env)
+    elif grant.held and grant.request.quiet:
+        yield Reason(Code.DETAIL, f"asks for quiet CPUs: {spelled(grant.request.quiet)}")
+    elif running.preset and grant.mode is Mode.SHARED:
+        yield Reason(Code.DETAIL, f"kept inside CPUs {running.preset}, which the runtime gave it")
+    if grant.held and not parse_pod_cgroup(pod.cgroup_parent) and env.abilities.intercept:
+        text = f"its pod's cgroup {quote(pod.cgroup_parent)} is not named as kubelet names them"
+        yield Reason(Code.UNKNOWN, f"{text}, so a CPU quota there cannot be lifted")
+    yield from running.notes
+    yield from (Reason(Code.UNMET, f"a resize was refused: {each.text}") for each in running.refused_resize)
+
+
+def _platform_remarks(running: RunningContainer, env: Environment) -> Iterator[Reason]:
     movable = env.abilities.cgroups and parse_pod_cgroup(running.pod.cgroup_parent)
-    if not movable or env.in_platform_cgroup(running.container) or env.permissions.dry_run:
-        return []
-    if not env.abilities.intercept:
-        return [Reason(Code.UNMET, "it stays in kubelet's cgroup: only NRI can choose a container's cgroup")]
-    text = "it is still in kubelet's cgroup, as a running container cannot be moved; it needs a restart"
-    return [Reason(Code.NEEDS_RESTART, text)]
+    if env.kubelet.static_cpu_policy:
+        yield Reason(Code.DETAIL, "its cpuset is left to kubelet's static CPU policy")
+    elif not movable or env.in_platform_cgroup(running.container) or env.permissions.dry_run:
+        return
+    elif not env.abilities.intercept:
+        yield Reason(Code.UNMET, "it stays in kubelet's cgroup: only NRI can choose a container's cgroup")
+    else:
+        text = "it is still in kubelet's cgroup, as a running container cannot be moved; it needs a restart"
+        yield Reason(Code.NEEDS_RESTART, text)

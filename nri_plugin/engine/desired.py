@@ -4,7 +4,7 @@ import msgspec
 
 from nri_plugin.engine.containers import ContainerIndex, RunningContainer
 from nri_plugin.engine.environment import Environment
-from nri_plugin.formats.record import VERSION, Record
+from nri_plugin.formats.record import VERSION, Record, read_record
 from nri_plugin.model.outputs import Update
 from nri_plugin.model.pod import NO_QUOTA, QoS
 from nri_plugin.policy.explain.describe import runs_on
@@ -126,21 +126,17 @@ class DesiredSettings:
         cpus = EMPTY if cpus.mask == now else cpus
         if not may.memory_nodes:
             return cpus, EMPTY, None
-        # One that we bound to a node and that now runs anywhere needs memory anywhere.
-        roams = container.record and container.mems and not grant.cpus and grant.request.local_memory
-        mems = self._ledger.domains.memory_nodes if roams and not running.preset else grant.mems
-        return cpus, EMPTY if mems.mask == container.mems.mask else mems, self._quota(running)
+        return cpus, self._mems(running, creating), self._quota(running)
 
     def _released(self, running: RunningContainer) -> tuple[CpuSet, CpuSet, int | None]:
         """Return what it takes to give it all CPUs and nodes and its own quota, as kubelet alone would."""
-        container, nodes = running.container, self._ledger.domains.memory_nodes
+        container = running.container
         # An update cannot unset a cpuset, so it names all that there are.
         every = running.preset or self._ledger.pools.for_pods
         cpus = every if container.cpus and not every <= container.cpus else EMPTY
-        bound = container.mems and not nodes <= container.mems and running.grant.request.local_memory
         if not self._env.abilities.cgroups:
             return cpus, EMPTY, None
-        return cpus, nodes if bound and not running.preset else EMPTY, _own_quota(running)
+        return cpus, self._unbound_mems(running), _own_quota(running)
 
     def _cpus(self, running: RunningContainer) -> CpuSet:
         """Empty if whatever it has will do."""
@@ -156,6 +152,27 @@ class DesiredSettings:
             return grant.cpus & shareable
         open_enough = not running.container.cpus or shareable <= running.container.cpus
         return EMPTY if open_enough and not self._let_through else shareable
+
+    def _mems(self, running: RunningContainer, creating: bool) -> CpuSet:
+        grant, now = running.grant, running.container.mems
+        if grant.memory_bound:
+            return EMPTY if grant.mems == now or not (now or creating) else grant.mems
+        return EMPTY if creating else self._unbound_mems(running)
+
+    def _unbound_mems(self, running: RunningContainer) -> CpuSet:
+        """Return every node, if it was we who bound its memory. Widening moves no page."""
+        container, request, nodes = (
+            running.container,
+            running.grant.request,
+            self._ledger.domains.memory_nodes,
+        )
+        if not container.mems or nodes <= container.mems:
+            return EMPTY
+        record = read_record(container.record)
+        # Releases whose record names no nodes bound every container that they placed.
+        by_default = not record.mems and request.local_memory and (request.located or container.record)
+        by_others = running.preset or self._env.kubelet.static_memory_policy
+        return nodes if record.memory_bound or (by_default and not by_others) else EMPTY
 
     def _quota(self, running: RunningContainer) -> int | None:
         if running.grant.mode is Mode.EXCLUSIVE and self._env.config.lift_quota:
@@ -183,5 +200,7 @@ def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
         devices=str(request.devices),
         devices_on={node: count for node, count in request.device_counts.items() if count != 1},
         devices_unlocated=bool(request.unlocated_devices),
+        mems=str(grant.mems),
+        memory_bound=grant.memory_bound,
     )
     return msgspec.json.encode(record).decode()

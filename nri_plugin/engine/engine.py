@@ -174,10 +174,10 @@ class Engine:
 
     # A published state's
 
-    def install(self, container: Container, grant: Grant, notes: tuple[Reason, ...] = ()) -> None:
+    def install(self, container: Container, grant: Grant, preset: CpuSet) -> None:
         """Enter a grant as it is, unjudged, as one from a node's published state."""
         self.run_pod(grant.request.pod)
-        self._state.containers.add(RunningContainer(container, grant, notes))
+        self._state.containers.add(RunningContainer(container, grant, preset=preset))
 
     def install_reservations(
         self, uid: str, stopped: Mapping[str, LastPlace], earmarked: CpuSet, for_replicas: CpuSet

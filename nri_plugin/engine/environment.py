@@ -11,6 +11,7 @@ from nri_plugin.model.outputs import LastPlace
 from nri_plugin.model.pod import NO_DEVICES, Container, DeviceReport, Pod
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.policy.ledger.pools import Pools
+from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domains
 
 
@@ -39,6 +40,8 @@ class Probes:
     last_places: Callable[[Collection[str]], Mapping[str, Mapping[str, LastPlace]]] = lambda uids: {}
     # whether an earlier run of the plugin has left settings in force on the host
     has_acted: Callable[[], bool] = bool
+    # given some nodes' ids: the bytes that each could give out now
+    available_memory: Callable[[CpuSet], Mapping[int, int]] = lambda nodes: {}
 
 
 ALL_ABILITIES = Abilities()

@@ -10,6 +10,8 @@ from dataclasses import replace
 import msgspec
 from msgspec import Raw
 
+from nri_plugin.engine.containers import RunningContainer
+from nri_plugin.engine.decisions import remarks_on, unmanaged_cpus
 from nri_plugin.engine.pods import one_each
 from nri_plugin.engine.state import State
 from nri_plugin.formats.node_state import (
@@ -22,12 +24,9 @@ from nri_plugin.formats.node_state import (
 )
 from nri_plugin.formats.scheduler_hint import HINT_KEY, RETRY_KEY
 from nri_plugin.model.config import Config
-from nri_plugin.model.pod import Container, Pod, Resources
+from nri_plugin.model.pod import Pod, Resources
 from nri_plugin.model.pod_spec import requests_of
 from nri_plugin.model.reasons import Reason
-from nri_plugin.policy.ledger.grant import Grant
-from nri_plugin.policy.request.request import Mode, Request
-from nri_plugin.topology.cpuset import EMPTY
 from nri_plugin.topology.machine import Machine, Node
 
 _MEMORY_BITS = 11
@@ -47,10 +46,8 @@ def export(node: State) -> NodeState:
 
     for pod in one_each(node.sandboxes.by_id.values()):
         entry(pod)
-    for id_, running in node.containers.by_id.items():
-        container, grant = running.container, running.grant
-        notes = (*running.all_notes, *node.notes.get(id_, {}).values())
-        entry(grant.request.pod, grant.request.located).containers.append(_running(container, grant, notes))
+    for running in node.containers.by_id.values():
+        entry(running.pod, running.grant.request.located).containers.append(_running(running, node))
     for refusal in node.journal.refusals():
         entry(refusal.pod).refused[refusal.container] = _notes(refusal.reasons)
     reservations = node.ledger.reservations
@@ -97,25 +94,26 @@ def _steers(key: str) -> bool:
     return key not in (HINT_KEY, RETRY_KEY) and not key.startswith("kubernetes.io/")
 
 
-def _asking(request: Request) -> ContainerState:
-    resources = request.resources
-    size = _size(resources) if request.located else SizeState(resources.millicpu)
-    devices = {node: request.device_counts.get(node, 0) for node in request.devices}
-    return ContainerState(request.name, size, request.mode.name.lower(), request.why, devices=devices)
-
-
-def _running(container: Container, grant: Grant, notes: tuple[Reason, ...]) -> ContainerState:
-    request, state = grant.request, _asking(grant.request)
-    # A located container's warnings come back when its annotations are read again.
-    state.notes = _notes((*grant.notes, *(() if request.located else request.warnings), *notes))
-    if grant.mode is Mode.UNTOUCHED:
-        state.cpus, state.mems = str(container.cpus), str(container.mems)
-    elif grant.cpus:
-        state.cpus, state.mems = str(grant.cpus), str(grant.mems)
-        state.taken = "" if grant.taken in (grant.cpus, EMPTY) else str(grant.taken)
-        state.held = "" if grant.held == grant.taken else str(grant.held)
-        state.free_before = None if grant.free_before is None else str(grant.free_before)
-    return state
+def _running(running: RunningContainer, node: State) -> ContainerState:
+    grant, request = running.grant, running.grant.request
+    notes = (*remarks_on(running, node.env), *node.notes.get(running.container.id, {}).values())
+    return ContainerState(
+        request.name,
+        _size(request.resources) if request.located else SizeState(request.resources.millicpu),
+        request.mode.name.lower(),
+        request.why,
+        cpus=str(grant.cpus),
+        taken="" if grant.taken == grant.cpus else str(grant.taken),
+        held="" if grant.held == grant.taken else str(grant.held),
+        mems=str(grant.mems or running.container.mems),
+        free_before=None if grant.free_before is None else str(grant.free_before),
+        devices={id_: request.device_counts.get(id_, 0) for id_ in request.devices},
+        notes=_notes(notes),
+        unlocated_devices=request.unlocated_devices,
+        memory_bound=grant.memory_bound,
+        preset=str(running.preset),
+        runs_on=str(unmanaged_cpus(running, node.ledger, node.env, node.desired.fenced)),
+    )
 
 
 def _size(resources: Resources) -> SizeState:

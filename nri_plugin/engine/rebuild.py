@@ -23,9 +23,6 @@ def rebuild(old: State, env: Environment, pods: Iterable[Pod], containers: Colle
         new.end_pod(pod)
     for uid in uids:
         new.review_quota(uid)
-    for id_, running in earlier.items():
-        if running.resend:
-            new.desired.resend(id_)
     new.notes = {id_: notes for id_, notes in new.notes.items() if id_ in new.containers.by_id}
     new.unread_pods.update(dict.fromkeys((each.uid for each in env.probes.manifests()), frozenset()))
     if env.permissions.release:

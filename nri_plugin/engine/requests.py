@@ -13,7 +13,7 @@ from nri_plugin.policy.allocator.place import place, run_shared
 from nri_plugin.policy.allocator.read import is_sandboxed, read_request
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
-from nri_plugin.policy.ledger.memory import FreePages
+from nri_plugin.policy.ledger.memory import UNSEEN, FreeMemory
 from nri_plugin.policy.request.annotations import is_steered
 from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.policy.request.sizing import CountedSize, by_spec, inferred, looks_ephemeral
@@ -61,8 +61,12 @@ def request_for(
 def place_new(env: Environment, request: Request, container: Container, ledger: Ledger) -> Grant:
     """For a new container. Raises Refused, where we can refuse."""
     wants_pages = any(request.resources.hugepages.values()) and request.located
-    free_pages = env.probes.free_hugepages() if wants_pages else {}
-    return _place(env, request, container, env.abilities.intercept, ledger, free_pages)
+    has_choice = request.located and request.local_memory and len(env.domains.numa) > 1
+    free_memory = FreeMemory(
+        env.probes.free_hugepages() if wants_pages else {},
+        env.probes.available_memory(env.domains.memory_nodes) if has_choice else {},
+    )
+    return _place(env, request, container, env.abilities.intercept, ledger, free_memory)
 
 
 # The kernel counts a running container's own huge pages as taken, so the next two do not ask it.
@@ -72,7 +76,7 @@ def place_resized(
     env: Environment, request: Request, container: Container, ledger: Ledger, previous: CpuSet
 ) -> Grant:
     """Raises Refused, where we can refuse."""
-    return _place(env, request, container, env.abilities.intercept, ledger, {}, previous)
+    return _place(env, request, container, env.abilities.intercept, ledger, UNSEEN, previous)
 
 
 def place_running(
@@ -80,7 +84,7 @@ def place_running(
 ) -> Grant:
     bound = container.mems != ledger.domains.memory_nodes
     near = ledger.domains.cpus_near(container.mems) if bound else EMPTY
-    return _place(env, request, container, False, ledger, {}, previous, near)
+    return _place(env, request, container, False, ledger, UNSEEN, previous, near)
 
 
 def find_devices(env: Environment, request: Request, container: Container) -> None:
@@ -130,14 +134,14 @@ def _place(
     container: Container,
     may_refuse: bool,
     ledger: Ledger,
-    free_pages: FreePages,
+    free_memory: FreeMemory,
     previous: CpuSet = EMPTY,
     near: CpuSet = EMPTY,
 ) -> Grant:
     if request.located and not request.devices.mask:
         find_devices(env, request, container)
     try:
-        return place(request, ledger, free_pages, previous, near)
+        return place(request, ledger, free_memory, previous, near)
     except Refused as refusal:
         if may_refuse:
             raise

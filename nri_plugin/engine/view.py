@@ -1,6 +1,7 @@
 """All that may be read of a node. Whatever reports or publishes gets this, and never the engine."""
 
 from collections.abc import Callable, Iterable
+from copy import copy
 
 from nri_plugin.engine import room
 from nri_plugin.engine.desired_host import desired_host
@@ -17,6 +18,7 @@ from nri_plugin.model.pod import Container, Pod
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.policy.allocator.read import is_sandboxed
 from nri_plugin.policy.explain.alternatives import better_places
+from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.pools import Pools
 from nri_plugin.policy.rules.bounds import preferred_weights
 from nri_plugin.topology.cpuset import CpuSet
@@ -101,10 +103,16 @@ class NodeView:
         """Return each running container, with the settings that the runtime should have for it by now."""
         return [(running.pod, running.container) for running in self._state().containers.by_id.values()]
 
+    def placed(self) -> list[tuple[Container, Grant]]:
+        """Return the pinned and the confined containers, each with a copy of its grant."""
+        containers = self._state().containers.by_id.values()
+        return [(each.container, copy(each.grant)) for each in containers if each.grant.cpus]
+
     def keeps_quota(self, container_id: str) -> bool:
         """Return whether a pinned container's quota is to be lifted in its cgroup, and not by the runtime."""
         running = self._state().containers.by_id.get(container_id)
-        return bool(running and running.keeps_quota and running.grant.held and self.config.lift_quota)
+        lifted = running and running.grant.held and self.config.lift_quota and self.permissions.cpusets
+        return bool(running and lifted and running.keeps_quota and running.container.resources.quota > 0)
 
     def pending_updates(self) -> list[tuple[Container, Update]]:
         return [(running.container, update) for running, update in self._state().desired.pending()]

@@ -43,7 +43,11 @@ class ContainerState(_Data):
     mems: str = ""
     free_before: str | None = None
     devices: dict[int, int] = {}  # how many are on each NUMA node
-    notes: ReasonStates = ()
+    notes: ReasonStates = ()  # its reasons, but for those that follow from its place
+    unlocated_devices: tuple[str, ...] = ()
+    memory_bound: bool = False
+    preset: str = ""
+    runs_on: str = ""  # if its cpuset is not ours to set
 
 
 class PodState(_Data):

@@ -26,9 +26,11 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     devices_on: dict[int, int] = {}  # how many on each of those, where that is not one
     devices_unlocated: bool = False  # the node of one of them could not be found
     preset: str = ""  # the cpuset that the runtime gave it of its own accord
+    mems: str = ""  # the memory nodes that were chosen for it
+    memory_bound: bool = False
 
     def __post_init__(self) -> None:
-        for text in filter(None, (self.domain, self.devices, self.preset)):
+        for text in filter(None, (self.domain, self.devices, self.preset, self.mems)):
             CpuSet.parse(text)
 
     @property
@@ -42,6 +44,10 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     @property
     def device_counts(self) -> dict[int, int]:
         return {node: max(1, self.devices_on.get(node, 1)) for node in self.device_nodes}
+
+    @property
+    def memory_nodes(self) -> CpuSet:
+        return CpuSet.parse(self.mems)
 
     @property
     def preset_cpus(self) -> CpuSet:

@@ -1,5 +1,6 @@
 """A node's state as plain data: what the admin socket sends, `-o json` prints and pictures show."""
 
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
@@ -32,6 +33,9 @@ class ContainerView(Struct, frozen=True):
     confined: bool = False
     aligned: bool | None = None
     finished: bool = False  # in a plan, an init container that has given its CPUs back
+    memory_bound: bool = field(default=False, name="memoryBound")
+    # The share of its memory that is on its CPUs' nodes. Only the node itself can measure it.
+    local_memory: float | None = field(default=None, name="localMemory")
 
     @classmethod
     def of(cls, decision: Decision) -> "ContainerView":
@@ -48,7 +52,15 @@ class ContainerView(Struct, frozen=True):
             decision.held,
             decision.confined,
             decision.aligned,
+            memory_bound=decision.memory_bound,
         )
+
+    def measured(self, local_shares: Mapping[str, float]) -> "ContainerView":
+        """Return this with its share of local memory, if that is among `local_shares` by id."""
+        if (share := local_shares.get(self.id)) is None:
+            return self
+        reasons = (*self.reasons, f"{share:.0%} of its memory is local to its CPUs")
+        return msgspec.structs.replace(self, reasons=reasons, local_memory=share)
 
     @property
     def name(self) -> str:
@@ -86,3 +98,6 @@ def encode(value: object) -> bytes:
 def decode(data: bytes, into: type[T]) -> T:
     """Raises msgspec.DecodeError."""
     return msgspec.json.decode(data, type=into, dec_hook=lambda _, text: CpuSet.parse(str(text)))
+
+
+LocalShares = Callable[[], Awaitable[Mapping[str, float]]]  # measures `local_memory`, by container id

@@ -109,6 +109,7 @@ class Config(_Section, frozen=True):
     node_resource_topology: bool = False
     platform: Platform = field(default_factory=Platform)
     publish_state: bool = False
+    strict_memory: bool = False
 
     def __post_init__(self) -> None:
         try:

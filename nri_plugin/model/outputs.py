@@ -133,6 +133,7 @@ class Decision:
     aligned: bool | None = None  # as tight as on an empty machine; None unless exclusive
     refused_resize: frozenset[Code] = frozenset()  # why, if this is news of a resize that was refused
     last_place: LastPlace | None = None  # what it would return to, if it is pinned or confined
+    memory_bound: bool = False  # whether it can use no other nodes than `mems`
 
 
 class Topic(StrEnum):

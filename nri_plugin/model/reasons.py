@@ -24,6 +24,7 @@ class Code(StrEnum):
     UNKNOWN = "unknown"  # something was capped, or could not be parsed or seen
     NOT_IN_FORCE = "not-in-force"  # the kernel does not have what we set
     NOT_QUIET = "not-quiet"
+    MEMORY_SHORT = "memory-short"  # its memory is bound to nodes that have too little available
 
     BAD_ANNOTATION = "bad-annotation"
     NOT_ELIGIBLE = "not-eligible"

@@ -8,14 +8,15 @@ import logging
 import os
 import socket
 import sys
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import msgspec
 
-from nri_plugin.formats.status import ContainerView, Explanation, encode
+from nri_plugin.formats.status import ContainerView, Explanation, LocalShares, encode
 
 if TYPE_CHECKING:
     from nri_plugin.engine.view import NodeView
@@ -47,15 +48,12 @@ def default_admin_socket(host_root: Path) -> Path:
     return host_root / "run/nri-topology/admin.sock"
 
 
-DEFAULT_ADMIN_SOCKET = default_admin_socket(Path("/"))
-
-
-async def serve_admin(path: Path, view: "NodeView") -> None:
+async def serve_admin(path: Path, view: "NodeView", local_shares: LocalShares) -> None:
     """Serve until cancelled. While the socket cannot be had, as during an upgrade, keep trying."""
 
     def protocol() -> asyncio.Protocol:
         reader = asyncio.StreamReader(MAX_REQUEST_BYTES)
-        return asyncio.StreamReaderProtocol(reader, lambda reader, writer: _talk(view, reader, writer))
+        return asyncio.StreamReaderProtocol(reader, partial(_talk, partial(_answer, view, local_shares)))
 
     warned = False
     while True:
@@ -69,10 +67,14 @@ async def serve_admin(path: Path, view: "NodeView") -> None:
         await asyncio.sleep(RETRY_SECONDS)
 
 
-async def _talk(view: "NodeView", reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _talk(
+    answer: Callable[[asyncio.StreamReader], Awaitable[object]],
+    reader: asyncio.StreamReader,
+    writer: asyncio.StreamWriter,
+) -> None:
     try:
         async with asyncio.timeout(CLIENT_SECONDS):
-            writer.write(encode(await _answer(view, reader)) + b"\n")
+            writer.write(encode(await answer(reader)) + b"\n")
             # The client hangs up first: closing a named pipe could drop what it has not yet read.
             await reader.read(1)
     except (OSError, asyncio.CancelledError):
@@ -83,15 +85,16 @@ async def _talk(view: "NodeView", reader: asyncio.StreamReader, writer: asyncio.
         writer.transport.abort()
 
 
-async def _answer(view: "NodeView", reader: asyncio.StreamReader) -> object:
+async def _answer(view: "NodeView", local_shares: LocalShares, reader: asyncio.StreamReader) -> object:
     try:
         request = msgspec.json.decode(await reader.readline(), type=StatusRequest | ExplainRequest)
     except (ValueError, RecursionError):
         return {"error": f"send one line of JSON, of at most {MAX_REQUEST_BYTES} bytes, with a known type"}
+    shares = await local_shares()
     if isinstance(request, StatusRequest):
-        return view.snapshot()
+        return view.snapshot(ContainerView.of(each).measured(shares) for each in view.decisions())
     return [
-        Explanation(ContainerView.of(decision), tuple(passed_over))
+        Explanation(ContainerView.of(decision).measured(shares), tuple(passed_over))
         for decision, passed_over in view.explain(request.namespace, request.pod)
     ]
 

@@ -14,6 +14,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 from nri_plugin import __version__
+from nri_plugin.formats.status import LocalShares
 from nri_plugin.model.outputs import Class, Decision, DomainRoom, Notice, Topic, Trigger
 from nri_plugin.report.http import HttpServer, Response
 from nri_plugin.service.ports import Listener
@@ -42,7 +43,8 @@ class Family(NamedTuple):
 class Metrics(Listener):
     """Counts what happens, and serves the counts with the node's state over HTTP."""
 
-    def __init__(self, view: NodeView, dropped_events: Callable[[], int]) -> None:
+    def __init__(self, view: NodeView, dropped_events: Callable[[], int], local_shares: LocalShares) -> None:
+        self._local_shares = local_shares
         self._view = view
         self._dropped_events = dropped_events
         self._placements: Counter[Labels] = Counter()
@@ -108,12 +110,14 @@ class Metrics(Listener):
     async def _scrape(self) -> Response:
         """The engine is read on its own loop. Only copies go to the thread."""
         async with self._scraping:
-            decisions = await self._decisions()
+            shares, decisions = await self._local_shares(), await self._decisions()
             replies = {
                 method: (list(accumulate(counts)), self._reply_seconds[method])
                 for method, counts in self._reply_counts.items()
             }
-            return await asyncio.to_thread(_render, self._counters() + self._gauges(decisions), replies)
+            return await asyncio.to_thread(
+                _render, self._counters() + self._gauges(decisions, shares), replies
+            )
 
     async def _decisions(self) -> list[Decision]:
         """Describing thousands of containers takes long, so replies get a turn between any two."""
@@ -150,7 +154,7 @@ class Metrics(Listener):
             _single("dropped_events_total", "Kubernetes Events given up on.", self._dropped_events()),
         ]
 
-    def _gauges(self, decisions: list[Decision]) -> list[Family]:
+    def _gauges(self, decisions: list[Decision], shares: Mapping[str, float]) -> list[Family]:
         view = self._view
         by_class = Counter(decision.class_ for decision in decisions)
         misaligned = sum(decision.aligned is False for decision in decisions)
@@ -180,6 +184,16 @@ class Metrics(Listener):
                 ("topic",),
                 {(Topic.RUNTIME.value,): False}
                 | {(each.topic.value,): each.ok for each in self._states.values()},
+            ),
+            Family(
+                "local_memory_ratio",
+                "The share of a pinned or confined container's memory that is on its CPUs' nodes.",
+                ("namespace", "pod", "container"),
+                {
+                    (each.pod.namespace, each.pod.name, each.container): shares[each.container_id]
+                    for each in decisions
+                    if each.container_id in shares
+                },
             ),
             Family("build_info", "Always 1.", ("version",), {(__version__,): 1}),
             _single(

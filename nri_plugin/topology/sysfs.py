@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from nri_plugin.topology.core_kinds import read_kinds
@@ -13,6 +14,9 @@ __all__ = ["BadTopology", "free_hugepages", "read_machine"]
 
 _CPUS = "sys/devices/system/cpu"
 _NODES = "sys/devices/system/node"
+# A node has no MemAvailable, so this adds up what the kernel would. Files in tmpfs are not among these.
+_AVAILABLE = re.compile(rb" (?:MemFree|Active\(file\)|Inactive\(file\)|SReclaimable): *([0-9]+) kB")
+_MEMINFO_BYTES = 8192
 _CORE_FILES = ("thread_siblings_list", "core_cpus_list", "thread_siblings")
 _SOCKET_FILES = ("package_cpus_list", "core_siblings_list", "core_siblings")
 
@@ -49,6 +53,16 @@ def free_hugepages(host_root: Path) -> dict[int, dict[int, int]]:
     """Node id -> page size in bytes -> pages that are free now."""
     nodes = numbered(host_root / _NODES, r"node([0-9]{1,4})")
     return {id_: _read_hugepages(path, "free_hugepages") for id_, path in nodes.items()}
+
+
+def available_memory(host_root: Path, nodes: CpuSet) -> dict[int, int]:
+    """Return the bytes that are free or can be reclaimed, for each of these nodes that tells."""
+    available = {}
+    for node in nodes:
+        with suppress(OSError), open(f"{host_root}/{_NODES}/node{node}/meminfo", "rb", 0) as file:  # noqa: PTH123
+            if sizes := _AVAILABLE.findall(file.read(_MEMINFO_BYTES)):
+                available[node] = sum(map(int, sizes)) << 10
+    return available
 
 
 def _partition(cpus: CpuSet, siblings: Callable[[int], CpuSet]) -> tuple[CpuSet, ...]:

@@ -24,7 +24,7 @@ from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.allocator.read import read_request
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.request.request import Mode, Request
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
 from nri_plugin.whatif.simulator import Simulator, container_id
@@ -84,16 +84,19 @@ def _merge_shared(pods: list[PodState], whole: Collection[str]) -> Iterator[PodS
 
 
 def _install(engine: Engine, state: PodState) -> None:
-    uid = state.uid
+    uid, config = state.uid, engine.view.config
     total = _resources(state.total or SizeState())
     parent = cgroup_parent(uid, state.qos)
     names = uid, uid, state.namespace, state.name
     pod = Pod(*names, state.qos, state.labels, state.annotations, parent, state.handler, total)
     engine.run_pod(pod)
     for each in state.containers:
-        request = _request(pod, each, engine.view.config)
-        id_, cpus, mems = container_id(uid, each.name), _cpus(each.cpus), _cpus(each.mems)
-        engine.install(Container(id_, uid, each.name, request.resources, cpus, mems), _grant(request, each))
+        request = _request(pod, each, config)
+        id_, cpus, mems = container_id(uid, each.name), _cpus(each.runs_on or each.cpus), _cpus(each.mems)
+        # One that is not in the platform cgroup, and should be, has a note that says so.
+        path = f"/{config.platform.name}/{id_}" if request.mode is Mode.PLATFORM else ""
+        container = Container(id_, uid, each.name, request.resources, cpus, mems, path)
+        engine.install(container, _grant(request, each), _cpus(each.preset))
     stopped = {name: LastPlace.parse(*last) for name, last in state.stopped.items()}
     engine.install_reservations(uid, stopped, _cpus(state.earmarked), _cpus(state.for_replicas))
     for name, notes in state.refused.items():
@@ -109,6 +112,7 @@ def _request(pod: Pod, state: ContainerState, config: Config) -> Request:
     else:
         request = Request(pod, state.name, resources)
     request.mode, request.why = mode, state.why
+    request.unlocated_devices = state.unlocated_devices
     if state.devices:
         request.devices = CpuSet.of(state.devices)
         request.device_counts = {node: count for node, count in state.devices.items() if count}
@@ -119,7 +123,8 @@ def _grant(request: Request, state: ContainerState) -> Grant:
     grant = Grant(request, request.mode, notes=_reasons(state.notes))
     if request.mode is Mode.UNTOUCHED:
         return grant
-    grant.cpus, grant.mems = _cpus(state.cpus), _cpus(state.mems)
+    grant.cpus, grant.memory_bound = _cpus(state.cpus), state.memory_bound
+    grant.mems = _cpus(state.mems) if grant.cpus and request.local_memory else EMPTY
     grant.free_before = None if state.free_before is None else CpuSet.parse(state.free_before)
     if request.mode is Mode.EXCLUSIVE and not grant.cpus:
         grant.mode = Mode.SHARED  # it fell back

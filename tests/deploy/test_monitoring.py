@@ -19,6 +19,7 @@ from nri_plugin.model.pod import Pod, QoS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.report.metrics import Metrics
 from nri_plugin.topology.shapes import MACHINES
+from tests.support.rig import no_shares
 
 ALERTS = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]
 PANELS = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
@@ -29,7 +30,7 @@ QUERIES = {rule["alert"]: rule["expr"] for rule in ALERTS} | {
 
 async def scrape():
     """The samples of a plugin to which a bit of everything has happened."""
-    metrics = Metrics(Engine(MACHINES["epyc-7763-1p-nps1"].build(), Config()), lambda: 0)
+    metrics = Metrics(Engine(MACHINES["epyc-7763-1p-nps1"].build(), Config()).view, lambda: 0, no_shares)
     pod = Pod("id", "uid", "default", "db", QoS.GUARANTEED)
     reasons = tuple(Reason(code, "") for code in Code)
     for class_ in Class:

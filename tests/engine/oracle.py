@@ -85,13 +85,27 @@ class Oracle:
         """Every set of nodes can hold all that is bound inside it."""
         nodes = {node.id: node.memory_bytes for node in self.rig.machine.nodes}
         bound = [
-            (set(each.mems), each.resources.memory)
+            (set(self.told[id_].mems), each.resources.memory)
             for id_, each in self.rig.containers.items()
-            if each.mems and self.rig.pod_of(id_).qos == "Guaranteed"
+            if (each.mems or self.counted(id_)) and self.rig.pod_of(id_).qos == "Guaranteed"
         ]
         for size in range(1, len(nodes)):
             for some in map(set, combinations(nodes, size)):
                 assert sum(amount for mems, amount in bound if mems <= some) <= sum(map(nodes.get, some))
+
+    def counted(self, id_):
+        """Whether its memory nodes were chosen with room for it, as they are at a creation."""
+        unmoved = f'"mems":"{self.told[id_].mems}"' in self.rig.containers[id_].record
+        return id_ in self.placed() and unmoved
+
+    def check_binding(self):
+        """Only the operator binds memory."""
+        for id_, each in self.rig.containers.items():
+            trusted = self.rig.pod_of(id_).namespace == "kube-system"
+            asks = trusted and asked(self.rig.pod_of(id_), "memory") == "strict"
+            narrowed = 0 < len(each.mems) < len(self.rig.machine.nodes)
+            assert not narrowed or asks or self.rig.config.strict_memory
+            assert not self.told[id_].memory_bound or each.mems == self.told[id_].mems or not narrowed
 
     def check_anti_affinity(self):
         for id_ in self.placed():

@@ -35,17 +35,22 @@ def test_a_restart_lands_where_it_was_and_others_take_its_cpus_last():
 
 
 def test_a_resize_keeps_what_it_can_and_never_narrows_memory():
-    rig = Rig()
+    rig = Rig(config="strictMemory: true")
     id_ = rig.start("db", 4)
     rig.resize(id_, 10)
-    assert cpus("4-7") <= rig.cpus(id_) and (len(rig.cpus(id_)), rig.mems(id_), rig.quota(id_)) == (
-        10,
-        "0-1",
-        -1,
-    )
+    assert cpus("4-7") <= rig.cpus(id_) and (len(rig.cpus(id_)), rig.bound_mems(id_)) == (10, "0-1")
     grown = rig.cpus(id_)
     rig.resize(id_, 2)
-    assert rig.cpus(id_) <= grown and rig.mems(id_) == "0-1" and Code.NEEDS_RESTART in rig.warnings(id_)
+    assert rig.cpus(id_) <= grown and rig.bound_mems(id_) == "0-1" and Code.NEEDS_RESTART in rig.warnings(id_)
+
+
+def test_a_resized_container_keeps_its_quota_in_the_runtimes_record():
+    rig = Rig()
+    id_ = rig.start("db", 2)
+    rig.resize(id_, 3)
+    assert rig.restart_plugin() == [] and rig.quota(id_) == 300_000 and rig.engine.view.keeps_quota(id_)
+    rig.engine.lift_quota(id_)
+    assert [update.quota for update in rig.settle()] == [-1]
 
 
 def test_a_resize_to_a_fraction_gives_the_cpus_back_and_keeps_its_quota():
@@ -160,7 +165,7 @@ def test_a_stopped_sandbox_of_another_cgroup_driver_does_not_mislead():
     rig.start("db", 1)
     stale = replace(rig.pod("old"), cgroup_parent="/kubepods.slice/kubepods-podold.slice")
     rig.pods[stale.id] = stale
-    assert not rig.fresh_engine().desired_host().hierarchy.systemd
+    assert not rig.fresh_engine().view.desired_host().hierarchy.systemd
 
 
 def test_a_refused_resize_changes_nothing():
@@ -213,13 +218,13 @@ def test_turning_lift_quota_off_puts_quotas_back():
     assert (rig.quota(id_), rig.cpus(id_)) == (200_000, cpus("1-2"))
 
 
-@pytest.mark.parametrize(("config", "count"), [("", 2), ("adopt: report", 12)])
+@pytest.mark.parametrize(("config", "count"), [("", 2), ("strictMemory: true", 2), ("adopt: report", 12)])
 def test_adoption_pins_or_reports_and_leaves_memory_alone(config, count):
     rig = Rig(config=config)
     pinned, found = rig.start("pinned", 4), rig.start_unseen("found", 2)
     rig.restart_plugin()
-    assert (rig.cpus(pinned), len(rig.cpus(found)), rig.mems(found)) == (cpus("4-7"), count, "")
-    assert Code.NEEDS_RESTART in rig.warnings(found)
+    assert (rig.cpus(pinned), len(rig.cpus(found)), rig.bound_mems(found)) == (cpus("4-7"), count, "")
+    assert (Code.NEEDS_RESTART in rig.warnings(found)) == bool(config)
     assert [each.trigger for each in rig.news()] == [Trigger.RESTORED, Trigger.ADOPTED]
     assert rig.restart_plugin() == []
 

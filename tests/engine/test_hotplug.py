@@ -11,6 +11,7 @@ def crowded(rig):
     inside, astride = rig.start_unseen("inside", 2, on="4-5"), rig.start_unseen("astride", 2, on="7-8")
     confined = rig.start_unseen("confined", 1, BURSTABLE, on="4-7", wants={"align": "l3"})
     rig.restart_plugin()
+    rig.restart_plugin()  # which finds them pinned, and keeps them in this order
     assert rig.cpus(confined) == cpus("6")
     return inside, astride, confined
 

@@ -21,6 +21,7 @@ from hypothesis.stateful import (
 )
 
 from nri_plugin.engine.environment import NO_PROBES
+from nri_plugin.model.outputs import Update
 from nri_plugin.model.pod import Container, QoS
 from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.cpuset import CpuSet
@@ -44,6 +45,8 @@ CONFIGS = [
     "reservedCores: 2",
     "reservedCPUs: 3-4",
     "liftQuota: false",
+    "strictMemory: true",
+    "{strictMemory: true, reservedCores: 2}",
     "exclusive: annotated",
     "wholeCores: true",
     "alignment: restricted",
@@ -66,6 +69,8 @@ WANTS = [
     {"smt": "single-thread"},
     {"l3": "exclusive"},
     {"memory": "any"},
+    {"memory": "strict"},
+    {"memory": "strict", "align": "numa"},
     {"align": "sideways"},
     *({"anti-affinity": term(level, app)} for level in ("l3", "numa") for app in "ab"),
     {"affinity": term("numa", "a")},
@@ -200,6 +205,7 @@ class Lives(RuleBasedStateMachine):
         assert set(rig.engine.view.container_ids()) == rig.containers.keys()
         oracle.check_truth()
         oracle.check_memory()
+        oracle.check_binding()
         oracle.check_anti_affinity()
         oracle.check_tenants()
         if (state := (rig.engine, rig.config, rig.machine, rig.fence, dict(rig.containers))) != self.checked:
@@ -233,7 +239,10 @@ class Lives(RuleBasedStateMachine):
             Lives.seen["not comparable"] += 1
             return
         assert list(map(summary, found.values())) == list(map(summary, oracle.told.values()))
-        assert fresh.take_updates() == []
+        # Only its record shows that a container has its quota because it was resized.
+        unrecorded = [id_ for id_, each in self.rig.containers.items() if '"exclusive"' not in each.record]
+        lifts = [Update(id_, quota=-1) for id_ in unrecorded if self.rig.engine.view.keeps_quota(id_)]
+        assert all(update in lifts for update in fresh.take_updates())
         assert fresh.view.memory_room() == self.rig.engine.view.memory_room()
 
     def teardown(self):

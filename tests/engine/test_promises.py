@@ -132,7 +132,7 @@ def test_a_pod_that_fell_back_is_pinned_once_there_is_room():
     first, second = rig.start("first", 12), rig.start("second", 8)
     assert Code.FELL_BACK in rig.warnings(second)
     rig.delete(first)
-    assert len(rig.cpus(second)) == 8 and "first" not in str(rig.engine.view.explain("default", "second"))
+    assert len(rig.cpus(second)) == 8 and "by first" not in str(rig.engine.view.explain("default", "second"))
 
 
 def test_one_that_grew_whole_while_the_plugin_was_down_is_pinned():
@@ -198,7 +198,7 @@ def test_a_crashed_containers_memory_is_taken_last(size):
 
 
 def test_confined_containers_gather_only_while_their_limits_fit():
-    rig = Rig(TWO_BY_32, TWO_CORES)
+    rig = Rig(TWO_BY_32, f"{TWO_CORES}\nstrictMemory: true")
     ids = [rig.start("web", 0.1, BURSTABLE, 100 * GIB, wants=NUMA) for _ in range(3)]
     assert {rig.mems(ids[0]), rig.mems(ids[1])} == {"0", "1"}
     assert [Code.UNKNOWN in rig.warnings(id_) for id_ in ids] == [False, False, True]

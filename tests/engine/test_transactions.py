@@ -1,11 +1,12 @@
 """Changes happen whole or not at all, and what was said of a container outlasts a reload."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
-from nri_plugin.engine import admission
-from nri_plugin.engine import engine as engine_module
+from nri_plugin.engine import admission, requests
+from nri_plugin.engine.environment import NO_PROBES
 from nri_plugin.model.outputs import Class
 from nri_plugin.model.pod import Container
 from nri_plugin.model.reasons import Code, Reason, Refused
@@ -38,7 +39,7 @@ def rig():
 
 
 @pytest.mark.parametrize(
-    "step", [(admission, "place"), (engine_module, "never_narrow"), (engine_module, "rest_of_pod")]
+    "step", [(requests, "place"), (admission, "never_narrow"), (admission, "rest_of_pod")]
 )
 def test_a_bug_in_a_resize_changes_nothing(rig, monkeypatch, step):
     before = view(rig.engine)
@@ -51,7 +52,7 @@ def test_a_bug_in_a_resize_changes_nothing(rig, monkeypatch, step):
 
 def test_a_bug_in_a_reload_leaves_the_old_config_and_ledger(rig, monkeypatch):
     before = view(rig.engine)
-    monkeypatch.setattr(admission, "read_request", broken)
+    monkeypatch.setattr(requests, "read_request", broken)
     with pytest.raises(RuntimeError):
         rig.reconfigure("reservedCores: 2")
     assert view(rig.engine) == before and rig.engine.view.pools.reserved == cpus("0")
@@ -59,33 +60,17 @@ def test_a_bug_in_a_reload_leaves_the_old_config_and_ledger(rig, monkeypatch):
 
 
 def test_a_trial_leaves_no_trace(rig):
+    rig.start("lender", 1, wants={"smt": "whole-cores"} | APART)
     rig.news()
-    before = view(rig.engine)
-    with rig.engine.trial():
-        rig.engine.stop_pod(rig.pod_of(rig.db).id)
-        pod = rig.pod("trial", wants={"align": "numa"})
-        rig.engine.create(pod, Container("init", pod.id, "init", resources(4)))
-        rig.engine.stop("init")
-        with pytest.raises(Refused):
-            rig.engine.create(pod, Container("main", pod.id, "main", resources(12)))
-    assert view(rig.engine) == before and not rig.engine.journal
-    assert (
-        not rig.engine._state.ledger.reservations.places_of(pod.uid)
-        and not rig.engine._state.ledger.reservations.pending
-    )
-
-
-def test_trials_leave_no_sums_to_pile_up(rig):
-    rig.start("lender", 1, wants={"smt": "whole-cores"})
-    with rig.engine.trial():
-        rig.engine.stop(rig.db)
-    ledger = rig.engine._state.ledger
-    assert (
-        ledger.memory._unposted
-        == ledger.fragmentation.l3._unposted
-        == ledger.fragmentation.numa._unposted
-        == []
-    )
+    before, trial = (view(rig.engine), rig.engine.view.export()), rig.engine.copy(NO_PROBES)
+    assert view(trial) == before[0]
+    trial.stop_pod(rig.pod_of(rig.db).id)
+    pod = replace(rig.pod_of(rig.db), id="trial", uid="trial", annotations={"align.topology.nri.io": "numa"})
+    trial.create(pod, Container("init", pod.id, "init", resources(4)))
+    trial.stop("init")
+    with pytest.raises(Refused):
+        trial.create(pod, Container("main", pod.id, "main", resources(12)))
+    assert (view(rig.engine), rig.engine.view.export()) == before and not rig.engine.view.has_unreported
 
 
 def test_refused_resizes_are_told_as_refusals_and_outlast_a_reload(rig):

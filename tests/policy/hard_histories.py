@@ -65,7 +65,7 @@ class HardHistory(History):
     def state(self):
         rig = self.rig
         return [
-            f"{told.pod.name} {told.class_} {rig.cpus(id_)} {told.held} {told.mems} {rig.mems(id_)} "
+            f"{told.pod.name} {told.class_} {rig.cpus(id_)} {told.held} {told.mems} {rig.bound_mems(id_)} "
             f"{rig.quota(id_)} {[f'{reason.code}: {reason.text}' for reason in told.reasons]}"
             for id_, told in ((id_, rig.decision(id_)) for id_ in rig.containers)
         ]

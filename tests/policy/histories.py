@@ -55,6 +55,7 @@ class History:
         self.devices, self.log, self.over = {}, [], False
         self.latest = ""  # the pod that last asked for something
         config = {"strictReservation": self.chance(0.2), "reservedCores": self.random.choice([0, 1, 1, 2])}
+        config["strictMemory"] = True  # so that the runtime shows the chosen nodes
         if "strict" in self.has:
             config["alignment"] = self.random.choice(["restricted", "restricted", "single-numa-node"])
         if "trusted" in self.has:
@@ -92,9 +93,13 @@ class History:
             lasting = [each for each in decision.reasons if not each.text.startswith("a resize was refused")]
             warnings = sorted({str(reason.code) for reason in lasting if reason.warning})
             self.over |= bool({"fell-back", "unmet"} & set(warnings))
-            place = f"{rig.cpus(id_)} {decision.held} {rig.mems(id_)} {rig.quota(id_)}"
+            place = f"{rig.cpus(id_)} {decision.held} {rig.bound_mems(id_)} {self.quota(id_)}"
             state.append(f"{decision.pod.name} {decision.class_} {place} {warnings}")
         return state
+
+    def quota(self, id_):
+        """As the kernel has it, once the audit has lifted a resized container's."""
+        return -1 if self.rig.engine.view.keeps_quota(id_) else self.rig.quota(id_)
 
     def size(self, wants):
         most = len(self.machine.online) // self.random.choice([2, 4, 8, 8])

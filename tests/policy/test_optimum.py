@@ -86,7 +86,7 @@ def test_nothing_is_tighter_than_what_a_container_gets(machine, data):
 
     id_ = rig.start("new", count, memory=memory)
 
-    got, mems = rig.cpus(id_), rig.containers[id_].mems
+    got, mems = rig.cpus(id_), rig.decision(id_).mems
     assert len(got) == count and got <= free
     assert sum(node.memory_bytes for node in machine.nodes if node.id in mems) >= memory
     assert all(node.id in mems for node in machine.nodes if node.cpus & got)

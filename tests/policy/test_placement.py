@@ -7,6 +7,7 @@ import pytest
 
 from nri_plugin.engine.environment import Probes
 from nri_plugin.model.outputs import Class
+from nri_plugin.model.pod import DeviceReport
 from nri_plugin.model.reasons import Code, Refused
 from nri_plugin.topology.machine import Node
 from nri_plugin.topology.shapes import Shape
@@ -33,7 +34,9 @@ def terms(*apps, **fields):
 
 
 def on_devices(*nodes):
-    return Probes(devices=lambda pod, container: cpus(",".join(map(str, nodes)) if pod.name == "gpu" else ""))
+    return Probes(
+        devices=lambda pod, container: DeviceReport(dict.fromkeys(nodes if pod.name == "gpu" else (), 1))
+    )
 
 
 def test_a_small_container_fills_the_tightest_cache_and_leaves_whole_ones():
@@ -294,9 +297,9 @@ def test_katalyst_terms(text):
     ],
 )
 def test_nri_plugins_annotations(key, class_, own_cpus, mems):
-    rig = Rig(SMALL)
+    rig = Rig(SMALL, "strictMemory: true")
     id_ = rig.start("pod", 2, annotations={f"{key}{PEER}/container.main": "True"}, **TRUSTED)
-    assert (rig.decision(id_).class_, rig.containers[id_].cpus, rig.mems(id_)) == (
+    assert (rig.decision(id_).class_, rig.containers[id_].cpus, rig.bound_mems(id_)) == (
         class_,
         cpus(own_cpus),
         mems,

@@ -75,9 +75,16 @@ async def test_a_running_node_is_taken_over(release, rollback):
 
         async with daemon(node, second, listen):
             places_now, offered_now = await observe(node, second, listen)
+        if rollback:  # a release knows no memory nodes but those that are bound
+            places, places_now = ({(*each[:4], *each[5:]) for each in seen} for seen in (places, places_now))
         assert places_now == places
-        assert [(each.cpus, each.mems, each.quota) for each in containers] == before
-        assert node.runtime.updates == updates and not node.runtime.faults
+        assert [each.cpus for each in containers] == [cpus for cpus, _, _ in before]
+        # An upgrade widens the memory that a release bound, and a release lifts a resized pod's quota.
+        assert all(len(each.mems) == len(node.kubelet.machine.nodes) for each in containers)
+        after = [(each.cpus, each.mems, each.quota) for each in containers]
+        changed = [index for index, each in enumerate(after) if each != before[index]]
+        assert all(after[n][2] == before[n][2] or (rollback and after[n][2] == -1) for n in changed)
+        assert node.runtime.updates - updates == len(changed) and not node.runtime.faults
         assert offered_now <= offered if rollback else offered <= offered_now
 
         assert fence.read_text().strip()

@@ -17,6 +17,7 @@ from nri_plugin.report.admin_client import NoAnswer, ask_status
 from nri_plugin.topology.shapes import Shape
 from tests.support.command import command
 from tests.support.machines import write_files
+from tests.support.rig import no_shares
 
 
 @pytest.fixture
@@ -39,7 +40,7 @@ def engine():
 
 @asynccontextmanager
 async def serving(path, engine):
-    task = asyncio.create_task(admin_server.serve_admin(path, engine.view))
+    task = asyncio.create_task(admin_server.serve_admin(path, engine.view, no_shares))
     await asyncio.sleep(0)  # it listens before it first waits
     try:
         yield task

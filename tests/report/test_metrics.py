@@ -12,6 +12,7 @@ from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.report import http
 from nri_plugin.report.metrics import PREFIX, Metrics
 from tests.support.kube import TWO_NODES, decision, eventually, place, refusal, running
+from tests.support.rig import no_shares
 
 UP, DOWN = Notice(Topic.RUNTIME, True, "connected"), Notice(Topic.RUNTIME, False, "lost")
 
@@ -19,7 +20,7 @@ UP, DOWN = Notice(Topic.RUNTIME, True, "connected"), Notice(Topic.RUNTIME, False
 class Served:
     def __init__(self):
         self.engine = Engine(TWO_NODES, Config())
-        self.metrics = Metrics(self.engine.view, lambda: 3)
+        self.metrics = Metrics(self.engine.view, lambda: 3, no_shares)
         self.squatter = socket.create_server(("127.0.0.1", 0))
         self.port = self.squatter.getsockname()[1]
 
@@ -127,7 +128,7 @@ async def test_a_scrape_gives_way_to_containers_that_come_and_go(served, monkeyp
         asyncio.get_running_loop().call_soon(engine.stop, "b")
         return describe(container_id)
 
-    monkeypatch.setattr(engine, "decision", describe_and_then_stop)
+    monkeypatch.setattr(engine.view, "decision", describe_and_then_stop)
     assert (await served.scrape())["containers exclusive"] == 2
 
 

@@ -152,6 +152,10 @@ class Rig:
         return (container.cpus & parent) or parent
 
     def mems(self, id_):
+        """The nodes that were chosen for it."""
+        return str(self.decision(id_).mems)
+
+    def bound_mems(self, id_):
         return str(self.containers[id_].mems)
 
     def quota(self, id_):
@@ -176,3 +180,8 @@ class Rig:
             self.containers[old.id] = replace(
                 old, cpus=change.cpus or old.cpus, mems=change.mems or old.mems, resources=size
             )
+
+
+async def no_shares():
+    """Stands in for the measuring of local memory."""
+    return {}

@@ -1,13 +1,18 @@
 """A node's published state, and the scheduler's plan."""
 
 import json
+from contextlib import suppress
 
 import pytest
+from msgspec import structs
 
+from nri_plugin.engine.environment import NO_PROBES
 from nri_plugin.formats.node_state import decode, encode
+from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.pod import Container, Pod, QoS
 from nri_plugin.model.reasons import Refused
 from nri_plugin.whatif.restore import restore
+from tests.policy import hard_histories
 from tests.policy.histories import KINDS, History
 from tests.support.rig import BURSTABLE, Rig, cpus, resources
 
@@ -17,12 +22,11 @@ def next_place(engine, count):
     pod = Pod(
         "next", "next", "default", "next", QoS.GUARANTEED, {"app": "a"}, annotations, "/kubepods/podnext"
     )
-    with engine.trial():
-        try:
-            change = engine.create(pod, Container("next", "next", "main", resources(count)))
-        except Refused as refusal:
-            return {reason.code for reason in refusal.reasons}
-    return change.cpus, change.mems
+    try:
+        update = engine.copy(NO_PROBES).create(pod, Container("next", "next", "main", resources(count)))
+    except Refused as refusal:
+        return {reason.code for reason in refusal.reasons}
+    return update.cpus, update.mems
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -54,3 +58,39 @@ def test_a_plan_is_followed_only_if_it_is_as_good_as_the_nodes_own_choice(plan, 
 
     planned = {"topology.nri.io/plan": json.dumps({"main": plan})}
     assert place(planned) == (cpus("12-15") if followed else place({}))
+
+
+def as_shown(engine):
+    status = engine.view.snapshot()
+    containers = sorted((structs.replace(each, id="") for each in status.containers), key=repr)
+    return *containers, status.reserved, status.shared, status.dry_run, status.warnings
+
+
+def assert_shown_alike(engine):
+    for remote, own in zip(
+        as_shown(restore(decode(encode(engine.view.export()))).engine), as_shown(engine), strict=True
+    ):
+        assert remote == own
+
+
+@pytest.mark.parametrize("kind", hard_histories.KINDS)
+def test_status_from_afar_is_what_the_node_itself_says(kind):
+    configs = [
+        {},
+        {"platform": {"pods": [{"namespaces": ["kube-system"]}]}},
+        {"dryRun": True},
+        {"strictMemory": True, "wholeCores": True, "adopt": "report"},
+    ]
+    for seed in range(12):
+        (history := hard_histories.HardHistory(kind, seed)).play()
+        rig = history.rig
+        assert_shown_alike(rig.engine)
+        rig.reconfigure(json.dumps(configs[seed % len(configs)]))
+        for _ in range(3):
+            with suppress(Refused):
+                history.start()
+        rig.create(rig.pod("agent", BURSTABLE, namespace="kube-system"), 0.1)
+        rig.create(rig.pod("preset", BURSTABLE), 0.1, on="2-3")
+        assert_shown_alike(rig.engine)
+        rig.engine.reconfigure(kubelet=KubeletSettings(static_cpu_policy=True))
+        assert_shown_alike(rig.engine)

@@ -108,8 +108,14 @@ def _key(shown: set[Mark], pinned: int, width: int) -> Iterator[Text]:
 
 
 def _table(views: Sequence[ContainerView], letters: list[Mark], width: int, reasons: bool) -> Iterator[Text]:
-    header = ("NAMESPACE/POD/CONTAINER", "CLASS", "CPUS", "MEMS")
-    rows = [(plain(view.name), _class(view), str(view.cpus) or "-", str(view.mems) or "-") for view in views]
+    header: tuple[str, ...] = ("NAMESPACE/POD/CONTAINER", "CLASS", "CPUS", "MEMS")
+    rows: list[tuple[str, ...]] = [
+        (plain(view.name), _class(view), str(view.cpus) or "-", str(view.mems) or "-") for view in views
+    ]
+    if any(view.local_memory is not None for view in views):
+        header += ("LOCAL",)
+        shares = ("-" if view.local_memory is None else f"{view.local_memory:.0%}" for view in views)
+        rows = [(*row, share) for row, share in zip(rows, shares, strict=True)]
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
     while sum(widths) + 2 * len(widths) > width and max(widths) > len(header[0]):
         widths[widths.index(max(widths))] -= 1

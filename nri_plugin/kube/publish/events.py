@@ -14,6 +14,7 @@ MAX_NOTE_BYTES = 1024
 # An Event has one reason, so the gravest comes first.
 _WARNINGS = {
     Code.NOT_IN_FORCE: "NotInForce",
+    Code.MEMORY_SHORT: "MemoryShort",
     Code.UNMET: "RequirementUnmet",
     Code.FELL_BACK: "FellBackToShared",
     Code.OVERFLOWED: "Overflowed",

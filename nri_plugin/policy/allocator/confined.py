@@ -60,6 +60,7 @@ def _confine(context: Context, levels: frozenset[Level], running: CpuSet) -> Gra
             bool(context.memory) and ledger.memory.overcommits(request.resources, cpus),
             bool(claimed) and load > 1000 * len((cpus & ledger.shared) - claimed),
             sum([not cpus & each for each in roomy]),
+            bool(cpus & context.short_of_memory),
             not cpus & context.near,
             sum([weight for wanted, weight in context.bounds.others_preferences if cpus.mask & ~wanted.mask]),
             # A request holds CPUs back from pinned pods, so requests gather, and spare the whole domains.

@@ -51,30 +51,35 @@ def meets_requirements(grant: Grant, ledger: Ledger) -> bool:
     return all(rule.is_met(grant, ledger) for rule in RULES if rule.applies(grant.request, ledger))
 
 
-def keep_memory(grant: Grant, mems: CpuSet, ledger: Ledger) -> tuple[Reason, ...]:
-    """Gives `grant` the memory nodes that its container has, and those of its CPUs if it lacks them."""
+def keep_memory(grant: Grant, actual: CpuSet, chosen: CpuSet, ledger: Ledger) -> tuple[Reason, ...]:
+    """Give `grant` the memory nodes that it had, if they still suit it, or else those of its CPUs.
+
+    `actual` is its container's `cpuset.mems`, and `chosen` is what we know of our earlier choice.
+    """
     domains, request = ledger.domains, grant.request
-    local = CpuSet.union(domains.mems_of[node.index] for node in domains.numa.touching(grant.cpus))
+    grant.mems, grant.memory_bound = EMPTY, request.strict_memory
     if not request.local_memory:
-        grant.mems = EMPTY
-    elif mems and local <= mems:
-        grant.mems = mems
-    else:
-        grant.mems = ledger.memory.mems(grant.cpus, ledger.memory.need_when_empty(request.resources))
-        return never_narrow(grant, mems, ledger)
-    return ()
+        return ()
+    local = CpuSet.union(domains.mems_of[node.index] for node in domains.numa.touching(grant.cpus))
+    unbound = domains.memory_nodes <= actual and chosen != actual
+    if actual and local <= actual and not unbound:
+        grant.mems = actual
+        return ()
+    least = ledger.memory.mems(grant.cpus, ledger.memory.need_when_empty(request.resources))
+    suits = local <= chosen <= domains.memory_nodes and len(chosen) >= len(least)
+    grant.mems = chosen if suits else least
+    return never_narrow(grant, actual, ledger)
 
 
-def never_narrow(grant: Grant, mems: CpuSet, ledger: Ledger) -> tuple[Reason, ...]:
-    """Widens `grant.mems` to all that its running container has: the kernel would migrate its pages."""
+def never_narrow(grant: Grant, actual: CpuSet, ledger: Ledger) -> tuple[Reason, ...]:
+    """Keep a running container's `cpuset.mems` as wide as it is: the kernel would migrate its pages."""
     wanted, everywhere = grant.mems, ledger.domains.memory_nodes
-    if not wanted:
+    stays_on = (actual & everywhere) | wanted if actual else everywhere
+    if not grant.memory_bound or stays_on == wanted:
         return ()
-    grant.mems = ((mems & everywhere) | wanted) if mems else EMPTY
-    if (grant.mems or everywhere) == wanted:
-        return ()
+    grant.mems, grant.memory_bound = stays_on if actual else wanted, bool(actual)
     text = (
-        f"its memory stays on {listed('node', grant.mems or everywhere)}, since a running container's is "
+        f"its memory stays on {listed('node', stays_on)}, since a running container's is "
         f"never narrowed; restart it to use only {listed('node', wanted)}"
     )
     return (Reason(Code.NEEDS_RESTART, text),)

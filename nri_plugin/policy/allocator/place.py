@@ -8,7 +8,7 @@ from nri_plugin.policy.allocator.exclusive import pin
 from nri_plugin.policy.allocator.refusal import diagnose
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
-from nri_plugin.policy.ledger.memory import FreePages
+from nri_plugin.policy.ledger.memory import UNSEEN, FreeMemory
 from nri_plugin.policy.request.request import Mode, Request, Smt
 from nri_plugin.policy.rules.affinity import OTHERS_ANTI_AFFINITY
 from nri_plugin.policy.rules.base import Rule
@@ -17,13 +17,13 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
 def place(
-    request: Request, ledger: Ledger, free_pages: FreePages, previous: CpuSet = EMPTY, near: CpuSet = EMPTY
+    request: Request, ledger: Ledger, free_memory: FreeMemory, previous: CpuSet = EMPTY, near: CpuSet = EMPTY
 ) -> Grant:
     """Keeps what it can of `previous`, and leans towards `near`. Raises Refused."""
     if not request.located:
         grant = Grant(request, request.mode)
     else:
-        context = Context.of(request, ledger, free_pages, near, previous)
+        context = Context.of(request, ledger, free_memory, near, previous)
         found = _find(context)
         if not found and (ledger.lenders or ledger.tenants):
             found = _find_at_others_cost(context)
@@ -35,7 +35,7 @@ def place(
 
 def find(request: Request, ledger: Ledger) -> Grant | None:
     """The grant that `place` would give now, or None if it would refuse or fall back."""
-    return _find(Context.of(request, ledger, {}))
+    return _find(Context.of(request, ledger, UNSEEN))
 
 
 def _find(context: Context) -> Grant | None:

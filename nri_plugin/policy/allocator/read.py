@@ -31,6 +31,7 @@ def read_request(
 ) -> Request:
     """Never raises: what is wrong ends up in `problems`. Terms are the one slow part, and can be left out."""
     request = Request(pod, name, resources, smt=Smt.WHOLE_CORES if config.whole_cores else Smt.AUTO)
+    request.strict_memory = config.strict_memory
     if not (obstacle := obstacle or _obstacle(request, config)) and not is_steered(pod):
         return _make_exclusive(request, config)
     annotations = Annotations(pod, name, config, _KEYS)

@@ -3,6 +3,7 @@
 from nri_plugin.policy.explain.describe import is_confined_at
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.ledger.memory import UNSEEN
 from nri_plugin.policy.request.request import Mode
 from nri_plugin.policy.rules.base import Rule
 from nri_plugin.policy.rules.context import Context
@@ -48,7 +49,7 @@ class _Judge:
 
     def __init__(self, grant: Grant, ledger: Ledger, count: int) -> None:
         self._grant, self._ledger, self._count = grant, ledger, max(1, count)
-        self._context = Context.of(grant.request, ledger, {})
+        self._context = Context.of(grant.request, ledger, UNSEEN)
         self._free = self._context.free if grant.free_before is None else grant.free_before
 
     def verdict(self, domain: Domain) -> str:

@@ -32,6 +32,8 @@ def describe(grant: Grant, ledger: Ledger) -> tuple[list[Reason], bool | None]:
     if grant.mode is Mode.EXCLUSIVE:
         reasons = [*_pinned(grant, ledger), *_remarks(grant, ledger)]
         aligned = all(reason.code is not Code.MISALIGNED for reason in (*reasons, *grant.notes))
+        if aligned and request.unlocated_devices and len(ledger.domains.numa) > 1:
+            aligned = None
     elif grant.confined:
         reasons = [*_confined(grant, ledger), *_remarks(grant, ledger)]
     elif grant.mode is Mode.UNTOUCHED:
@@ -42,7 +44,7 @@ def describe(grant: Grant, ledger: Ledger) -> tuple[list[Reason], bool | None]:
         code = Code.PLATFORM if grant.mode is Mode.PLATFORM else Code.SHARED
         where = f"reserved {listed('CPU', ledger.pools.reserved)}" if ledger.pools.reserved else "shared CPUs"
         reasons = [Reason(code, f"runs on the {where}: {request.why}")]
-    return [*reasons, *grant.notes, *request.warnings], aligned
+    return reasons, aligned
 
 
 def _rules(grant: Grant, ledger: Ledger) -> list[Rule]:
@@ -102,4 +104,7 @@ def is_confined_at(level: Level, grant: Grant, ledger: Ledger) -> bool:
 
 
 def _memory(grant: Grant) -> str:
-    return f"memory from {listed('node', grant.mems) if grant.mems else 'any node'}"
+    if not grant.mems:
+        return "memory from any node"
+    nodes = listed("node", grant.mems)
+    return f"memory from {nodes} only" if grant.memory_bound else f"memory from {nodes} first"

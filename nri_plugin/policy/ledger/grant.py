@@ -17,9 +17,10 @@ class Grant:
     cpus: CpuSet = EMPTY  # exclusive: where it runs. Confined: its whole domain. Else empty
     taken: CpuSet = EMPTY  # exclusive: exactly as many CPUs as it asked for
     held: CpuSet = EMPTY  # exclusive: `taken`, and spares that stay idle
-    mems: CpuSet = EMPTY  # empty: any
+    mems: CpuSet = EMPTY  # the nodes on which its memory is counted; empty for none in particular
     notes: tuple[Reason, ...] = ()
     free_before: CpuSet | None = None  # what it had to choose from, if the choice was made in this run
+    memory_bound: bool = False  # whether its `cpuset.mems` is narrowed to `mems`
 
     @property
     def place(self) -> CpuSet:

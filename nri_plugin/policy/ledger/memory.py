@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nri_plugin.model.pod import Resources
 from nri_plugin.policy.ledger.memory_flow import Promises, room_after
@@ -13,11 +14,20 @@ from nri_plugin.topology.machine import Node
 
 ORDINARY = 0  # stands for a page size
 UNKNOWN_BYTES = 1 << 60
+_SCARCITY_STEP = 256 << 20
 
-# node id -> page size -> free pages
-FreePages = Mapping[int, Mapping[int, int]]
 # NUMA domains by index, in order
 Nodes = tuple[int, ...]
+
+
+class FreeMemory(NamedTuple):
+    """What the kernel says is free now, by node id. A node that is left out was not looked at."""
+
+    pages: Mapping[int, Mapping[int, int]] = {}  # huge pages, by their size
+    available: Mapping[int, int] = {}  # bytes that are free or can be reclaimed
+
+
+UNSEEN = FreeMemory()
 
 
 def capacity(node: Node, page_size: int) -> int:
@@ -110,17 +120,26 @@ class MemoryBook:
         beyond = sum([size for allowed, size in self._beyond_requests.items() if nodes.issuperset(allowed)])
         return beyond + resources.memory > sum([room[node] for node in nodes])
 
-    def need(self, resources: Resources, free_pages: FreePages, home: Nodes = ()) -> "MemoryNeed":
+    def need(self, resources: Resources, free_memory: FreeMemory, home: Nodes = ()) -> "MemoryNeed":
         """`home` has the nodes that it ran on, if it restarts or is resized."""
         wants, rooms = self.wants(resources), []
         for size, wanted in wants.items():
             rooms.append(room := self._room_on_return(size, home, wanted) if home else self.room(size))
             # Containers that we do not place use huge pages too, and only the kernel knows where.
             for index, own in enumerate(self._domains.nodes_of) if size != ORDINARY else ():
-                known = [free_pages[node.id][size] for node in own if size in free_pages.get(node.id, ())]
+                known = [
+                    free_memory.pages[node.id][size]
+                    for node in own
+                    if size in free_memory.pages.get(node.id, ())
+                ]
                 if known:
                     room[index] = min(room[index], sum(known) * size)
-        return MemoryNeed(wants, rooms, self._domains.distances, self._only_nodes)
+        available = self._by_index(free_memory.available)
+        return MemoryNeed(wants, rooms, self._domains.distances, self._only_nodes, available)
+
+    def _by_index(self, by_id: Mapping[int, int]) -> list[int]:
+        nodes_of = self._domains.nodes_of if by_id else ()
+        return [sum([by_id.get(node.id, UNKNOWN_BYTES) for node in own]) for own in nodes_of]
 
     def nearest(self, nodes: Nodes) -> Nodes:
         """`nodes`, and if none of them has memory, the nearest that has."""
@@ -150,6 +169,7 @@ class MemoryNeed:
     rooms: Sequence[Sequence[int]]
     distances: Sequence[Sequence[int]]
     only_nodes: frozenset[int] = frozenset()  # those to which some other container is wholly bound
+    available: Sequence[int] = ()  # ordinary bytes that each node really has, if that was looked at
     _known: dict[Nodes, Nodes] = field(default_factory=dict, init=False)
 
     def missing(self, nodes: Iterable[int]) -> list[int]:
@@ -167,7 +187,11 @@ class MemoryNeed:
     def only(self, nodes: Iterable[int]) -> "MemoryNeed":
         allowed = set(nodes)
         rooms = [[left if node in allowed else 0 for node, left in enumerate(room)] for room in self.rooms]
-        return MemoryNeed(self.wants, rooms, self.distances, self.only_nodes)
+        return MemoryNeed(self.wants, rooms, self.distances, self.only_nodes, self.available)
+
+    def scarcity(self, nodes: Iterable[int]) -> int:
+        """Return a figure that is lower the more memory these nodes really have, in coarse steps."""
+        return -(sum([self.available[node] for node in nodes]) // _SCARCITY_STEP) if self.available else 0
 
     def nodes_for(self, local: Nodes) -> Nodes:
         """`local`, and as few others as it takes, the nearest of those that will do."""

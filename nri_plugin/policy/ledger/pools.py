@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from nri_plugin.model.annotation_keys import OURS
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import DEFAULT_KUBELET, KubeletSettings
 from nri_plugin.topology.cpuset import CpuSet
@@ -35,7 +36,12 @@ class Pools:
             warnings.append(f"reserved CPUs {missing} are not online on this machine")
         if isolated := asked & machine.online - scheduled:
             warnings.append(f"reserved CPUs {isolated} are isolated by the kernel, so no pod runs on them")
-        if not self.allocatable:
+        if self.isolated and not self.allocatable:
+            warnings.append(
+                f"CPUs {self.isolated} are isolated by the kernel and the others are reserved, so only "
+                f"containers with cpus{OURS}: isolated are pinned; isolate or reserve fewer"
+            )
+        elif not self.allocatable:
             warnings.append("every CPU is reserved, so all containers run shared; reserve fewer")
         self.warnings = tuple(warnings)
 

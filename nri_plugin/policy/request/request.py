@@ -51,6 +51,7 @@ class Request:
     smt: Smt = Smt.AUTO
     own_l3: bool = False
     local_memory: bool = True
+    strict_memory: bool = False
     terms: tuple[Term, ...] = ()
     terms_unread: bool = False
     devices: CpuSet = EMPTY  # NUMA node ids

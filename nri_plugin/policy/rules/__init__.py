@@ -6,7 +6,7 @@ from nri_plugin.policy.rules.align import Align
 from nri_plugin.policy.rules.base import Rule
 from nri_plugin.policy.rules.devices import BesideDevices
 from nri_plugin.policy.rules.l3 import OwnL3
-from nri_plugin.policy.rules.memory import LocalMemory
+from nri_plugin.policy.rules.memory import AvailableMemory, LocalMemory
 from nri_plugin.policy.rules.pool import Pool
 from nri_plugin.policy.rules.reservations import AvoidReservations
 from nri_plugin.policy.rules.restricted import Restricted
@@ -33,4 +33,5 @@ RULES: tuple[Rule, ...] = (
     SpreadOverL3(),
     RoomForJoiners(),
     AvoidReservations(),
+    AvailableMemory(),
 )

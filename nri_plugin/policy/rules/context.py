@@ -8,7 +8,7 @@ from typing import Any
 
 from nri_plugin.model.config import Alignment
 from nri_plugin.policy.ledger.ledger import Ledger
-from nri_plugin.policy.ledger.memory import ORDINARY, FreePages, MemoryNeed, Nodes
+from nri_plugin.policy.ledger.memory import ORDINARY, FreeMemory, MemoryNeed, Nodes
 from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.policy.rules import RULES
 from nri_plugin.policy.rules.base import Rule
@@ -27,7 +27,7 @@ class Context:
 
     request: Request
     ledger: Ledger
-    free_pages: FreePages
+    free_memory: FreeMemory
     bounds: Bounds
     memory: MemoryNeed | None  # None: any node will do
     device_sides: list[CpuSet]  # the CPUs beside each of its devices
@@ -50,7 +50,7 @@ class Context:
         cls,
         request: Request,
         ledger: Ledger,
-        free_pages: FreePages,
+        free_memory: FreeMemory,
         near: CpuSet = EMPTY,
         previous: CpuSet = EMPTY,
     ) -> "Context":
@@ -70,9 +70,9 @@ class Context:
         return cls(
             request,
             ledger,
-            free_pages,
+            free_memory,
             find_bounds(request, ledger),
-            ledger.memory.need(request.resources, free_pages, home) if request.local_memory else None,
+            ledger.memory.need(request.resources, free_memory, home) if request.local_memory else None,
             sides,
             CpuSet.union(sides) if sides else EMPTY,
             near,
@@ -169,6 +169,14 @@ class Context:
                 claimed[node] += last.memory // len(nodes)
         room, wanted = self.memory.rooms[0], self.memory.wants[ORDINARY]
         return CpuSet.union(node.cpus for node in claimed if 0 <= room[node.index] - claimed[node] < wanted)
+
+    @cached_property
+    def short_of_memory(self) -> CpuSet:
+        """The CPUs of the nodes that really have less memory available than it may use."""
+        if not (self.memory and self.memory.available) or self.previous:
+            return EMPTY
+        available, wanted = self.memory.available, self.memory.wants[ORDINARY]
+        return CpuSet.union(node.cpus for node in self.ledger.domains.numa if available[node.index] < wanted)
 
     def fits_pod(self, cell: CpuSet) -> bool:
         return fits_pod(self, cell)

@@ -29,8 +29,12 @@ class LocalMemory(Rule):
     passed_over = "its memory could have filled another pod's only node"
 
     def read(self, request: Request, annotations: Annotations) -> None:
-        memory = annotations.choice(self.key, "local", "any")
-        request.local_memory = memory == "local" if memory else not annotations.peer_flag("memory.preserve")
+        privileged = () if request.strict_memory else ("strict",)
+        memory = annotations.choice(self.key, "local", "strict", "any", privileged=privileged)
+        request.local_memory = memory != "any" if memory else not annotations.peer_flag("memory.preserve")
+        request.strict_memory = (
+            memory == "strict" if memory else request.strict_memory and request.local_memory
+        )
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.local_memory
@@ -45,10 +49,11 @@ class LocalMemory(Rule):
             yield free - endangered
 
     def complete(self, context: Context, grant: Grant) -> None:
+        grant.memory_bound = context.request.strict_memory
         if context.memory and not context.memory.fits_anywhere:
             text = f"its memory may come from any node: {short_of(context.memory, 'the machine has')}"
             grant.notes += (Reason(Code.MISALIGNED, text),)
-        elif _may_run_short(grant, context.ledger):
+        elif grant.memory_bound and _may_run_short(grant, context.ledger):
             text = "it has no known request, and the limits that are bound to its nodes exceed their memory"
             grant.notes += (Reason(Code.UNKNOWN, f"it may run out of memory: {text}"),)
 
@@ -69,6 +74,19 @@ class LocalMemory(Rule):
             text = f"{alignment_setting(request)} wants its memory beside one {noun_of(levels)}"
             fix = f"ask for less, or set memory{OURS}: any"
             yield Reason(Code.NO_MEMORY, f"{text}: {short_of(best, 'the roomiest has')}; {fix}")
+
+
+class AvailableMemory(Rule):
+    """Avoids nodes whose memory others really use, promised or not, where another node is as tight."""
+
+    passed_over = "its node had too little memory available"
+
+    def applies(self, request: Request, ledger: Ledger) -> bool:
+        return request.local_memory
+
+    def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
+        if taken & (short := context.short_of_memory):
+            yield free - short
 
 
 def _may_run_short(grant: Grant, ledger: Ledger) -> bool:

@@ -61,6 +61,8 @@ def _too_few_cpus(context: Context) -> Iterator[Reason]:
     if returning := (pool & ledger.withheld) - ledger.held:
         in_use += f", and {listed('CPU', returning)} cannot be given out yet"
     if len(free) < count:
+        if not request.only_isolated and (isolated := ledger.pools.isolated - ledger.held):
+            in_use += f"; the kernel has isolated {listed('CPU', isolated)}, which takes cpus{OURS}: isolated"
         fix = "boot the node with more isolcpus" if request.only_isolated else "use another node"
         text = f"{wants}, but {len(free)} of {len(pool)} are free{in_use}"
         yield Reason(Code.NO_CPUS, f"{text}; ask for fewer, or {fix}")

@@ -93,7 +93,7 @@ def fits_pod(context: Context, cell: CpuSet, total: Resources | None = None) -> 
         exclusive, whole = cores.inside(exclusive), whole * -(-count // cores.width) * cores.width // count
     if pod.qos is QoS.GUARANTEED and len(exclusive) < whole:
         return False
-    return not context.memory or ledger.memory.need(total, context.free_pages).fits(context.nodes_of(cell))
+    return not context.memory or ledger.memory.need(total, context.free_memory).fits(context.nodes_of(cell))
 
 
 def rest_of_pod(grant: Grant, ledger: Ledger) -> CpuSet:

@@ -41,6 +41,7 @@ class Ties(NamedTuple):
     leaves_a_gap: bool
     cost: float  # in fragmentation, to later pods
     breaks_a_core: bool
+    scarcity: int  # of its nodes' memory
     first_cpu: int
 
 
@@ -188,7 +189,7 @@ class Search:
                 break
             if memory and not memory.fits((node,)):
                 continue
-            self._consider(inner, (1, 1, 1), 1, 0, cost)
+            self._consider(inner, (1, 1, 1), (node,), 0, cost)
             if in_order and not first and self._best and self._best.shape.cores == self._fewest_cores:
                 first = gap, cost
         return self._best
@@ -228,10 +229,10 @@ class Search:
         for l3_picks in islice(covers(l3s.sizes, l3s.need, count, kinds), max(_MAX_L3_SETS, len(l3s.sizes))):
             self._budget.steps -= 1 + count
             cost = node_cost + sum([costs[pick] for pick in l3_picks])
-            self._consider(l3s.mask(l3_picks), spans, len(local), distance, cost)
+            self._consider(l3s.mask(l3_picks), spans, local, distance, cost)
 
     def _consider(
-        self, region: int, spans: tuple[int, int, int], cpu_nodes: int, distance: int, cost: float
+        self, region: int, spans: tuple[int, int, int], local: Nodes, distance: int, cost: float
     ) -> None:
         best = self._best
         away = sum([not region & near for near in self._near]) if self._near else 0
@@ -240,12 +241,16 @@ class Search:
             if self._others_prefer
             else 0
         )
-        ties = (cpu_nodes, distance, away, unmet, region.bit_count() > self._need, cost)
+        ties = (len(local), distance, away, unmet, region.bit_count() > self._need, cost)
         # Counting cores is the costly part, and cannot help once the fewest possible are in hand.
         if best and best.shape == (*spans, self._fewest_cores) and best.ties[:6] < ties:
             return
         cores, broken = self._cores(region)
-        shape, all_ties = (*spans, self._kept_cores + cores), (*ties, broken, (region & -region).bit_length())
+        scarcity = self._memory.scarcity(local) if self._memory else 0
+        shape, all_ties = (
+            (*spans, self._kept_cores + cores),
+            (*ties, broken, scarcity, (region & -region).bit_length()),
+        )
         if not best or (shape, all_ties) < best[:2]:
             self._best = Fit(Spans(*shape), Ties(*all_ties), region, self._kept)
 
