@@ -31,11 +31,12 @@ from nri_plugin.model.outputs import Notice, Topic
 from nri_plugin.report.admin_server import serve_admin
 from nri_plugin.report.log import DecisionLog
 from nri_plugin.report.metrics import Metrics
-from nri_plugin.runtime.cri.sockets import UpdateSocket
+from nri_plugin.runtime.cri.endpoint import Endpoint, UpdateSocket
+from nri_plugin.runtime.cri.serve import serve_cri
 from nri_plugin.service.audit import Audit
 from nri_plugin.service.memory import MemoryWatch
-from nri_plugin.service.placer import Placer
 from nri_plugin.service.ports import Host, Kernel, Listener
+from nri_plugin.service.service import Service
 from nri_plugin.topology.machine import Machine
 from nri_plugin.topology.sysfs import available_memory, free_hugepages
 
@@ -90,7 +91,7 @@ async def serve(options: Options) -> None:
     pods = cluster.pods
 
     def pod_changed(uid: str) -> None:
-        placer.tell(lambda engine: engine.pod_changed(uid))
+        service.background.call(lambda engine: engine.pod_changed(uid))
 
     devices = DeviceLocator(root, pods.manifest, pod_changed)
     places = LastPlaces(root, lambda: engine.view.permissions.host)
@@ -126,13 +127,15 @@ async def serve(options: Options) -> None:
         from nri_plugin.host.cgroup.reader import CgroupKernel
         from nri_plugin.host.linux import CgroupHost
 
-        host = CgroupHost(root, lambda notice: placer.notice(notice), lambda job: placer.tell(job))
+        host = CgroupHost(
+            root, lambda notice: service.listener.noticed(notice), lambda job: service.background.call(job)
+        )
         kernel = CgroupKernel(root)
-    placer = Placer(engine, host, devices, listeners, kernel)
-    watch = Reloader(sources, placer)
-    pods.subscribe(pod_changed, placer.notice)
+    service = Service(engine, host, devices, listeners, kernel)
+    watch = Reloader(sources, service)
+    pods.subscribe(pod_changed, service.listener.noticed)
     jobs += [
-        partial(host.run, placer.fence_changed),
+        partial(host.run, service.placer.fence_changed),
         partial(
             cluster.run,
             engine.view,
@@ -140,15 +143,15 @@ async def serve(options: Options) -> None:
             [pods.run, publisher.run, partial(devices.run, node_name=cluster.node_name)],
         ),
         watch.run,
-        partial(keep_footprint, placer, footprint, RuntimeAddress(str(options.socket), options.cri or "")),
-        partial(memory.run, placer.note),
+        partial(memory.run, service.background.note),
+        partial(keep_footprint, service, footprint, RuntimeAddress(str(options.socket), options.cri or "")),
     ]
     if has_cgroups:
-        jobs.append(Audit(placer).run)
+        jobs.append(Audit(service).run)
 
     def report_rival(rival: str) -> None:
         text = f"not registering: {rival}, and two would make the runtime fail every creation"
-        placer.notice(Notice(Topic.RUNTIME, False, f"{text}; waiting for it to exit"))
+        service.listener.noticed(Notice(Topic.RUNTIME, False, f"{text}; waiting for it to exit"))
 
     await turn.enter_async_context(node_lock(root, report_rival))
 
@@ -159,27 +162,25 @@ async def serve(options: Options) -> None:
         engine.view.pools.reserved or "none",
     )
     watch.announce()
-    tasks = [asyncio.create_task(_keep_running(job, placer)) for job in jobs]
+    tasks = [asyncio.create_task(_keep_running(job, service)) for job in jobs]
     try:
-        await _serve_runtime(options, placer, watch, pods)
+        await _serve_runtime(options, service, watch, pods)
     finally:
         for task in tasks:
             task.cancel()
-        await asyncio.gather(placer.close(), *tasks, return_exceptions=True)
+        await asyncio.gather(service.close(), *tasks, return_exceptions=True)
         await turn.aclose()
 
 
-async def _serve_runtime(options: Options, placer: Placer, watch: Reloader, pods: PodWatch) -> None:
+async def _serve_runtime(options: Options, service: Service, watch: Reloader, pods: PodWatch) -> None:
     if not options.cri:
         from nri_plugin.runtime.nri.plugin import serve_nri
-        from nri_plugin.runtime.nri.registration import Stops
+        from nri_plugin.runtime.nri.registration import StoppingPods
 
         sockets = UpdateSocket(options.host_root, options.update_socket)
-        stops = Stops(placer, pods.deleting, pods.wait)
-        await serve_nri(placer, options.socket, watch.config_from_runtime, sockets, stops)
+        stopping = StoppingPods(service, pods.deleting, pods.wait)
+        await serve_nri(service, options.socket, watch.config_from_runtime, sockets, stopping)
         return
-
-    from nri_plugin.runtime.cri.serve import serve_cri
 
     await pods.wait()
     jobs = None
@@ -187,15 +188,15 @@ async def _serve_runtime(options: Options, placer: Placer, watch: Reloader, pods
         from nri_plugin.host.job_objects import JobObjects
 
         jobs = JobObjects()
-    await serve_cri(placer, options.cri, jobs)
+    await serve_cri(service, [Endpoint.parse(options.cri)], jobs)
 
 
-async def _keep_running(job: Job, placer: Placer) -> None:
+async def _keep_running(job: Job, service: Service) -> None:
     """A bug beside the start path must not take placement down with it."""
     while True:
         try:
             return await job()
         except Exception:
             log.exception("a bug in background work, which starts again in %g s", _RESTART_SECONDS)
-            placer.listener.failed("background")
+            service.listener.failed("background")
             await asyncio.sleep(_RESTART_SECONDS)

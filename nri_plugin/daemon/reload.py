@@ -19,7 +19,7 @@ from nri_plugin.kubelet.settings import KubeletFacts, KubeletReader
 from nri_plugin.model.config import MAX_CONFIG_BYTES, Config, parse_config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Notice, Topic
-from nri_plugin.service.placer import Placer
+from nri_plugin.service.service import Service
 from nri_plugin.support.tasks import next_tick
 from nri_plugin.support.text import BadInput, describe_size
 from nri_plugin.topology.detect import detect_machine
@@ -73,8 +73,9 @@ class Sources:
 class Reloader:
     """Polls the sources, and hands what has changed to the placer."""
 
-    def __init__(self, sources: Sources, placer: Placer) -> None:
-        self._sources, self._placer, self._view = sources, placer, placer.engine.view
+    def __init__(self, sources: Sources, service: Service) -> None:
+        self._sources, self._placer, self._view = sources, service.placer, service.view
+        self._listener = service.listener
         self._failing: set[Topic] = set()
 
     async def run(self) -> None:
@@ -109,11 +110,10 @@ class Reloader:
 
     def _report(self, topic: Topic, ok: bool, text: str) -> None:
         self._failing = self._failing - {topic} if ok else self._failing | {topic}
-        self._placer.notice(Notice(topic, ok, text))
+        self._listener.noticed(Notice(topic, ok, text))
 
     def _apply(self, config: Config) -> None:
-        self._placer.reconfigure(config=config)
-        if self._view.config != config:
+        if not self._placer.reconfigure(config=config):
             raise BadInput(_ENGINE_FAILED)
 
     async def _follow_config(self) -> None:
@@ -180,8 +180,7 @@ class Reloader:
         except BadTopology as error:
             failure = f"the last reading of the machine stays: {error}"
         if (machine, kubelet) != (before, self._view.kubelet):
-            self._placer.reconfigure(machine=machine, kubelet=kubelet)
-            if (machine, kubelet) == (self._view.machine, self._view.kubelet):
+            if self._placer.reconfigure(machine=machine, kubelet=kubelet):
                 self.announce()
             else:
                 failure = f"the last reading of the machine and of kubelet stays: {_ENGINE_FAILED}"

@@ -21,10 +21,11 @@ from nri_plugin.host.reset import Undoing, reset_host
 from nri_plugin.model.config import Config
 from nri_plugin.model.outputs import Notice, Topic
 from nri_plugin.model.reasons import Code
-from nri_plugin.runtime.cri.sockets import UpdateSocket
+from nri_plugin.runtime.cri.endpoint import Endpoint, UpdateSocket
+from nri_plugin.runtime.cri.serve import serve_cri
 from nri_plugin.runtime.version import Version
-from nri_plugin.service.placer import Placer
-from nri_plugin.service.ports import Listener
+from nri_plugin.service.ports import DeviceLookup, Host, Kernel, Listener
+from nri_plugin.service.service import Service
 from nri_plugin.support.tasks import next_tick
 from nri_plugin.support.text import counted
 
@@ -33,7 +34,7 @@ CONNECT_TIMEOUT = 10.0
 UPDATE_TIMEOUT = 5.0  # and one more for each container
 _POLL = 0.25
 
-_Serve = Callable[[Placer], Coroutine[Any, Any, None]]
+_Serve = Callable[[Service], Coroutine[Any, Any, None]]
 
 
 @dataclass(frozen=True)
@@ -70,15 +71,15 @@ async def reset(host_root: Path, sockets: Sockets, wait: float = 0) -> Undoing:
     return result
 
 
-async def keep_footprint(placer: Placer, footprint: Footprint, runtime: RuntimeAddress) -> None:
+async def keep_footprint(service: Service, footprint: Footprint, runtime: RuntimeAddress) -> None:
     """Mark the node while the daemon acts on it, and unmark it once a dry run has released everything."""
-    view, marked = placer.engine.view, None
+    view, marked = service.view, None
     while True:
         with suppress(OSError):  # the controllers report a folder that cannot be written
             if marked is not True and view.permissions.cpusets and view.container_ids():
                 footprint.mark(runtime)
                 marked = True
-            elif marked is not False and view.permissions.release and _settled(placer):
+            elif marked is not False and view.permissions.release and service.settled:
                 footprint.unmark()
                 marked = False
         await next_tick(2 * _POLL)
@@ -107,24 +108,24 @@ async def _release_containers(host_root: Path, sockets: Sockets, last: RuntimeAd
 
 def _ways_to_runtime(host_root: Path, sockets: Sockets, last: RuntimeAddress) -> list[tuple[_Serve, bool]]:
     """Return each way, and whether it is NRI. That comes last, as registering can hold up the node."""
-    from nri_plugin.runtime.cri.serve import serve_cri
-
     if sys.platform == "win32":
         from nri_plugin.host.job_objects import JobObjects
 
         endpoint = sockets.cri or last.cri or "npipe:////./pipe/containerd-containerd"
-        return [(partial(serve_cri, endpoint=endpoint, jobs=JobObjects()), False)]
+        return [(partial(serve_cri, endpoints=[Endpoint.parse(endpoint)], jobs=JobObjects()), False)]
     if sockets.cri:
-        return [(partial(serve_cri, endpoint=sockets.cri), False)]
+        return [(partial(serve_cri, endpoints=[Endpoint.parse(sockets.cri)]), False)]
 
     from nri_plugin.runtime.nri.plugin import serve_nri
+    from nri_plugin.runtime.nri.registration import StoppingPods
 
-    found = UpdateSocket(host_root, sockets.update).found(Version())
-    endpoints = filter(None, [last.cri, *(f"unix:{path}" for path in found)])
+    update = UpdateSocket(host_root, sockets.update)
+    endpoints = [Endpoint.parse(last.cri)] if last.cri else []
+    endpoints += map(Endpoint.unix, update.found(Version()))
     nri = sockets.nri or (Path(last.socket) if os.access(last.socket, os.F_OK) else sockets.usual_nri)
     return [
-        *((partial(serve_cri, endpoint=endpoint), False) for endpoint in endpoints),
-        (partial(serve_nri, socket=nri, on_config=lambda text: None), True),
+        *((partial(serve_cri, endpoints=[endpoint]), False) for endpoint in endpoints),
+        (lambda service: serve_nri(service, nri, lambda text: None, update, StoppingPods(service)), True),
     ]
 
 
@@ -146,13 +147,13 @@ class _Progress(Listener):
 async def _dry_run(engine: Engine, serve: _Serve) -> int:
     """Serve until every update has landed, and return their number. Raises ConnectionError or HostError."""
     progress, started = _Progress(), time.monotonic()
-    placer = Placer(engine, listeners=[progress])
-    serving = asyncio.create_task(serve(placer))
+    service = Service(engine, Host(), DeviceLookup(), [progress], Kernel())
+    serving = asyncio.create_task(serve(service))
     try:
         settled_polls = 0
         while settled_polls < 2:  # the second gives the runtime time to read our last reply
             await asyncio.sleep(_POLL)
-            settled_polls = settled_polls + 1 if _settled(placer) else 0
+            settled_polls = settled_polls + 1 if service.settled else 0
             if not progress.runtime:
                 if time.monotonic() > started + CONNECT_TIMEOUT:
                     raise ConnectionError(f"the runtime did not answer within {CONNECT_TIMEOUT:g} s")
@@ -163,14 +164,7 @@ async def _dry_run(engine: Engine, serve: _Serve) -> int:
         return progress.updates
     finally:
         serving.cancel()
-        await asyncio.gather(serving, placer.close(), return_exceptions=True)
-
-
-def _settled(placer: Placer) -> bool:
-    """Return whether the runtime has listed its containers, and has had every update."""
-    view = placer.engine.view
-    busy = view.catching_up or view.pending_updates() or placer.deliveries.outstanding
-    return placer.listener.is_ok(Topic.RUNTIME) and not busy
+        await asyncio.gather(serving, service.close(), return_exceptions=True)
 
 
 def _describe_stuck(engine: Engine) -> str:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from nri_plugin.model.outputs import Class, Topic
 from nri_plugin.model.pod import NO_QUOTA, Container, Pod
 from nri_plugin.model.reasons import Code, Reason
-from nri_plugin.service.placer import Placer
 from nri_plugin.service.ports import KernelError, KernelView
+from nri_plugin.service.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -26,11 +26,12 @@ LOOK_AGAIN = (1.0, 2.0, 2.0)
 class Audit:
     """Compares the containers that have a cpuset with the kernel. Mends what differs, or else warns."""
 
-    def __init__(self, placer: Placer) -> None:
-        self._placer = placer
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self._due: dict[str, float] = {}  # by container id: when to look
         self._strikes: dict[str, int] = {}  # looks in a row at which it differed
         self._wake = asyncio.Event()
+        service.updates.subscribe(self.look_soon)
 
     def look_soon(self, container_id: str) -> None:
         if container_id not in self._due:
@@ -39,7 +40,6 @@ class Audit:
 
     async def run(self) -> None:
         """Until cancelled."""
-        self._placer.deliveries.on_confirmed = self.look_soon
         next_pass = time.monotonic() + LOOK_AGAIN[0]
         while True:
             with suppress(TimeoutError):
@@ -50,7 +50,7 @@ class Audit:
             now = time.monotonic()
             ids = {id_ for id_, when in self._due.items() if when <= now}
             if now >= next_pass:
-                ids |= {*self._placer.engine.view.container_ids(), *self._strikes} - self._due.keys()
+                ids |= {*self._service.view.container_ids(), *self._strikes} - self._due.keys()
             took = await self._check_all(ids)
             if now >= next_pass:
                 next_pass = time.monotonic() + min(max(PASS_INTERVAL, took / _DUTY), _LONGEST_INTERVAL)
@@ -64,18 +64,18 @@ class Audit:
                 await self._check(id_)
             except Exception:
                 log.exception("a bug in the check of container %.12s", id_)
-                self._placer.listener.failed("background")
+                self._service.listener.failed("background")
             if (spent := time.thread_time() - since) > _SLICE:
                 await asyncio.sleep(0.001)
                 took, since = took + spent, time.thread_time()
         return took + time.thread_time() - since
 
     async def _check(self, id_: str) -> None:
-        placer = self._placer
-        believed = placer.engine.view.container(id_)
-        if not believed or not believed[1].cpus or not placer.engine.view.permissions.cpusets:
+        service = self._service
+        believed = service.view.container(id_)
+        if not believed or not believed[1].cpus or not service.view.permissions.cpusets:
             self._clear(id_, mended=False)
-        elif placer.deliveries.is_settled(id_) and self._connected():
+        elif service.updates.is_settled(id_) and self._connected():
             try:
                 difference = await self._compare(*believed)
             except KernelError as error:
@@ -89,12 +89,12 @@ class Audit:
 
     async def _compare(self, pod: Pod, container: Container) -> str:
         """What differs, in words."""
-        kernel, engine = self._placer.kernel, self._placer.engine
+        kernel, node = self._service.kernel, self._service.view
         view = kernel.look(container.cgroup_path)
-        added = engine.view.kubelet.runtime_cpus - container.cpus  # CRI-O may add its shared_cpuset
+        added = node.kubelet.runtime_cpus - container.cpus  # CRI-O may add its shared_cpuset
         if view.own_cpus and view.own_cpus - added != container.cpus:
             return f"the kernel has CPUs {view.own_cpus} for it, not {container.cpus}"
-        if container.cpus & engine.view.shared_pool:
+        if container.cpus & node.shared_pool:
             return ""  # the fence narrows it further, and looks after itself
         if view.cpus and view.cpus - added != container.cpus:
             why = ": the cpuset of a parent cgroup leaves some out" if view.own_cpus else ""
@@ -104,45 +104,45 @@ class Audit:
         return await self._compare_quotas(pod, container, view) if container.resources.quota < 0 else ""
 
     async def _compare_quotas(self, pod: Pod, container: Container, view: KernelView) -> str:
-        placer = self._placer
+        service = self._service
         if view.quota > 0:
             return f"the kernel still throttles it with a CPU quota of {view.quota}"
         if view.quota == NO_QUOTA and view.scope_quota > 0:
             try:
-                await placer.kernel.lift_scope_quota(container.cgroup_path)
-                if placer.kernel.look(container.cgroup_path).scope_quota > 0:
+                await service.kernel.lift_scope_quota(container.cgroup_path)
+                if service.kernel.look(container.cgroup_path).scope_quota > 0:
                     raise KernelError("systemd did not apply it")
             except KernelError as error:
                 return f"crun left a CPU quota of {view.scope_quota} on its scope, which stays: {error}"
             log.info("%s/%s: lifted the CPU quota that crun left on its scope", pod, container.name)
             if container.id not in self._strikes:
-                placer.listener.drifted(True)
+                service.listener.drifted(True)
         return ""
 
     def _strike(self, id_: str, reason: Reason) -> None:
-        placer, differs = self._placer, reason.code is Code.NOT_IN_FORCE
+        service, differs = self._service, reason.code is Code.NOT_IN_FORCE
         strikes = self._strikes[id_] = self._strikes.get(id_, 0) + 1
         if strikes > len(LOOK_AGAIN):
-            placer.note(id_, "kernel", reason)
+            service.background.note(id_, "kernel", reason)
             if differs and strikes == len(LOOK_AGAIN) + 1:
-                placer.listener.drifted(False)
+                service.listener.drifted(False)
             return
         self._due[id_] = time.monotonic() + LOOK_AGAIN[strikes - 1]
         if differs and strikes > 1:
             log.info("updating container %.12s again: %s", id_, reason.text)
-            placer.doubt(id_)
+            service.background.call(lambda engine: engine.resend(id_))
 
     def _clear(self, id_: str, *, mended: bool) -> None:
         strikes = self._strikes.pop(id_, 0)
         if strikes > len(LOOK_AGAIN):
-            self._placer.note(id_, "kernel", None)
+            self._service.background.note(id_, "kernel", None)
         elif strikes > 1 and mended:
-            self._placer.listener.drifted(True)
+            self._service.listener.drifted(True)
 
     def _connected(self) -> bool:
         """Otherwise containers may have stopped or changed unknown to us."""
-        return self._placer.listener.is_ok(Topic.RUNTIME)
+        return self._service.listener.is_ok(Topic.RUNTIME)
 
     def _class(self, id_: str) -> Class | None:
-        decision = self._placer.engine.view.decision(id_)
+        decision = self._service.view.decision(id_)
         return decision.class_ if decision else None

@@ -4,43 +4,40 @@ import time
 
 from nri_plugin.engine.engine import Engine
 from nri_plugin.service.ports import Host
+from nri_plugin.service.update_queue import UpdateQueue
 
 _LINGER_SECONDS = 2.0  # for the runtime to apply the cpusets that replace the fence
 
 
-class Fencing:
+class FenceKeeper:
     """Moves the fence before a reply, and takes it down only once cpusets have replaced it."""
 
-    def __init__(self, engine: Engine, host: Host) -> None:
-        self._engine, self._host = engine, host
+    def __init__(self, engine: Engine, host: Host, updates: UpdateQueue) -> None:
+        self._engine, self._host, self._updates = engine, host, updates
         self._needed_until = 0.0  # set while a fence that is no longer wanted still stands
 
     async def move(self, timeout: float) -> None:
-        """Before a reply: put the fence where it belongs, or else stop relying on it."""
-        plan = self._engine.view.desired_host()
-        if plan.fence is not None:
+        """Put the fence where it belongs, or else have the engine stop relying on it."""
+        desired = self._engine.view.desired_host()
+        if desired.fence is not None:
             self._needed_until = 0.0
-            self._engine.set_fenced(await self._host.enforce(plan, timeout))
+            self._engine.set_fenced(await self._host.enforce(desired, timeout))
         elif self._engine.view.fenced:
             self._engine.set_fenced(False)
             self._needed_until = time.monotonic() + _LINGER_SECONDS
 
     def take_over(self) -> None:
-        """An earlier run may have left a fence that containers rely on until they get cpusets."""
+        """Assume that an earlier run has left a fence, which containers rely on until they get cpusets."""
         self._needed_until = time.monotonic()
 
-    def updates_sent(self) -> None:
-        if self._needed_until:
-            self._needed_until = time.monotonic() + _LINGER_SECONDS
-
-    async def retire(self, updates_pending: bool, timeout: float) -> float | None:
-        """Enforce a plan that has no fence. If cpusets have yet to replace it, say how soon to try again."""
-        plan = self._engine.view.desired_host()
-        if plan.fence is not None:
-            return None
-        linger = self._needed_until - time.monotonic()
-        if self._needed_until and (updates_pending or linger > 0):
-            return linger
+    async def retire(self, timeout: float) -> bool:
+        """If the desired host has no fence, enforce it. Return False if it is too early for that."""
+        if self._engine.view.fenced or (desired := self._engine.view.desired_host()).fence is not None:
+            return True
+        until = max(self._needed_until, self._updates.last_taken + _LINGER_SECONDS)
+        needed = self._needed_until and not self._engine.view.config.dry_run
+        if needed and (time.monotonic() < until or self._updates.busy):
+            return False
         self._needed_until = 0.0
-        await self._host.enforce(plan, timeout)
-        return None
+        await self._host.enforce(desired, timeout)
+        return True

@@ -47,10 +47,6 @@ class Host:
         """
         return False
 
-    def _narrow_fence(self, cpus: CpuSet) -> bool:
-        """Move a fence that holds to `cpus`, if that takes no waiting. If it says no, use `enforce`."""
-        return False
-
     async def run(self, on_fence: Callable[[bool], None]) -> None:
         """Repair drift until cancelled. `on_fence` hears when `enforce`'s last answer stops being true."""
 

@@ -5,10 +5,9 @@ import asyncio
 import pytest
 
 from nri_plugin.runtime.nri import synchronize
-from nri_plugin.service.placer import Placer
 from nri_plugin.sim.kubelet import GIB, Size
 from nri_plugin.sim.runtime import Rejected
-from tests.support.nri import eventually, running
+from tests.support.nri import eventually, running, service_of
 from tests.support.rig import FLAT, Rig
 
 
@@ -42,10 +41,10 @@ async def test_one_that_got_a_container_after_the_last_look_is_kept(monkeypatch)
     monkeypatch.setattr(synchronize, "PATIENCE", 0)
     rig = Rig()
     gone, db = rig.pod("gone"), rig.start("db", 2)
-    placer = Placer(rig.engine)
-    sweep = synchronize.Strays(placer)
+    service = service_of(rig.engine)
+    sweep = synchronize.Strays(service)
     sweep.idle = {gone.id, rig.pod_of(db).id}
     async with running(sweep.run()):
         await eventually(lambda: not sweep.idle)
-    await placer.close()
+    await service.close()
     assert rig.engine.view.pods() == [rig.pod_of(db)] and rig.engine.view.container_ids() == [db]

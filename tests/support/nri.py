@@ -10,11 +10,14 @@ from types import SimpleNamespace
 
 from nri_plugin.engine.engine import Engine
 from nri_plugin.model.config import Config
+from nri_plugin.runtime.cri.endpoint import UpdateSocket
 from nri_plugin.runtime.nri import ttrpc_pb2 as ttrpc
 from nri_plugin.runtime.nri.connection import PLUGIN
 from nri_plugin.runtime.nri.frames import REQUEST, Decoder, Message, encode
-from nri_plugin.service.ports import Listener
-from nri_plugin.service.update_queue import UpdateQueue
+from nri_plugin.runtime.nri.plugin import serve_nri
+from nri_plugin.runtime.nri.registration import StoppingPods
+from nri_plugin.service.ports import DeviceLookup, Host, Kernel, Listener
+from nri_plugin.service.service import Service
 from nri_plugin.topology.shapes import Shape
 
 CAPTURES = sorted((Path(__file__).parents[1] / "runtime/nri/captures").glob("*.jsonl.xz"))
@@ -51,16 +54,27 @@ async def socket_path():
         yield Path(directory) / "nri.sock"
 
 
+def service_of(engine, host=None, listeners=()):
+    return Service(engine, host or Host(), DeviceLookup(), listeners, Kernel())
+
+
 class NotingPlacer(Listener):
     """Notes each call, and answers with `own` and `others`, or raises `error`."""
 
     def __init__(self):
         self.calls, self.notices, self.failures, self.methods = [], [], [], []
         self.own, self.others, self.error = lambda container: None, [], None
-        self.stranded = asyncio.Event()
-        self.listener, self.timeout = self, None
-        self.deliveries, self.patience, self.can_reconnect = UpdateQueue(), 1.0, True
-        self.engine = Engine(grid(1, 4), Config())
+        self.overdue, self.timeout = asyncio.Event(), None
+        engine = Engine(grid(1, 4), Config())
+        engine.take_updates = self._take
+        self._service = service_of(engine, listeners=[self])
+        self._service.placer = self
+        self._service.updates.overdue = lambda patience: self.overdue.wait()
+
+    def serve(self, path, on_config=print):
+        """Serve NRI at `path`, on a node with no CRI socket."""
+        service = self._service
+        return serve_nri(service, path, on_config, UpdateSocket(path.parent), StoppingPods(service))
 
     def called(self, name):
         return [call[1:] for call in self.calls if call[0] == name]
@@ -72,11 +86,11 @@ class NotingPlacer(Listener):
 
     def _take(self):
         others, self.others = self.others, []
-        self.stranded.clear()
+        self.overdue.clear()
         return others
 
-    def introduce(self, runtime_name):
-        self.runtime_name = runtime_name
+    def connect(self, runtime_name, timeout):
+        self.runtime_name, self.timeout = runtime_name, timeout
 
     def run_pod(self, pod):
         self._note("run_pod", pod)
@@ -87,17 +101,8 @@ class NotingPlacer(Listener):
     def found(self, pod, container):
         self._note("found", pod, container)
 
-    def doubt(self, container_id):
-        self._note("doubt", container_id)
-
-    def take_updates(self):
-        return self._take()
-
     async def stop_pod(self, pod_id):
         self._note("stop_pod", pod_id)
-
-    async def remove(self, container_id):
-        self._note("remove", container_id)
 
     async def create(self, pod, container):
         self._note("create", pod, container)
@@ -109,17 +114,13 @@ class NotingPlacer(Listener):
 
     async def stop(self, container_id):
         self._note("stop", container_id)
-        self.deliveries.forget(container_id)
-        return self._take()
+        self._service.updates.forget(container_id)
 
-    async def synchronize(self, pods, containers):
+    async def synchronize(self, pods, containers, elapsed, can_reconnect):
         self._note("synchronize", pods, containers)
         return self._take()
 
-    async def changes_stranded(self):
-        await self.stranded.wait()
-
-    def notice(self, notice):
+    def noticed(self, notice):
         self.notices.append(notice)
 
     def failed(self, where):

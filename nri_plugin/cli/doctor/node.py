@@ -13,7 +13,7 @@ from nri_plugin.cli.doctor.runtime import check_cri, check_nri
 from nri_plugin.cli.options import load_config
 from nri_plugin.kubelet.settings import read_kubelet
 from nri_plugin.model.config import Config
-from nri_plugin.runtime.cri.sockets import UpdateSocket
+from nri_plugin.runtime.cri.endpoint import UpdateSocket
 from nri_plugin.support.text import BadInput
 from nri_plugin.topology.detect import detect_machine
 from nri_plugin.topology.machine import Machine

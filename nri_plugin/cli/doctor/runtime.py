@@ -7,7 +7,9 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from nri_plugin.cli.doctor.finding import Finding, Status
-from nri_plugin.runtime.cri.sockets import UpdateSocket
+from nri_plugin.runtime.cri.channel import CriError
+from nri_plugin.runtime.cri.client import Client
+from nri_plugin.runtime.cri.endpoint import Endpoint, UpdateSocket
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri import connection as nri
 from nri_plugin.runtime.nri.frames import ProtocolError
@@ -103,16 +105,9 @@ async def _check_updates(sockets: UpdateSocket, runtime: Version) -> Finding:
 
 
 async def check_cri(endpoint: str) -> list[Finding]:
-    from nri_plugin.runtime.cri.channel import CriError
-    from nri_plugin.runtime.cri.client import Client
-    from nri_plugin.runtime.cri.endpoint import Endpoint
-
     try:
-        channel = Endpoint.parse(endpoint).open()
-        try:
+        async with Endpoint.parse(endpoint).open() as channel:
             client = await Client.connect(channel)
-        finally:
-            await channel.close()
     except (CriError, ValueError) as error:
         fix = "Give --cri kubelet's containerRuntimeEndpoint, and run as root or an administrator."
         return [Finding("cri", Status.FAULT, f"CRI is unreachable at {endpoint}: {error}", fix)]

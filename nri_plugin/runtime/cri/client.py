@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from nri_plugin.model.outputs import Update
 from nri_plugin.runtime.cri import cri_pb2 as cri
 from nri_plugin.runtime.cri.channel import Channel
 from nri_plugin.runtime.version import CONTAINERD, CRI_O, Version
@@ -80,3 +81,12 @@ class Client:
 
     async def follow_events(self, on_event: Callable[[], None]) -> None:
         await self._channel.follow("GetContainerEvents", on_event)
+
+
+async def update_cpus(channel: Channel, update: Update) -> None:
+    """Send only what changes, since sending the rest back could undo a resize. Raises CriError."""
+    linux = cri.LinuxContainerResources(
+        cpuset_cpus=str(update.cpus), cpuset_mems=str(update.mems), cpu_quota=update.quota
+    )
+    request = cri.UpdateContainerResourcesRequest(container_id=update.container_id, linux=linux)
+    await channel.call("UpdateContainerResources", request, cri.Empty, UPDATE_TIMEOUT)

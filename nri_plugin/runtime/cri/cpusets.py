@@ -14,7 +14,7 @@ from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.windows_groups import from_masks, to_masks
 
 
-class JobObjects(Protocol):
+class JobAffinity(Protocol):
     """The job objects of a Windows host's containers. Both methods raise OSError."""
 
     def affinity(self, container_id: str) -> CpuSet: ...
@@ -23,7 +23,7 @@ class JobObjects(Protocol):
 
 
 @dataclass(frozen=True)
-class Sighting:
+class Observed:
     """A container as the runtime last showed it."""
 
     container: Container
@@ -32,16 +32,16 @@ class Sighting:
     sized: bool = True  # whether the runtime reports its resources
 
 
-class Controls:
+class Cpusets:
     """Reads and sets containers' CPUs. Raises CriError, or ValueError for an answer that makes no sense."""
 
-    def __init__(self, client: Client, jobs: JobObjects | None, machine_cpus: int) -> None:
+    def __init__(self, client: Client, jobs: JobAffinity | None, machine_cpus: int) -> None:
         self._client = client
         self._jobs = jobs
         self._machine_cpus = machine_cpus
         self._adjusted: dict[str, cri.LinuxContainerResources] = {}  # by id, what its status leaves out
 
-    async def look(self, container: Container, *, whole: bool = False) -> Sighting:
+    async def look(self, container: Container, *, whole: bool = False) -> Observed:
         """`whole` also asks for what never changes: its cgroup, and our record on it."""
         answer = await self._client.container_status(container.id, verbose=whole and self._jobs is None)
         status = answer.status
@@ -55,7 +55,7 @@ class Controls:
             resources = translate.windows_resources(windows, self._machine_cpus)
             cpus = self._windows_affinity(container.id, windows)
             container = replace(container, resources=resources, cpus=cpus)
-            return Sighting(container, translate.windows_qos(windows), running, sized)
+            return Observed(container, translate.windows_qos(windows), running, sized)
         linux = self._linux(container.id, status)
         if sized:
             container = replace(
@@ -64,17 +64,17 @@ class Controls:
                 cpus=CpuSet.parse(linux.cpuset_cpus),
                 mems=CpuSet.parse(linux.cpuset_mems),
             )
-        return Sighting(container, translate.linux_qos(linux), running, sized)
+        return Observed(container, translate.linux_qos(linux), running, sized)
 
-    async def apply(self, change: Update) -> None:
+    async def apply(self, update: Update) -> None:
         """Its other resources go back as they are now, in case the runtime replaces them all."""
-        status = await self._client.container(change.container_id)
+        status = await self._client.container(update.container_id)
         if status.state == cri.CONTAINER_EXITED:
             return
         if not self._is_windows(status):
-            await self._apply_linux(change, self._linux(change.container_id, status))
-        elif change.cpus:
-            await self._apply_windows(change.container_id, change.cpus, status.resources.windows)
+            await self._apply_linux(update, self._linux(update.container_id, status))
+        elif update.cpus:
+            await self._apply_windows(update.container_id, update.cpus, status.resources.windows)
 
     def _linux(self, id_: str, status: cri.ContainerStatus) -> cri.LinuxContainerResources:
         linux = status.resources.linux
@@ -87,21 +87,21 @@ class Controls:
             status.resources.HasField("windows") or self._jobs is not None
         )
 
-    async def _apply_linux(self, change: Update, linux: cri.LinuxContainerResources) -> None:
+    async def _apply_linux(self, update: Update, linux: cri.LinuxContainerResources) -> None:
         self._client.runtime.drop_harmful_echoes(linux)
-        if change.cpus:
-            linux.cpuset_cpus = str(change.cpus)
-        if change.mems:
-            linux.cpuset_mems = str(change.mems)
-        if change.quota is not None:
-            linux.cpu_quota = change.quota
+        if update.cpus:
+            linux.cpuset_cpus = str(update.cpus)
+        if update.mems:
+            linux.cpuset_mems = str(update.mems)
+        if update.quota is not None:
+            linux.cpu_quota = update.quota
         await self._client.update(
-            cri.UpdateContainerResourcesRequest(container_id=change.container_id, linux=linux)
+            cri.UpdateContainerResourcesRequest(container_id=update.container_id, linux=linux)
         )
 
-        after = await self._client.container(change.container_id)
-        if change.cpus and after.HasField("resources"):
-            _expect(change.cpus, CpuSet.parse(after.resources.linux.cpuset_cpus))
+        after = await self._client.container(update.container_id)
+        if update.cpus and after.HasField("resources"):
+            _expect(update.cpus, CpuSet.parse(after.resources.linux.cpuset_cpus))
 
     async def _apply_windows(self, id_: str, cpus: CpuSet, windows: cri.WindowsContainerResources) -> None:
         try:

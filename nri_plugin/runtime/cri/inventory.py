@@ -11,7 +11,7 @@ from nri_plugin.model.pod import Container, Pod
 from nri_plugin.runtime.cri import translate
 from nri_plugin.runtime.cri.channel import CriError
 from nri_plugin.runtime.cri.client import Client
-from nri_plugin.runtime.cri.cpusets import Controls, Sighting
+from nri_plugin.runtime.cri.cpusets import Cpusets, Observed
 from nri_plugin.support.tasks import backoff
 
 log = logging.getLogger(__name__)
@@ -22,27 +22,27 @@ _AT_ONCE = 16
 class Inventory:
     """What CRI has told us of each live container and its pod."""
 
-    def __init__(self, client: Client, controls: Controls) -> None:
+    def __init__(self, client: Client, cpusets: Cpusets) -> None:
         self.pods: dict[str, Pod] = {}
-        self.containers: dict[str, Sighting] = {}
+        self.containers: dict[str, Observed] = {}
         self._client = client
-        self._controls = controls
+        self._cpusets = cpusets
         self._slots = asyncio.Semaphore(_AT_ONCE)
         self._failing: dict[str, tuple[int, float]] = {}  # id -> failures in a row, when to try again
 
-    async def look(self, containers: Iterable[Container]) -> list[Sighting]:
+    async def look(self, containers: Iterable[Container]) -> list[Observed]:
         """Ask after these containers, and their pods if new. Those that cannot be read now are left out."""
         now = time.monotonic()
         due = [each for each in containers if self._failing.get(each.id, (0, now))[1] <= now]
         return [seen for seen in await asyncio.gather(*map(self._look, due)) if seen]
 
-    async def _look(self, container: Container) -> Sighting | None:
+    async def _look(self, container: Container) -> Observed | None:
         try:
             async with self._slots:
                 if container.pod_id not in self.pods:
                     pod = translate.read_pod(await self._client.pod(container.pod_id))
                     self.pods[container.pod_id] = replace(pod, id=container.pod_id)
-                seen = await self._controls.look(container, whole=container.id not in self.containers)
+                seen = await self._cpusets.look(container, whole=container.id not in self.containers)
         except Exception as error:
             failures = self._failing.get(container.id, (0, 0.0))[0] + 1
             self._failing[container.id] = failures, time.monotonic() + backoff(failures)
@@ -64,22 +64,22 @@ class Inventory:
             del self.containers[id_]
         return ended
 
-    def record(self, change: Update) -> Sighting:
+    def record(self, update: Update) -> Observed:
         """Count a change of ours as made, so as not to take it for someone else's."""
-        seen = self.containers[change.container_id]
-        seen = self.containers[change.container_id] = replace(
-            seen, container=change.applied_to(seen.container)
+        seen = self.containers[update.container_id]
+        seen = self.containers[update.container_id] = replace(
+            seen, container=update.applied_to(seen.container)
         )
         return seen
 
     def settle_qos(self, pod_ids: Iterable[str]) -> set[str]:
         """Class the pods that show no cgroup by their containers. Returns those whose class has changed."""
-        members: dict[str, list[Sighting]] = {id_: [] for id_ in pod_ids if not self.pods[id_].cgroup_parent}
+        members: dict[str, list[Observed]] = {id_: [] for id_ in pod_ids if not self.pods[id_].cgroup_parent}
         for seen in self.containers.values():
             members.get(seen.container.pod_id, []).append(seen)
         changed = set()
-        for id_, sightings in members.items():
-            qos = translate.pod_qos(seen.qos for seen in sightings)
+        for id_, observed in members.items():
+            qos = translate.pod_qos(seen.qos for seen in observed)
             if qos is not self.pods[id_].qos:
                 self.pods[id_] = replace(self.pods[id_], qos=qos)
                 changed.add(id_)

@@ -1,17 +1,22 @@
-"""CRI mode: watch the runtime from beside kubelet, and place containers just after they appear."""
+"""Follows the runtime through CRI, and places containers just after they appear.
+
+This is CRI mode. NRI mode runs it too, while it waits to register.
+"""
 
 import asyncio
 import logging
 import time
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Sequence
+from contextlib import aclosing, closing
 
 from nri_plugin.model.outputs import Notice, Topic
 from nri_plugin.runtime.cri.channel import CriError
 from nri_plugin.runtime.cri.client import Client
-from nri_plugin.runtime.cri.cpusets import Controls, JobObjects
+from nri_plugin.runtime.cri.cpusets import Cpusets, JobAffinity
 from nri_plugin.runtime.cri.endpoint import Endpoint
 from nri_plugin.runtime.cri.reconciler import Reconciler
-from nri_plugin.service.placer import Placer
+from nri_plugin.service.service import Service
+from nri_plugin.service.update_queue import UpdateQueue
 
 log = logging.getLogger(__name__)
 
@@ -21,54 +26,54 @@ RECONNECT_INTERVAL = 1.0
 _REST_FACTOR = 10  # where listing is slow, polls come this many listings' time apart, up to a sweep's
 
 
-async def serve_cri(placer: Placer, endpoint: str, jobs: JobObjects | None = None) -> None:
-    """Run until cancelled. Raises ValueError at once if `endpoint` is not one."""
-    address = Endpoint.parse(endpoint)
-    placer.patience = 0  # our updates need no reply to ride on
+async def serve_cri(
+    service: Service,
+    endpoints: Sequence[Endpoint],
+    jobs: JobAffinity | None = None,
+    notify: Callable[[Notice], None] | None = None,
+) -> None:
+    """Serve the first endpoint that answers, until cancelled. `notify` diverts the connection's notices."""
+    notify = notify or service.listener.noticed
     while True:
-        try:
-            await _serve_connection(placer, address, jobs)
-        except CriError as error:
-            placer.notice(Notice(Topic.RUNTIME, False, f"no answer from the runtime at {endpoint}: {error}"))
-        except Exception:
-            log.exception("a bug in CRI mode; starting again from what the runtime holds")
-            placer.listener.failed("cri")
+        for endpoint in endpoints:
+            try:
+                async with endpoint.open() as channel:
+                    await _follow(service, await Client.connect(channel), jobs, notify)
+            except CriError as error:
+                notify(Notice(Topic.RUNTIME, False, f"no answer from the runtime at {endpoint}: {error}"))
+            except Exception as error:
+                log.exception("a bug in CRI mode; starting again from what the runtime holds")
+                service.listener.failed("cri")
+                notify(Notice(Topic.RUNTIME, False, f"reconnecting to {endpoint} after a bug: {error!r}"))
         await asyncio.sleep(RECONNECT_INTERVAL)
 
 
-async def _serve_connection(placer: Placer, address: Endpoint, jobs: JobObjects | None) -> None:
-    async with AsyncExitStack() as stack:
-        channel = address.open()
-        stack.push_async_callback(channel.close)
-        client = await Client.connect(channel)
-        placer.introduce(client.runtime.name)
-        reconciler = Reconciler(
-            placer, client, Controls(client, jobs, len(placer.engine.view.machine.online))
-        )
-        stack.callback(reconciler.close)
-        alarm = _Alarm(placer, client)
-        stack.push_async_callback(alarm.close)
-
-        await reconciler.adopt(await client.containers())
-        placer.notice(Notice(Topic.RUNTIME, True, f"connected to {client.runtime} through CRI"))
-        next_sweep = 0.0
-        while True:
-            started = time.monotonic()
-            listing = await client.containers()
-            rest = min((time.monotonic() - started) * _REST_FACTOR, SWEEP_INTERVAL)
-            await reconciler.catch_up(listing)
-            reconciler.send_waiting_changes()
-            if time.monotonic() >= next_sweep:
-                next_sweep = time.monotonic() + SWEEP_INTERVAL
-                await reconciler.sweep()
-            await alarm.wait(max(rest, POLL_INTERVAL))
+async def _follow(
+    service: Service, client: Client, jobs: JobAffinity | None, notify: Callable[[Notice], None]
+) -> None:
+    service.placer.connect(client.runtime.name)
+    cpusets = Cpusets(client, jobs, len(service.view.machine.online))
+    with closing(Reconciler(service, client, cpusets)) as reconciler:
+        async with aclosing(_Alarm(service.updates, client)) as alarm:
+            await reconciler.adopt(await client.containers())
+            notify(Notice(Topic.RUNTIME, True, f"connected to {client.runtime} through CRI"))
+            next_sweep = 0.0
+            while True:
+                started = time.monotonic()
+                listing = await client.containers()
+                rest = min((time.monotonic() - started) * _REST_FACTOR, SWEEP_INTERVAL)
+                await reconciler.catch_up(listing)
+                if time.monotonic() >= next_sweep:
+                    next_sweep = time.monotonic() + SWEEP_INTERVAL
+                    await reconciler.sweep()
+                await alarm.wait(max(rest, POLL_INTERVAL))
 
 
 class _Alarm:
-    """Says when to go round again: at an event of the runtime's, a change of the engine's, or a poll."""
+    """Says when to go round again: at an event of the runtime's, a pending update, or a poll."""
 
-    def __init__(self, placer: Placer, client: Client) -> None:
-        self._placer = placer
+    def __init__(self, updates: UpdateQueue, client: Client) -> None:
+        self._updates = updates
         self._rung = asyncio.Event()
         self._events = asyncio.create_task(self._follow_events(client))
 
@@ -86,11 +91,11 @@ class _Alarm:
             self._rung.set()
 
     async def wait(self, poll_interval: float) -> None:
-        """Raises CriError if the runtime went away, since another release of it may come back."""
+        """Wait for a cause. Raises CriError if the runtime went away, as another release may come back."""
         polling = self._events.done()
         if polling:
             self._events.result()
-        causes = [asyncio.create_task(each) for each in (self._rung.wait(), self._placer.changes_stranded())]
+        causes = [asyncio.create_task(each) for each in (self._rung.wait(), self._updates.overdue(0))]
         try:
             timeout = poll_interval if polling else SWEEP_INTERVAL
             await asyncio.wait(causes, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
@@ -99,6 +104,6 @@ class _Alarm:
                 cause.cancel()
         self._rung.clear()
 
-    async def close(self) -> None:
+    async def aclose(self) -> None:
         self._events.cancel()
         await asyncio.gather(self._events, return_exceptions=True)

@@ -11,14 +11,14 @@ from pathlib import Path
 from tenacity import AsyncRetrying, retry_if_result, wait_exponential
 
 from nri_plugin.model.outputs import Notice, Topic
-from nri_plugin.runtime.cri.sockets import UpdateSocket
+from nri_plugin.runtime.cri.endpoint import UpdateSocket
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri.connection import PLUGIN, RUNTIME, CallFailed, Connection
 from nri_plugin.runtime.nri.frames import ProtocolError
-from nri_plugin.runtime.nri.registration import Stops
+from nri_plugin.runtime.nri.registration import StoppingPods
 from nri_plugin.runtime.nri.session import Session
 from nri_plugin.runtime.nri.updates import Dispatcher
-from nri_plugin.service.placer import Placer
+from nri_plugin.service.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -40,16 +40,15 @@ _BUSY = (
 
 
 async def serve_nri(
-    placer: Placer,
+    service: Service,
     socket: Path,
     on_config: Callable[[str], None],
-    update_socket: UpdateSocket | None = None,
-    stops: Stops | None = None,
+    update_socket: UpdateSocket,
+    stopping: StoppingPods,
 ) -> None:
     """Serve until cancelled or, if the runtime started us, until it is gone."""
-    link = _Link(placer, socket, on_config, update_socket, stops or Stops(placer))
+    link = _Link(service, socket, on_config, update_socket, stopping)
     if link.inherited:
-        placer.can_reconnect = False
         await link.attend()
         return
     while True:
@@ -62,21 +61,21 @@ class _Link:
 
     def __init__(
         self,
-        placer: Placer,
+        service: Service,
         socket: Path,
         on_config: Callable[[str], None],
-        sockets: UpdateSocket | None,
-        stops: Stops,
+        sockets: UpdateSocket,
+        stopping: StoppingPods,
     ) -> None:
         self.inherited = os.environ.get("NRI_PLUGIN_SOCKET")  # a file descriptor, which cannot be reopened
-        self._placer, self._socket, self._on_config = placer, socket, on_config
+        self._service, self._socket, self._on_config = service, socket, on_config
         self._last_trouble = ""
-        self._sockets, self._stops = sockets, stops
+        self._sockets, self._stopping = sockets, stopping
 
     async def attend(self) -> bool:
         """Serve one connection to its end, and say whether it was good enough to try again at once."""
         if not self.inherited and os.access(self._socket, os.F_OK):
-            await self._stops.wait_out(self._sockets)
+            await self._stopping.wait_out(self._sockets)
         clock = asyncio.get_running_loop().time
         started = clock()
         try:
@@ -84,7 +83,7 @@ class _Link:
         except (OSError, ValueError) as error:
             self._report(f"cannot reach NRI at {self._address}: {_describe(error)}. Is NRI enabled?")
             return False
-        session = Session(connection, self._placer, self._on_config, stops=self._stops)
+        session = Session(connection, self._service, self._on_config, self._stopping, not self.inherited)
         # Configure may come before RegisterPlugin's reply, so we answer calls from the start.
         jobs = session.serve(), self._watch(connection, session), session.strays.run()
         tasks = [asyncio.create_task(job) for job in jobs]
@@ -134,15 +133,15 @@ class _Link:
             self._report(_BUSY)
             await session.synchronized.wait()
         self._last_trouble = ""
-        self._stops.registered()
-        await Dispatcher(self._placer, session, self._stops, self._sockets).run(QUIET)
-        log.info("there is no CRI for updates: reconnecting, so that waiting changes can ride on Synchronize")
+        self._stopping.registered()
+        await Dispatcher(self._service.updates, session, self._stopping, self._sockets).run(QUIET)
+        log.info("there is no CRI for updates: reconnecting, so that the reply to Synchronize can carry them")
 
     def _report(self, trouble: str) -> None:
         """Each trouble is told once, however often we retry."""
         if trouble != self._last_trouble:
             self._last_trouble = trouble
-            self._placer.notice(Notice(Topic.RUNTIME, False, trouble))
+            self._service.listener.noticed(Notice(Topic.RUNTIME, False, trouble))
 
 
 def _describe(error: Exception) -> str:

@@ -10,12 +10,12 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from importlib import import_module
 
 from nri_plugin.model.outputs import Notice, Topic
-from nri_plugin.runtime.cri.sockets import UpdateSocket
+from nri_plugin.runtime.cri.endpoint import Endpoint, UpdateSocket
+from nri_plugin.runtime.cri.serve import serve_cri
 from nri_plugin.runtime.version import Version
-from nri_plugin.service.placer import Placer
+from nri_plugin.service.service import Service
 
 log = logging.getLogger(__name__)
 
@@ -29,36 +29,36 @@ async def _at_once() -> None:
     pass
 
 
-class Stops:
+class StoppingPods:
     """The pods on this node that are known to be stopping."""
 
     def __init__(
         self,
-        placer: Placer,
+        service: Service,
         deleting: Callable[[], Mapping[str, str]] = dict,
         listed: Callable[[], Awaitable[None]] = _at_once,
     ) -> None:
         """`deleting` gives names by UID, and can be believed once `listed` has returned."""
-        self._placer, self._deleting, self._listed = placer, deleting, listed
+        self._service, self._deleting, self._listed = service, deleting, listed
         self._waiting_since: float | None = None
 
     def under_way(self, *, engine_is_current: bool = True) -> list[str]:
-        """The pods' names. One with no container left holds nothing up."""
+        """Return the pods' names. One with no container left holds nothing up."""
         deleting = self._deleting()
         if deleting and engine_is_current:
-            running = {pod.uid for pod, _ in self._placer.engine.view.containers()}
+            running = {pod.uid for pod, _ in self._service.view.containers()}
             return sorted(name for uid, name in deleting.items() if uid in running)
         return sorted(deleting.values())
 
     def is_stopping(self, container_id: str) -> bool:
-        known = self._placer.engine.view.container(container_id)
+        known = self._service.view.container(container_id)
         return known is not None and known[0].uid in self._deleting()
 
     def registered(self) -> None:
         self._waiting_since = None
 
-    async def wait_out(self, sockets: UpdateSocket | None) -> None:
-        """Return when none is under way, or at the bound. Meanwhile containers are placed through CRI."""
+    async def wait_out(self, sockets: UpdateSocket) -> None:
+        """Wait until no pod is stopping, or for LONGEST_WAIT. Meanwhile, place containers through CRI."""
         if self._waiting_since is None:
             self._waiting_since = time.monotonic()
             with suppress(TimeoutError):
@@ -67,24 +67,24 @@ class Stops:
         deadline = self._waiting_since + LONGEST_WAIT
         if not self._deleting() or time.monotonic() >= deadline:
             return
-        current = asyncio.Event()
+        endpoints = [Endpoint.unix(path) for path in sockets.found(Version())]
+        connected = False
+
+        def notify(notice: Notice) -> None:
+            nonlocal connected
+            connected = notice.ok
+            log.debug("while waiting to register: %s", notice.text)
+
         async with asyncio.TaskGroup() as tasks:
-            standing_in = tasks.create_task(self._stand_in(sockets, current))
-            while names := self.under_way(engine_is_current=current.is_set()):
+            standing_in = tasks.create_task(serve_cri(self._service, endpoints, None, notify))
+            while names := self.under_way(engine_is_current=connected):
                 if time.monotonic() >= deadline:
                     text = "registering after %g s, though %s; containerd may hold up starts until it has"
                     log.warning(text, LONGEST_WAIT, describe(names))
                     break
-                self._announce(names, current.is_set())
+                self._announce(names, connected)
                 await asyncio.sleep(POLL_INTERVAL)
             standing_in.cancel()
-
-    async def _stand_in(self, sockets: UpdateSocket | None, current: asyncio.Event) -> None:
-        if paths := sockets and sockets.found(Version()):
-            await asyncio.to_thread(import_module, "nri_plugin.runtime.cri.stand_in")
-            from nri_plugin.runtime.cri.stand_in import stand_in
-
-            await stand_in(self._placer, paths, current)
 
     def _announce(self, names: list[str], standing_in: bool) -> None:
         meanwhile = "are placed just after they start, through CRI" if standing_in else "start unplaced"
@@ -92,7 +92,7 @@ class Stops:
             f"waiting up to {LONGEST_WAIT:g} s to register, as {describe(names)} and containerd would hold up"
             f" every start until it has; meanwhile containers {meanwhile}"
         )
-        self._placer.notice(Notice(Topic.RUNTIME, False, text))
+        self._service.listener.noticed(Notice(Topic.RUNTIME, False, text))
 
 
 def describe(names: list[str]) -> str:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from google.protobuf.message import DecodeError
 
@@ -13,9 +13,8 @@ from nri_plugin.model.reasons import Refused
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri.connection import Call, Connection, StatusCode
 from nri_plugin.runtime.nri.events import METHODS, subscription
-from nri_plugin.runtime.nri.frames import ProtocolError
-from nri_plugin.runtime.nri.outbox import Outbox
-from nri_plugin.runtime.nri.registration import Stops
+from nri_plugin.runtime.nri.frames import MAX_MESSAGE, ProtocolError
+from nri_plugin.runtime.nri.registration import StoppingPods
 from nri_plugin.runtime.nri.synchronize import Strays, fill_gaps, read_listing
 from nri_plugin.runtime.nri.translate import (
     forgets_cpus,
@@ -28,13 +27,14 @@ from nri_plugin.runtime.nri.translate import (
     write_update,
 )
 from nri_plugin.runtime.version import CRI_O, Version
-from nri_plugin.service.placer import Placer
+from nri_plugin.service.placer import DEFAULT_TIMEOUT
+from nri_plugin.service.service import Service
 
 log = logging.getLogger(__name__)
 
-DEFAULT_TIMEOUT = 2.0  # seconds, for runtimes that do not state theirs
 MAX_ERROR = 16 << 10  # characters
-_OUR_VARIABLES = b"NRI_TOPOLOGY_"
+_ROOM = MAX_MESSAGE - (256 << 10)  # for others' updates in a reply, in bytes
+_FIELD_HEADER = 5
 
 Event = api.EventRequest | api.StateChangeEvent
 
@@ -45,16 +45,17 @@ class Session:
     def __init__(
         self,
         connection: Connection,
-        placer: Placer,
+        service: Service,
         on_config: Callable[[str], None],
-        stops: Stops | None = None,
+        stopping: StoppingPods,
+        can_reconnect: bool,
     ) -> None:
         self.synchronized = asyncio.Event()
         self.runtime = Version()
-        self.outbox = Outbox(placer.deliveries, self.must_wait)
-        self.strays = Strays(placer)
-        self._connection, self._placer, self._on_config = connection, placer, on_config
-        self._deliveries, self._stops = placer.deliveries, stops or Stops(placer)
+        self.can_reconnect = can_reconnect
+        self.strays = Strays(service)
+        self._connection, self._on_config, self._stopping = connection, on_config, stopping
+        self._service, self._placer, self._updates = service, service.placer, service.updates
         self._idle_since: float | None = time.perf_counter()
         self._pods: dict[str, Pod] = {}  # read when their sandboxes start, so that no container waits for it
         self._parts: list[api.SynchronizeRequest] = []  # of a split Synchronize
@@ -74,18 +75,18 @@ class Session:
 
     def must_wait(self, container_id: str) -> bool:
         """CRI-O holds an update of a stopping container until it has stopped, and every NRI call with it."""
-        return self.runtime.is_a(CRI_O) and self._stops.is_stopping(container_id)
+        return self.runtime.is_a(CRI_O) and self._stopping.is_stopping(container_id)
 
     async def serve(self) -> None:
         """Ends only by raising what ended the connection."""
         while True:
             call = await self._connection.next_call()
             self._idle_since = None
-            self._deliveries.rides_applied()
+            self._updates.reply_applied()
             method = await self._answer(call)
             self._idle_since = time.perf_counter()
             if method:
-                self._placer.listener.replied(method, self._idle_since - call.received)
+                self._service.listener.replied(method, self._idle_since - call.received)
 
     async def _answer(self, call: Call) -> str | None:
         """Returns the method's name, unless it is one that we do not know."""
@@ -96,9 +97,9 @@ class Session:
             elif method == "StateChange":
                 change = api.StateChangeEvent.FromString(call.payload)
                 method = METHODS.get(change.event, method)
-                await self._hear(method, change)
+                await self._handle_event(method, change)
             elif method in METHODS.values():
-                await self._hear(method, api.EventRequest.FromString(call.payload))
+                await self._handle_event(method, api.EventRequest.FromString(call.payload))
             elif method != "Shutdown":
                 self._connection.fail(call, StatusCode.UNIMPLEMENTED, f"method {method[:100]}")
                 return None
@@ -120,8 +121,7 @@ class Session:
     async def _configure(self, payload: bytes) -> bytes:
         request = api.ConfigureRequest.FromString(payload)
         self.runtime = Version(request.runtime_name, request.runtime_version)
-        self._placer.introduce(request.runtime_name)
-        self._placer.timeout = max(request.request_timeout, 0) / 1000 or DEFAULT_TIMEOUT
+        self._placer.connect(request.runtime_name, max(request.request_timeout, 0) / 1000 or DEFAULT_TIMEOUT)
         if request.config.strip():
             self._on_config(request.config)
         return api.ConfigureResponse(events=subscription(request)).SerializeToString()
@@ -136,15 +136,16 @@ class Session:
         parts, self._parts = self._parts, []
         self.synchronized.set()
         listing = read_listing(parts, lambda: self._report_bug("Synchronize"))
-        fill_gaps(listing, self.runtime, self._placer)
+        fill_gaps(listing, self.runtime, self._service)
         self._pods = listing.pods
         self.strays.found, self.strays.left_out = set(listing.pods), listing.left_out
-        for container_id in self._deliveries.starting_now(listing.unstarted):
-            self._placer.doubt(container_id)
-        self._placer.reading_took = time.perf_counter() - self._first_part_at
-        changes = await self._placer.synchronize(list(listing.pods.values()), listing.containers)
-        self._placer.notice(Notice(Topic.RUNTIME, True, f"connected to {self.runtime} through NRI"))
-        return api.SynchronizeResponse(update=self.outbox.take(changes)).SerializeToString()
+        self._updates.set_starting(listing.unstarted)
+        pods, elapsed = list(listing.pods.values()), time.perf_counter() - self._first_part_at
+        updates = await self._placer.synchronize(pods, listing.containers, elapsed, self.can_reconnect)
+        self._service.listener.noticed(
+            Notice(Topic.RUNTIME, True, f"connected to {self.runtime} through NRI")
+        )
+        return api.SynchronizeResponse(update=self._fill_reply(updates)).SerializeToString()
 
     async def _create(self, payload: bytes) -> bytes:
         request = api.CreateContainerRequest.FromString(payload)
@@ -153,33 +154,47 @@ class Session:
         self.strays.idle.discard(pod.id)
         container = read_new_container(spec, pod.id)  # a record that it has already is none of ours
         reply = await self._placer.create(pod, container)
-        self._deliveries.start(container.id)
-        response = api.CreateContainerResponse()
-        if updates := self.outbox.take(reply.others):
-            response.update.extend(updates)
+        self._updates.start(container.id)
+        response = api.CreateContainerResponse(update=self._fill_reply(reply.others))
         if reply.own:
-            # Hardly any container sets our variables itself, and its environment is slow to decode.
-            write_adjustment(reply.own, response.adjust, spec.env if _OUR_VARIABLES in payload else ())
+            write_adjustment(reply.own, response.adjust, spec.env)
         return response.SerializeToString()
 
     async def _resize(self, payload: bytes) -> bytes:
         request = api.EventRequest.FromString(payload)
         pod, container, update = request.pod, request.container, request.linux_resources
-        if not names_a_size(update) and (ours := self._deliveries.echo(container.id)):
-            return _updates([], ours)
+        if not names_a_size(update) and (ours := self._updates.echo(container.id)):
+            return _updates_response([], ours)
         if forgets_cpus(update, self._pod(pod)):
-            return _updates([], None)
+            return _updates_response([], None)
         overlay(container.linux.resources, update)
-        # The runtime has yet to hear of a wanted change, so the engine decides again from what it does have.
+        # The runtime has yet to get a wanted update, so the engine decides again from what it does have.
         reply = await self._placer.resize(read_container(container, pod))
-        self._deliveries.resizing(reply.own or Update(container.id))
-        return _updates(self.outbox.take(reply.others), reply.own)
+        self._updates.resizing(reply.own or Update(container.id))
+        return _updates_response(self._fill_reply(reply.others), reply.own)
 
     async def _stop(self, payload: bytes) -> bytes:
-        container_id = api.EventRequest.FromString(payload).container.id
-        return _updates(self.outbox.take(await self._placer.stop(container_id)), None)
+        await self._placer.stop(api.EventRequest.FromString(payload).container.id)
+        return _updates_response(self._fill_reply(self._updates.take()), None)
 
-    async def _hear(self, method: str, event: Event) -> None:
+    def _fill_reply(self, updates: Iterable[Update]) -> list[api.ContainerUpdate]:
+        """Want `updates`, and return as many wanted updates as one reply can hold."""
+        for update in updates:
+            self._updates.want(update)
+        messages, room = [], _ROOM
+        for update in self._updates.wanted():
+            if self.must_wait(update.container_id):
+                continue
+            # Another container's trouble must not fail the request that this reply answers.
+            if message := write_update(update, ignore_failure=True):
+                room -= message.ByteSize() + _FIELD_HEADER
+                if room < 0:
+                    break
+                messages.append(message)
+            self._updates.put_in_reply(update)
+        return messages
+
+    async def _handle_event(self, method: str, event: Event) -> None:
         match method:
             case "RunPodSandbox":
                 pod = self._pods[event.pod.id] = read_pod(event.pod)
@@ -190,28 +205,27 @@ class Session:
             case "PostStartContainer":
                 self._started(event)
             case "RemoveContainer":
-                await self._placer.remove(event.container.id)
+                await self._placer.stop(event.container.id)
             case "PostUpdateContainer" | "PostUpdatePodSandbox":
-                self._deliveries.resized(event.container.id)
+                self._updates.resized(event.container.id)
                 self._placer.resized(self._pod(event.pod))
 
     def _started(self, event: Event) -> None:
         id_ = event.container.id
-        if not self._deliveries.is_starting(id_):
+        if not self._updates.is_starting(id_):
             # It was being created when we connected, and Synchronize left it out.
             self._placer.found(self._pod(event.pod), read_container(event.container, event.pod))
-        elif self._deliveries.started(id_):
-            self._placer.doubt(id_)
+        self._updates.started(id_)
 
     def _pod(self, sandbox: api.PodSandbox) -> Pod:
         return self._pods.get(sandbox.id) or read_pod(sandbox)
 
     def _report_bug(self, method: str) -> None:
         log.exception("could not handle %s, so what it concerns stays as it is", method)
-        self._placer.listener.failed(method)
+        self._service.listener.failed(method)
 
 
-def _updates(others: list[api.ContainerUpdate], own: Update | None) -> bytes:
+def _updates_response(others: list[api.ContainerUpdate], own: Update | None) -> bytes:
     """The runtime takes the last update for the container's own."""
     last = own and write_update(own, ignore_failure=False)
     return api.UpdatesResponse(update=[*others, last] if last else others).SerializeToString()

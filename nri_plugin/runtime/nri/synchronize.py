@@ -10,8 +10,8 @@ from nri_plugin.model.pod import NO_QUOTA, Container, Pod, QoS
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri.translate import read_container, read_pod
 from nri_plugin.runtime.version import CRI_O, Version
-from nri_plugin.service.placer import Placer
 from nri_plugin.service.ports import KernelError, KernelView
+from nri_plugin.service.service import Service
 
 # Seconds. kubelet tries a live pod's containers again after five minutes at most.
 PATIENCE = 360.0
@@ -48,23 +48,23 @@ def read_listing(parts: Sequence[api.SynchronizeRequest], on_bug: Callable[[], N
     return listing
 
 
-def fill_gaps(listing: Listing, runtime: Version, placer: Placer) -> None:
+def fill_gaps(listing: Listing, runtime: Version, service: Service) -> None:
     if runtime.is_a(CRI_O):
-        listing.containers = [_as_it_runs(listing.pods[c.pod_id], c, placer) for c in listing.containers]
-    if not runtime.lists_creations and (starting := placer.deliveries.starting()):
+        listing.containers = [_as_it_runs(listing.pods[c.pod_id], c, service) for c in listing.containers]
+    if not runtime.lists_creations and (starting := service.updates.starting()):
         listed = {container.id for container in listing.containers}
-        for pod, container in filter(None, map(placer.engine.view.container, starting)):
+        for pod, container in filter(None, map(service.view.container, starting)):
             if container.id not in listed and pod.id in listing.pods:
                 listing.containers.append(container)
                 listing.left_out.add(container.id)
         listing.unstarted |= listing.left_out
 
 
-def _as_it_runs(pod: Pod, listed: Container, placer: Placer) -> Container:
+def _as_it_runs(pod: Pod, listed: Container, service: Service) -> Container:
     """CRI-O forgets updates when it restarts, and lists each container as it was created."""
     view = KernelView()
     with suppress(KernelError):  # the audit will say so
-        view = placer.kernel.look(listed.cgroup_path)
+        view = service.kernel.look(listed.cgroup_path)
     cpus = view.own_cpus or (view.cpus if listed.cpus and pod.qos is QoS.GUARANTEED else listed.cpus)
     runs = replace(listed, cpus=cpus, mems=view.own_mems or listed.mems)
     if pod.qos is not QoS.GUARANTEED:
@@ -74,19 +74,19 @@ def _as_it_runs(pod: Pod, listed: Container, placer: Placer) -> Container:
     if view.quota > 0:
         size = replace(size, millicpu=view.quota * 1000 // (view.period or size.period))
     elif size.quota == NO_QUOTA and cpus != listed.cpus:
-        size = replace(size, millicpu=_size_of_pinned(pod, listed, runs, placer))
+        size = replace(size, millicpu=_size_of_pinned(pod, listed, runs, service))
     return replace(runs, resources=size)
 
 
-def _size_of_pinned(pod: Pod, listed: Container, runs: Container, placer: Placer) -> int:
+def _size_of_pinned(pod: Pod, listed: Container, runs: Container, service: Service) -> int:
     """In millicpu. With its quota lifted, the kernel shows its size only in its cpuset."""
-    engine = placer.engine
-    if (known := engine.view.container(runs.id)) and known[1].cpus == runs.cpus:
+    view = service.view
+    if (known := view.container(runs.id)) and known[1].cpus == runs.cpus:
         return known[1].resources.millicpu
-    manifest = engine.view.manifest(pod.uid)
+    manifest = view.manifest(pod.uid)
     if manifest and (spec := manifest.spec.container(runs.name)) and spec.requested_millicpu:
         return spec.requested_millicpu
-    if not runs.cpus <= engine.view.pools.allocatable | engine.view.pools.isolated:
+    if not runs.cpus <= view.pools.allocatable | view.pools.isolated:
         return listed.resources.millicpu  # no grant of ours, so it tells nothing
     threads = read_record(listed.record).exclusive // len(listed.cpus) if listed.cpus else 1
     return 1000 * len(runs.cpus) * max(1, threads)
@@ -98,8 +98,8 @@ class Strays:
     A pod that is ended too early loses only its claims: its next container brings it back.
     """
 
-    def __init__(self, placer: Placer) -> None:
-        self._placer = placer
+    def __init__(self, service: Service) -> None:
+        self._service = service
         self.found: set[str] = set()  # the ids of the pods that Synchronize listed
         self.idle: set[str] = set()  # those that have had no container, nor a try at one, since the last look
         self.left_out: set[str] = set()  # ids of containers that were being created, and were not listed
@@ -108,9 +108,9 @@ class Strays:
         while True:
             await asyncio.sleep(PATIENCE)
             while self.left_out:
-                if self._placer.deliveries.is_starting(container_id := self.left_out.pop()):
-                    await self._placer.remove(container_id)
+                if self._service.updates.is_starting(container_id := self.left_out.pop()):
+                    await self._service.placer.stop(container_id)
             while self.idle:
-                if (pod_id := self.idle.pop()) in self._placer.engine.view.idle_pod_ids():
-                    await self._placer.stop_pod(pod_id)
-            self.idle = self.found & self._placer.engine.view.idle_pod_ids()
+                if (pod_id := self.idle.pop()) in self._service.view.idle_pod_ids():
+                    await self._service.placer.stop_pod(pod_id)
+            self.idle = self.found & self._service.view.idle_pod_ids()

@@ -7,11 +7,12 @@ from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import Abilities
 from nri_plugin.model.config import Config
 from nri_plugin.runtime.cri import client, serve
-from nri_plugin.service.placer import Placer
+from nri_plugin.runtime.cri.endpoint import Endpoint
 from nri_plugin.service.ports import Listener
 from nri_plugin.support import tasks
 from nri_plugin.topology.shapes import Shape
 from tests.support.cri import FakeRuntime, until
+from tests.support.nri import service_of
 
 TWO_BY_EIGHT = Shape(2, 1, 2, 4, 2, 16).build()
 
@@ -26,8 +27,9 @@ class Plugin(Listener):
     async def start(self, machine=TWO_BY_EIGHT, *, on_windows=False, jobs=None, wait=True, **config):
         abilities = Abilities(intercept=False, cgroups=not on_windows)
         self.engine = Engine(machine, Config(**config), abilities=abilities)
-        self.placer = Placer(self.engine, listeners=[self])
-        self.task = asyncio.create_task(serve.serve_cri(self.placer, self.runtime.endpoint, jobs))
+        service = service_of(self.engine, listeners=[self])
+        self.placer, endpoints = service.placer, [Endpoint.parse(self.runtime.endpoint)]
+        self.task = asyncio.create_task(serve.serve_cri(service, endpoints, jobs))
         if wait:
             await self.runtime.listed()
 

@@ -169,4 +169,4 @@ async def test_a_container_with_no_resources_shown_says_so_and_keeps_off_pinned_
     db = await plugin.placed(runtime.run("db", linux(2)))
     await until(lambda: blank.cpus == plugin.engine.view.machine.online - db.cpus)
     runtime.set_state(blank, cri.CONTAINER_EXITED)
-    await until(lambda: not plugin.engine.undelivered)
+    await until(lambda: not plugin.engine.view.pending_updates())

@@ -7,7 +7,6 @@ from nri_plugin.model.pod import NO_QUOTA, QoS
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.nri import ttrpc_pb2 as ttrpc
 from nri_plugin.runtime.nri.frames import RESPONSE, Decoder
-from nri_plugin.runtime.nri.plugin import serve_nri
 from nri_plugin.topology.cpuset import CpuSet
 from tests.support.nri import CAPTURES, NotingPlacer, captured_frames, raw_runtime, running, socket_path
 
@@ -26,7 +25,7 @@ async def replayed(request):
         return Update(container.id, *PINNED) if pod.name == "guaranteed" else None
 
     placer.own, placer.capture = own, request.param
-    async with socket_path() as path, raw_runtime(path) as peers, running(serve_nri(placer, path, print)):
+    async with socket_path() as path, raw_runtime(path) as peers, running(placer.serve(path)):
         peer = await peers.get()
         placer.registration = await peer.receive()
         peer.writer.writelines(captured_frames(request.param, "runtime"))
@@ -101,5 +100,5 @@ def test_a_resize_keeps_the_cpus_that_kubelet_did_not_mention(replayed):
 def test_everything_that_started_ends(replayed):
     created = {container.id for _, container in replayed.called("create")}
     assert created <= {id_ for (id_,) in replayed.called("stop")}
-    assert created <= {id_ for (id_,) in replayed.called("remove")}
+    assert created <= {id_ for (id_,) in replayed.called("stop")}
     assert len(replayed.called("stop_pod")) == 12

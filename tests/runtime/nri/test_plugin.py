@@ -31,7 +31,7 @@ def placer():
 
 async def test_it_waits_for_the_runtime_and_outlives_it(path, placer):
     runtime = Runtime(path)
-    async with running(plugin.serve_nri(placer, path, print)):
+    async with running(placer.serve(path)):
         await eventually(lambda: placer.notices)
         for times in 1, 2:
             async with runtime:
@@ -56,7 +56,7 @@ async def test_it_waits_for_the_runtime_and_outlives_it(path, placer):
     ],
 )
 async def test_bad_bytes_give_a_clear_error_and_a_reconnect(path, placer, data, error):
-    async with raw_runtime(path) as peers, running(plugin.serve_nri(placer, path, print)):
+    async with raw_runtime(path) as peers, running(placer.serve(path)):
         (await peers.get()).writer.write(data)
         await peers.get()
     assert error in placer.notices[0].text
@@ -71,7 +71,7 @@ async def test_bad_bytes_give_a_clear_error_and_a_reconnect(path, placer, data, 
 )
 async def test_a_silent_runtime_is_given_up_on(path, placer, monkeypatch, module, limit, data, error):
     monkeypatch.setattr(module, limit, 0.1)
-    async with raw_runtime(path) as peers, running(plugin.serve_nri(placer, path, print)):
+    async with raw_runtime(path) as peers, running(placer.serve(path)):
         (await peers.get()).writer.write(data)
         await peers.get()
         await eventually(lambda: any(error in notice.text for notice in placer.notices))
@@ -79,7 +79,7 @@ async def test_a_silent_runtime_is_given_up_on(path, placer, monkeypatch, module
 
 async def test_a_busy_runtime_is_waited_for_and_never_hung_up_on(path, placer, monkeypatch):
     monkeypatch.setattr(plugin, "SYNCHRONIZE_TIMEOUT", 0.01)
-    async with raw_runtime(path) as peers, running(plugin.serve_nri(placer, path, print)):
+    async with raw_runtime(path) as peers, running(placer.serve(path)):
         peer = await peers.get()
         await peer.receive()
         peer.writer.write(REGISTERED)
@@ -92,7 +92,7 @@ async def test_a_busy_runtime_is_waited_for_and_never_hung_up_on(path, placer, m
 
 async def test_a_runtime_that_hangs_up_as_it_registers_us_is_retried(path, placer, monkeypatch):
     monkeypatch.setattr(plugin, "SYNCHRONIZE_TIMEOUT", None)
-    async with raw_runtime(path) as peers, running(plugin.serve_nri(placer, path, print)):
+    async with raw_runtime(path) as peers, running(placer.serve(path)):
         for goodbye in b"", b"\xff" * 8:
             peer = await peers.get()
             await peer.receive()
@@ -103,7 +103,7 @@ async def test_a_runtime_that_hangs_up_as_it_registers_us_is_retried(path, place
 
 
 async def test_configure_may_come_first_and_unknown_calls_are_unimplemented(path, placer):
-    async with raw_runtime(path) as peers, running(plugin.serve_nri(placer, path, print)):
+    async with raw_runtime(path) as peers, running(placer.serve(path)):
         peer = await peers.get()
         await peer.receive()
         assert api.ConfigureResponse.FromString((await peer.call("Configure")).payload).events
@@ -127,7 +127,7 @@ async def launcher(monkeypatch):
 
 async def test_when_launched_it_takes_name_and_config_and_ends_with_the_runtime(path, placer, launcher):
     configs = []
-    async with running(plugin.serve_nri(placer, path, configs.append)) as serving:
+    async with running(placer.serve(path, configs.append)) as serving:
         request = ttrpc.Request.FromString((await launcher.receive()).body)
         assert request.payload == b"\x0a\x03pin\x12\x0242"
         launcher.writer.write(REGISTERED)
@@ -141,7 +141,7 @@ async def test_when_launched_a_rejected_config_is_told_to_the_runtime(path, plac
     def reject(config):
         raise ValueError("unknown key")
 
-    serving = asyncio.create_task(plugin.serve_nri(placer, path, reject))
+    serving = asyncio.create_task(placer.serve(path, reject))
     await launcher.receive()
     response = await launcher.call("Configure", api.ConfigureRequest(config="x: 1").SerializeToString())
     assert response.status.message == "nri-topology: unknown key"

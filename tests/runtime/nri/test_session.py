@@ -37,7 +37,7 @@ async def kubelet(request, tmp_path):
 async def connected(kubelet, placer):
     runtime = kubelet.runtime
     times = runtime.synchronizations + 1
-    async with running(plugin.serve_nri(placer, runtime.socket, print)):
+    async with running(placer.serve(runtime.socket)):
         await runtime.synchronized(times)
         yield runtime
 
@@ -57,7 +57,7 @@ async def test_a_pods_life_in_both_styles_of_event(kubelet, placer):
         *resized,
         "stop",
         "stop_pod",
-        "remove",
+        "stop",
         "stop_pod",
     ]
     assert [call[0] for call in placer.calls] == expected
@@ -140,7 +140,7 @@ async def test_a_refusal_fails_the_creation_with_every_reason(kubelet, placer):
     async with connected(kubelet, placer):
         with pytest.raises(Rejected, match="nri-topology: no CPUs; no memory"):
             await kubelet.start("a", 2)
-    assert [call[0] for call in placer.calls[2:5]] == ["create", "stop", "remove"]
+    assert [call[0] for call in placer.calls[2:5]] == ["create", "stop", "stop"]
 
 
 async def test_a_bug_fails_nothing(kubelet, placer):
@@ -173,7 +173,7 @@ async def test_stranded_changes_ride_on_a_new_synchronize(kubelet, placer, monke
     async with connected(kubelet, placer) as runtime:
         container = await kubelet.start("a")
         placer.others = [Update(container.spec.id, cpus("3"))]
-        placer.stranded.set()
+        placer.overdue.set()
         await runtime.synchronized(2)
         assert container.cpus == cpus("3")
         assert all(notice.ok for notice in placer.notices)
