@@ -5,14 +5,13 @@ import random
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
-from lightkube import KubeConfig
-
 from bench.cluster import objects
 from nri_plugin.formats.kinds import NODES, PODS, Resource
 from nri_plugin.formats.node_placement import PLACEMENTS
 from nri_plugin.kube.access import ApiFailure, keep_trying
 from nri_plugin.kube.client import Api
 from nri_plugin.kube.informer import Informer, by_uid
+from nri_plugin.kube.kubeconfig import user_context
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.sim.kubelet import Size
 from nri_plugin.sim.node import sim_node
@@ -40,7 +39,7 @@ def reserved(machine):
 
 
 def admin(plane):
-    return Api(KubeConfig.from_file(plane.admin).get())
+    return Api(user_context(plane.admin, None))
 
 
 async def until(condition, seconds=120):

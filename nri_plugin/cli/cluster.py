@@ -10,7 +10,7 @@ from nri_plugin.formats.kinds import Object, Resource
 from nri_plugin.formats.node_placement import PLACEMENTS, Placement, read_placement
 from nri_plugin.kube.access import ApiFailure
 from nri_plugin.kube.client import Api
-from nri_plugin.kube.kubeconfig import find_user_config
+from nri_plugin.kube.kubeconfig import user_context
 from nri_plugin.support.text import BadInput
 
 T = TypeVar("T")
@@ -65,15 +65,15 @@ class Access(NamedTuple):
     context: str | None
 
     def read(self, job: Callable[[Reader], Awaitable[T]]) -> T:
-        config, proxy = find_user_config(self.kubeconfig, self.context)
+        context = user_context(self.kubeconfig, self.context)
 
         async def connected() -> T:
             try:
-                api = Api(config, proxy)
+                api = Api(context)
             except ApiFailure as failure:
                 raise BadInput(f"the kubeconfig cannot be used: {failure}") from None
             async with aclosing(api):
-                return await job(Reader(api, config.namespace))
+                return await job(Reader(api, context.namespace))
 
         return asyncio.run(connected())
 

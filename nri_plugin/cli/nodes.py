@@ -1,10 +1,10 @@
 """`nodes`: each node's room, from the API server."""
 
-from nri_plugin.cli.options import KubeconfigFile, KubeContext, Output, OutputFormat
+from nri_plugin.cli.options import ContextName, KubeconfigFile, Output, OutputFormat
 
 
 def nodes(
-    output: OutputFormat = Output.TEXT, kubeconfig: KubeconfigFile = None, context: KubeContext = None
+    output: OutputFormat = Output.TEXT, kubeconfig: KubeconfigFile = None, context: ContextName = None
 ) -> None:
     """Show how much room each node of the cluster has."""
     from nri_plugin.cli.cluster import Access, Reader

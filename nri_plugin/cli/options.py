@@ -97,7 +97,7 @@ KubeconfigFile = Annotated[
         "--kubeconfig", metavar="FILE", show_default="as kubectl's", help="How to reach the cluster."
     ),
 ]
-KubeContext = Annotated[
+ContextName = Annotated[
     str | None, typer.Option("--context", metavar="NAME", help="The kubeconfig's context.")
 ]
 OutputFormat = Annotated[Output, typer.Option("--output", "-o", case_sensitive=False, help="How to print.")]

@@ -13,9 +13,9 @@ from nri_plugin.cli.options import (
     ROOT,
     STDIN,
     ConfigFile,
+    ContextName,
     HostRoot,
     KubeconfigFile,
-    KubeContext,
     MachineName,
     Output,
     OutputFormat,
@@ -54,7 +54,7 @@ def plan(
     ] = None,
     cluster: Annotated[bool, typer.Option("--cluster", help="Plan on the cluster as it is now.")] = False,
     kubeconfig: KubeconfigFile = None,
-    context: KubeContext = None,
+    context: ContextName = None,
 ) -> None:
     """Show where manifests' pods would land on an empty node, or on the cluster."""
     from nri_plugin.cli.device_options import gpus_of, parse_devices

@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from nri_plugin.cli.options import (
     ROOT,
     AdminSocket,
+    ContextName,
     HostRoot,
     KubeconfigFile,
-    KubeContext,
     Output,
     OutputFormat,
 )
@@ -40,7 +40,7 @@ def status(
         str | None, typer.Option("--node", metavar="NAME", help="Show that node, through the API server.")
     ] = None,
     kubeconfig: KubeconfigFile = None,
-    context: KubeContext = None,
+    context: ContextName = None,
 ) -> None:
     """Show where every container is now."""
     if verify and sys.platform != "linux":
@@ -84,7 +84,7 @@ def explain(
         bool, typer.Option("--cluster", help="Find it on any node, through the API server.")
     ] = False,
     kubeconfig: KubeconfigFile = None,
-    context: KubeContext = None,
+    context: ContextName = None,
 ) -> None:
     """Say why a pod is where it is, or why it was refused."""
     namespace, _, name = pod.strip().rpartition("/")

@@ -1,4 +1,4 @@
-"""Finding the Kubernetes API and bearing with its failures, without loading its client."""
+"""The parts of API access that need no HTTP client: failures, retries, and loading the client."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 MAX_RETRY_AFTER = 300.0
 BACKOFF = wait_exponential(0.25, max=15) + wait_random(0, 0.25)
 
-UNREADABLE = 200  # as a failure's status: the server said yes, in words that make no sense
+UNREADABLE = 200  # as a failure's status: the call succeeded, but its answer cannot be decoded
 
 
 def api_is_configured() -> bool:
@@ -26,14 +26,18 @@ def api_is_configured() -> bool:
 
 
 def open_api() -> Api:
-    """Blocks while the client loads, so the daemon calls it in a thread. Raises ApiFailure."""
+    """Load the client. It blocks, so call it outside any event loop. Raises ApiFailure."""
+    import anyio
+
     from nri_plugin.kube.client import Api
 
+    # httpx would load anyio's backend at its first request, on the loop that answers the runtime.
+    anyio.run(anyio.sleep, 0)
     return Api()
 
 
 def keep_trying(what: str, worth_it: Callable[[ApiFailure], bool] = lambda failure: True) -> AsyncRetrying:
-    """Calls a function until it succeeds, backing off as the server asks, with one warning an outage."""
+    """Return a caller that retries until success, backs off as the server asks, and warns once."""
 
     def wait(attempt: RetryCallState) -> float:
         failure = attempt.outcome and attempt.outcome.exception()

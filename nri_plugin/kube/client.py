@@ -1,34 +1,23 @@
 """The client of the Kubernetes API. Load it with `access.open_api`: it is heavy."""
 
 import asyncio
-import os
-import ssl
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
 from contextlib import aclosing, contextmanager, suppress
-from pathlib import Path
-from typing import Any
 
 import httpx2
 import msgspec
-from lightkube import KubeConfig, SingleConfig
-from lightkube.config.client_adapter import user_auth, verify_cluster
-from lightkube.config.models import User
 
-from nri_plugin.formats.kinds import EVENTS, NAMESPACES, REVIEWS, TOPOLOGIES, Object, Resource
+from nri_plugin.formats.kinds import Object, Resource
 from nri_plugin.kube.access import UNREADABLE, ApiFailure
-
-# httpx would import this at its first request, on the loop that answers the runtime.
-import anyio._backends._asyncio  # noqa: F401  # isort: skip
+from nri_plugin.kube.kubeconfig import KubeContext, service_context
+from nri_plugin.kube.transport import KubeTransport
+from nri_plugin.support.text import BadInput
 
 _PAGE = 200
 _TIMEOUT_SECONDS = 10.0
-# A TLS handshake costs more than the Event that it is for. Load balancers often drop a connection after 60 s.
-_IDLE_CONNECTION_SECONDS = 50.0
 _MANAGER = "nri-topology"
-WATCH_GAP_SECONDS = 1.0
-
-Labels = dict[str, str]
+WATCH_GAP_SECONDS = 1.0  # between two watches of a resource, however often a server or a proxy ends them
 
 _decode = msgspec.json.Decoder(Object).decode
 
@@ -39,18 +28,18 @@ class Api:
     `fields` and `labels` are selectors, as kubectl takes them. With no namespace, a list covers them all.
     """
 
-    def __init__(self, config: SingleConfig | None = None, proxy: str | None = None) -> None:
+    def __init__(self, context: KubeContext | None = None) -> None:
         with _failures():
-            config = config or _find_config()
-            self.server = config.cluster.server
+            context = context or service_context()
+            self.server = context.cluster.server
             self._client = httpx2.AsyncClient(
                 base_url=self.server,
-                auth=user_auth(config.user),
                 headers={"User-Agent": _MANAGER},
                 timeout=_TIMEOUT_SECONDS,
                 trust_env=False,
-                transport=_transport(config, proxy) if proxy else _transport(config),
+                transport=KubeTransport(context),
             )
+        self._next_watch: dict[Resource, float] = {}
 
     async def aclose(self) -> None:
         await self._client.aclose()
@@ -62,7 +51,7 @@ class Api:
     async def pages(
         self, resource: Resource, namespace: str = "", fields: str = "", labels: str = "", stale: bool = False
     ) -> AsyncIterator[tuple[list[Object], str]]:
-        """Each page's objects, with the version to watch from. `stale` lets the server use its own cache."""
+        """Yield each page's objects, with the version to watch from. `stale` allows a cached list."""
         query = {"fieldSelector": fields, "labelSelector": labels, "limit": str(_PAGE)}
         start = {"resourceVersion": "0"} if stale else {}
         with _failures():
@@ -88,7 +77,7 @@ class Api:
         on_open: Callable[[], None] = lambda: None,
         patience: float | None = None,
     ) -> AsyncGenerator[tuple[str, Object], None]:
-        """ADDED, MODIFIED or DELETED, and the object.
+        """Yield each change: ADDED, MODIFIED or DELETED, and the object.
 
         It carries on over a new connection when the server ends one, or is silent for `patience` seconds.
         """
@@ -100,6 +89,8 @@ class Api:
         }
         with _failures():
             while True:
+                await asyncio.sleep(self._next_watch.get(resource, 0) - time.monotonic())
+                self._next_watch[resource] = time.monotonic() + WATCH_GAP_SECONDS
                 request = self._client.build_request(
                     "GET",
                     resource.path(),
@@ -146,37 +137,6 @@ class Api:
         with _failures():
             await self._call("DELETE", resource.path(namespace, name), body=options)
 
-    async def allows(self, verb: str, group: str, resource: str) -> bool:
-        asked = {"verb": verb, "group": group, "resource": resource}
-        with _failures():
-            review = await self.create(REVIEWS, {"spec": {"resourceAttributes": asked}})
-            return bool(review["status"]["allowed"])
-
-    async def create_event(self, body: dict[str, Any]) -> None:
-        await self.create(EVENTS, body)
-
-    async def list_events(self, namespace: str, uid: str, controller: str) -> list[dict[str, Any]]:
-        return await self.list_all(EVENTS, namespace, f"regarding.uid={uid},reportingController={controller}")
-
-    async def list_namespaces(self) -> tuple[dict[str, Labels], str]:
-        """Each namespace's labels, and the version to watch from."""
-        with _failures():
-            pages = [page async for page in self.pages(NAMESPACES)]
-            return dict(_name_and_labels(each) for page, _ in pages for each in page), pages[-1][1]
-
-    async def watch_namespaces(self, version: str) -> AsyncIterator[tuple[str, Labels | None]]:
-        """The labels are None for a namespace that has gone."""
-        with _failures():
-            async for change, namespace in self.watch(NAMESPACES, version):
-                name, labels = _name_and_labels(namespace)
-                yield name, None if change == "DELETED" else labels
-
-    async def apply_topology(self, body: dict[str, Any], dry_run: bool = False) -> None:
-        await self.apply(TOPOLOGIES, body, dry_run)
-
-    async def delete_topology(self, name: str) -> None:
-        await self.delete(TOPOLOGIES, name)
-
     async def _call(
         self,
         method: str,
@@ -196,57 +156,19 @@ class Api:
         return response.content
 
 
-class _Transport(httpx2.AsyncHTTPTransport):
-    """Spaces out each resource's watches, however often a server or a proxy ends them."""
-
-    def __init__(self, tls: ssl.SSLContext, proxy: str | None) -> None:
-        limits = httpx2.Limits(
-            max_connections=100, max_keepalive_connections=20, keepalive_expiry=_IDLE_CONNECTION_SECONDS
-        )
-        super().__init__(verify=tls, trust_env=False, proxy=proxy, limits=limits)
-        self._next_watch: dict[str, float] = {}
-
-    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
-        if "watch" in request.url.params:
-            await asyncio.sleep(self._next_watch.get(request.url.path, 0) - time.monotonic())
-            self._next_watch[request.url.path] = time.monotonic() + WATCH_GAP_SECONDS
-        return await super().handle_async_request(request)
-
-
-def _transport(config: SingleConfig, proxy: str | None = None) -> httpx2.AsyncHTTPTransport:
-    tls = verify_cluster(config.cluster, config.user or User(), config.abs_file, trust_env=False)
-    # Verify as kubectl does. From Python 3.13 the default also rejects a CA that lacks optional extensions.
-    tls.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return _Transport(tls, proxy)
-
-
-def _find_config() -> SingleConfig:
-    """Never ~/.kube/config: a daemon must not act on whichever cluster its user last looked at."""
-    if paths := [path for path in os.environ.get("KUBECONFIG", "").split(os.pathsep) if path]:
-        found = KubeConfig.from_file(next((path for path in paths if Path(path).is_file()), paths[0])).get()
-    else:
-        found = KubeConfig.from_service_account().get()
-    assert found
-    return found._replace(user=found.user or User())
-
-
-def _name_and_labels(namespace: dict[str, Any]) -> tuple[str, Labels]:
-    return namespace["metadata"]["name"], namespace["metadata"].get("labels") or {}
-
-
 def _given(query: dict[str, str]) -> dict[str, str]:
     return {name: value for name, value in query.items() if value}
 
 
 def _stored(answer: bytes) -> Object:
-    """The status has said that a write is stored, whatever came with it."""
+    """Decode the answer to a write. The write succeeded even if its answer is unreadable."""
     with suppress(msgspec.DecodeError):
         return _decode(answer)
     return {}
 
 
 async def _lines(response: httpx2.Response) -> AsyncIterator[bytes]:
-    """Until the end, or a silence. httpx's own would also split at characters that an annotation can hold."""
+    """Yield lines until the end or a timeout. httpx would also split at characters that JSON may hold."""
     rest = b""
     with suppress(httpx2.ReadTimeout):
         async for chunk in response.aiter_bytes():
@@ -271,6 +193,8 @@ def _failures() -> Iterator[None]:
         yield
     except ApiFailure:
         raise
+    except BadInput as error:
+        raise ApiFailure(str(error)) from None
     except Exception as error:  # whatever TLS, YAML or a strange reply raises
         strange = isinstance(error, msgspec.DecodeError | KeyError | TypeError | AttributeError)
         message = f"{type(error).__name__}: {error}".removesuffix(": ")

@@ -8,6 +8,7 @@ import socket
 from collections.abc import Callable, Coroutine, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from nri_plugin.formats.kinds import TOPOLOGIES
 from nri_plugin.kube.access import ApiFailure, api_is_configured, keep_trying, open_api
 from nri_plugin.kube.namespaces import Namespaces
 from nri_plugin.kube.pods import PodWatch
@@ -123,7 +124,7 @@ class ApiJobs(Listener):
             )
             try:
                 delete = keep_trying("delete the NodeResourceTopology", lambda failure: failure.passing)
-                await delete(api.delete_topology, self._node_name)
+                await delete(api.delete, TOPOLOGIES, self._node_name)
             except ApiFailure as failure:
                 if failure.status != 404:
                     log.warning("the NodeResourceTopology is left behind, out of date: %s", failure)

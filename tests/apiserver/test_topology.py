@@ -26,7 +26,7 @@ async def test_it_waits_for_its_crd_then_follows_the_node_and_leaves_when_switch
     assert [finding.status for finding in await check_api(ON)] == ["ok", "fault"]
     engine, ours = Engine(TWO_NODES, ON), ApiJobs("node-a")
     ours.noticed(Notice(Topic.RUNTIME, True, "connected"))
-    async with running(ours.run(engine, lambda: None)):
+    async with running(ours.run(engine.view, lambda: None)):
         await eventually(lambda: "is its CRD installed?" in caplog.text)
         crd = Path(__file__).with_name("crd.yaml")
         server.kubectl("apply", "-f", crd)

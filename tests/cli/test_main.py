@@ -96,7 +96,7 @@ def test_no_arguments_mean_run_only_under_containerd(started, monkeypatch):
 def test_run_loads_no_heavy_library(tmp_path):
     script = (
         "import sys; from nri_plugin import daemon; from nri_plugin.cli.main import main;"
-        "heavy = {'rich', 'psutil', 'grpc', 'lightkube'};"
+        "heavy = {'rich', 'psutil', 'grpc', 'httpx2'};"
         "daemon.run = lambda _: print(*heavy & set(sys.modules), 'ran'); main()"
     )
     assert spawn("-c", script, "run", "--host-root", tmp_path).stdout.split() == [b"ran"]

@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 from tenacity import wait_none
 
+from nri_plugin.formats.kinds import NAMESPACES
 from nri_plugin.kube import access, informer, jobs
 from nri_plugin.kube.client import Api
 from nri_plugin.kube.jobs import ApiJobs
@@ -197,7 +198,7 @@ async def test_a_kubeconfig_that_comes_late_is_waited_for(api, tmp_path, caplog)
 async def test_namespaces_are_watched_only_while_the_config_needs_them(api):
     api.namespaces = {"infra": {"tier": "platform"}, "gone": None}
     engine, changes, ours = SimpleNamespace(config=Config()), [], ApiJobs("node-a")
-    async with running(ours.run(engine, lambda: changes.append(ours.namespace_labels("infra")))):
+    async with running(ours.run(engine.view, lambda: changes.append(ours.namespace_labels("infra")))):
         ours.decided(decision())
         await eventually(api.reasons)
         assert ours.namespace_labels("infra") is None
@@ -269,7 +270,7 @@ def test_with_no_api_no_client_is_loaded_and_no_home_kubeconfig_is_used(api, tmp
 async def test_calls_that_are_half_a_minute_apart_share_a_connection(api, monkeypatch):
     api.keep_alive = True
     async with aclosing(Api()) as client:
-        await client.list_namespaces()
+        await client.list_all(NAMESPACES)
         monkeypatch.setattr(time, "monotonic", lambda now=time.monotonic: now() + 30)
-        await client.list_namespaces()
+        await client.list_all(NAMESPACES)
     assert (len(api.requests), len(api.clients)) == (2, 1)

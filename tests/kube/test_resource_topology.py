@@ -70,7 +70,7 @@ async def test_it_is_written_when_it_is_true_and_has_changed_and_deleted_when_un
     monkeypatch.setattr(resource_topology, "DEBOUNCE_SECONDS", 0.01)
     monkeypatch.setattr(jobs, "CONFIG_POLL_SECONDS", 0.01)
     engine, ours = Engine(TWO_NODES, parse_config(ON)), ApiJobs("node-a")
-    async with running(ours.run(engine, lambda: None)):
+    async with running(ours.run(engine.view, lambda: None)):
         ours.noticed(Notice(Topic.PLACEMENT, True, "enabled"))
         await eventually(api.reasons)
         await asyncio.sleep(0.05)
@@ -101,6 +101,6 @@ async def test_the_fingerprint_counts_the_pods_that_the_scheduler_counts(tmp_pat
     place(engine, "pulling", 2)
     ours.noticed(Notice(Topic.RUNTIME, True, "connected"))
     expected = resource_topology.fingerprint([("default", "static"), ("default", "job")])
-    async with running(ours.run(engine, lambda: None, [ours.pods.run])):
+    async with running(ours.run(engine.view, lambda: None, [ours.pods.run])):
         await eventually(lambda: api.topology and expected in attributes(api.topology).values())
     api.stop()

@@ -82,6 +82,22 @@ def write_kubeconfig(path, server, user=None, **cluster):
     return path
 
 
+def write_exec_plugin(folder, version, status):
+    """Return the `exec` of a kubeconfig in this folder. Each run adds its KUBERNETES_EXEC_INFO to `calls`."""
+    api_version = f"client.authentication.k8s.io/{version}"
+    answer = {"kind": "ExecCredential", "apiVersion": api_version, "status": status}
+    (folder / "answer").write_text(json.dumps(answer))
+    (folder / "login").write_text('#!/bin/sh\nprintf "%s\\n" "$KUBERNETES_EXEC_INFO" >>"$CALLS"\ncat "$1"\n')
+    (folder / "login").chmod(0o755)
+    return {
+        "apiVersion": api_version,
+        "command": "./login",
+        "args": [str(folder / "answer")],
+        "env": [{"name": "CALLS", "value": str(folder / "calls")}],
+        "interactiveMode": "IfAvailable",
+    }
+
+
 class StandInApi(ThreadingHTTPServer):
     """For the failures that a real server cannot be made to show. `mishaps` befall the next Events posted."""
 

@@ -1,10 +1,12 @@
 """Can we reach the Kubernetes API, and may we do what the config asks?"""
 
+import asyncio
 import os
 from contextlib import aclosing
 from typing import TYPE_CHECKING
 
 from nri_plugin.cli.doctor.finding import Finding, Status
+from nri_plugin.formats.kinds import REVIEWS, TOPOLOGIES
 from nri_plugin.kube.access import UNREADABLE, ApiFailure, api_is_configured, open_api
 from nri_plugin.kube.jobs import needs_namespaces
 from nri_plugin.model.config import Config
@@ -33,9 +35,9 @@ async def check_api(config: Config) -> list[Finding]:
             )
         ]
     try:
-        async with aclosing(open_api()) as api:
+        async with aclosing(await asyncio.to_thread(open_api)) as api:
             findings = [await _check_permissions(api, config)]
-            if findings[0].status is Status.OK and not await api.allows("watch", "", "pods"):
+            if findings[0].status is Status.OK and not await _allows(api, "watch", "", "pods"):
                 text = "we may not watch pods, so their sizes are inferred and their stops are not foreseen"
                 findings.append(Finding("api", Status.WARNING, text, "Set the chart's readPods to true."))
             if config.node_resource_topology and findings[0].status is Status.OK:
@@ -62,7 +64,7 @@ async def _check_permissions(api: "Api", config: Config) -> Finding:
             f"{verb} {resource}"
             for (group, resource), verbs in needed.items()
             for verb in verbs
-            if not await api.allows(verb, group, resource)
+            if not await _allows(api, verb, group, resource)
         ]
     except ApiFailure as failure:
         if failure.status not in _NO_REVIEWS:
@@ -76,9 +78,17 @@ async def _check_permissions(api: "Api", config: Config) -> Finding:
     return Finding("api", Status.OK, f"the Kubernetes API at {api.server} allows all that we need")
 
 
+async def _allows(api: "Api", verb: str, group: str, resource: str) -> bool:
+    asked = {"verb": verb, "group": group, "resource": resource}
+    match await api.create(REVIEWS, {"spec": {"resourceAttributes": asked}}):
+        case {"status": {"allowed": allowed}}:
+            return bool(allowed)
+    raise ApiFailure("its answer has no status", UNREADABLE)
+
+
 async def _check_crd(api: "Api") -> Finding:
     try:
-        await api.apply_topology({"metadata": {"name": "nri-topology-doctor"}, "zones": []}, dry_run=True)
+        await api.apply(TOPOLOGIES, {"metadata": {"name": "nri-topology-doctor"}, "zones": []}, dry_run=True)
     except ApiFailure as failure:
         fix = "Install its CRD, with version v1alpha2, from kubernetes-sigs/scheduler-plugins."
         return Finding("api", Status.FAULT, f"a NodeResourceTopology cannot be published: {failure}", fix)

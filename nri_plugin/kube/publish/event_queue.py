@@ -9,6 +9,7 @@ import time
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
+from nri_plugin.formats.kinds import EVENTS
 from nri_plugin.kube.access import ApiFailure, keep_trying
 from nri_plugin.kube.publish.events import Event, Subject
 
@@ -88,13 +89,13 @@ class EventQueue:
                 if failure.status in (0, 429):  # otherwise, better a repeat than silence
                     raise
         try:
-            await api.create_event(self._body(event))
+            await api.create(EVENTS, self._body(event))
         except ApiFailure as failure:
             if failure.status != 409:
                 raise
             if await _already_told(api, event):
                 return
-            await api.create_event(self._body(event))
+            await api.create(EVENTS, self._body(event))
         subject.next_number += 1
 
     def _body(self, event: Event) -> dict[str, Any]:
@@ -123,9 +124,10 @@ async def _already_told(api: Api, event: Event) -> bool:
     """Whether the subject's latest Event says the same. Its numbering then goes on from the server's."""
     subject = event.subject
     own_name = re.compile(re.escape(_stem(subject)) + "([0-9]{1,9})")
+    ours = f"regarding.uid={subject.uid},reportingController={CONTROLLER}"
     earlier = [
         (each.get("eventTime") or "", int(match[1]), (metadata.get("annotations") or {}).get(STATE_KEY))
-        for each in await api.list_events(_namespace(subject), subject.uid, CONTROLLER)
+        for each in await api.list_all(EVENTS, _namespace(subject), ours)
         if (metadata := each.get("metadata")) and (match := own_name.fullmatch(metadata.get("name", "")))
     ]
     if not earlier:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
+from nri_plugin.formats.kinds import TOPOLOGIES
 from nri_plugin.kube.access import keep_trying
 from nri_plugin.model.outputs import DomainRoom, MemoryRoom
 
@@ -36,7 +37,7 @@ async def publish(
         if synchronized() and not view.catching_up:
             body = describe(node_name, view, pods())
             if body != published or time.monotonic() - published_at > REFRESH_SECONDS:
-                await api.apply_topology(body)
+                await api.apply(TOPOLOGIES, body)
                 published, published_at = body, time.monotonic()
 
     while True:

@@ -1,7 +1,5 @@
-"""Eviction and `plan --cluster`, against a stand-in API server."""
+"""Eviction, against a stand-in API server."""
 
-import asyncio
-import json
 import socket
 
 import pytest
@@ -13,7 +11,6 @@ from nri_plugin.extender.eviction import Evictor
 from nri_plugin.formats.kinds import NODES, PODS
 from nri_plugin.kube.client import Api
 from tests.extender.test_extender import NUMA, placement
-from tests.support.command import command
 from tests.support.kube import configured_api, running
 from tests.support.rig import FLAT, cpus
 
@@ -64,22 +61,3 @@ async def test_only_the_leader_evicts_and_only_to_a_node_with_room(server, memor
             await evictor._review(now)
     await api.aclose()
     assert evictor.evicted == evicted
-
-
-async def plan(manifest):
-    done = await asyncio.to_thread(command, "plan", "--cluster", "-o", "json", stdin=json.dumps(manifest))
-    return done.json["containers"][0]
-
-
-async def test_plan_knows_the_clusters_runtime_classes(server):
-    kata = {"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": {"name": "safe"}}
-    server.put(kata | {"handler": "kata"})
-    server.put(placement("empty"))
-    assert (await plan(pod("db", 2, runtimeClassName="safe")))["class"] == "shared"
-
-
-async def test_plan_takes_a_node_that_cannot_be_asked_as_a_last_resort(server):
-    server.put(placement("dry", config="dryRun: true"))
-    plain, strict = await plan(pod("web", 2)), await plan(pod("db", 2, NUMA))
-    assert (plain["node"], plain["class"]) == ("dry", "untouched")
-    assert strict["class"] == "refused" and "dry" in str(strict["reasons"])

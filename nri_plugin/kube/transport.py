@@ -1,0 +1,91 @@
+"""Connections to the API server: TLS, the proxy, and each request's identity."""
+
+import asyncio
+import os
+import ssl
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.parse import quote
+
+import httpx2
+
+from nri_plugin.kube.credentials import Credentials, CredentialSource, read_pem
+from nri_plugin.kube.kubeconfig import KubeContext, User
+from nri_plugin.kube.proxy import is_loopback
+
+# A TLS handshake costs more than the Event that it is for. Load balancers often drop a connection after 60 s.
+_LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=50)
+
+
+class KubeTransport(httpx2.AsyncBaseTransport):
+    """Sends each request with the current credentials, and reconnects when a certificate changes."""
+
+    def __init__(self, context: KubeContext) -> None:
+        self._context, self._source = context, CredentialSource(context)
+        self._pool: httpx2.AsyncHTTPTransport | None = None
+        self._certificates = b"", b""  # the pool's authority and key pair
+        self._pool_turn = asyncio.Lock()
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        request.headers.update(_impersonation(self._context.user))
+        if name := self._context.cluster.tls_server_name:
+            request.extensions["sni_hostname"] = name
+        if request.url.scheme != "https" and not is_loopback(request.url.host):
+            return await self._send(request, Credentials())  # no secret crosses a network in the clear
+        credentials = await self._source.current()
+        response = await self._send(request, credentials)
+        if response.status_code != 401:
+            return response
+        await response.aread()
+        renewed = await self._source.current(rejected=credentials)
+        return response if renewed == credentials else await self._send(request, renewed)
+
+    async def aclose(self) -> None:
+        if self._pool:
+            await self._pool.aclose()
+
+    async def _send(self, request: httpx2.Request, credentials: Credentials) -> httpx2.Response:
+        if credentials.authorization:
+            request.headers["Authorization"] = credentials.authorization
+        cluster = self._context.cluster
+        authority = read_pem(cluster.certificate_authority_data, cluster.certificate_authority)
+        async with self._pool_turn:
+            if not self._pool or self._certificates != (authority, credentials.key_pair):
+                fresh = await asyncio.to_thread(self._new_pool, authority, credentials.key_pair)
+                await self.aclose()
+                self._pool, self._certificates = fresh, (authority, credentials.key_pair)
+        return await self._pool.handle_async_request(request)
+
+    def _new_pool(self, authority: bytes, key_pair: bytes) -> httpx2.AsyncHTTPTransport:
+        cluster, tls = self._context.cluster, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # kubectl trusts an intermediate authority too
+        if cluster.insecure_skip_tls_verify:
+            tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
+        elif cluster.certificate_authority or authority:
+            tls.load_verify_locations(cadata=authority.decode("ascii", "ignore"))
+        elif cluster.server.startswith("https"):
+            tls.load_default_certs()
+        if key_pair:
+            _load_key_pair(tls, key_pair)
+        proxy = cluster.proxy_url or self._context.environment_proxy or None
+        return httpx2.AsyncHTTPTransport(verify=tls, trust_env=False, proxy=proxy, limits=_LIMITS)
+
+
+def _load_key_pair(tls: ssl.SSLContext, pem: bytes) -> None:
+    """The ssl module takes only a path. On Linux the key stays in memory, so no folder need be writable."""
+    if sys.platform == "linux":
+        with os.fdopen(os.memfd_create("key-pair"), "wb", buffering=0) as file:
+            file.write(pem)
+            tls.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
+    else:
+        with TemporaryDirectory() as folder:
+            (path := Path(folder, "key-pair")).write_bytes(pem)
+            tls.load_cert_chain(path, password="")
+
+
+def _impersonation(user: User) -> list[tuple[bytes, bytes]]:
+    headers = [("User", user.as_user), ("Uid", user.as_uid), *(("Group", each) for each in user.as_groups)]
+    for key, values in user.as_user_extra.items():
+        headers += ((f"Extra-{quote(key, safe='')}", value) for value in values)
+    return [(f"Impersonate-{name}".encode(), value.encode()) for name, value in headers if value]
