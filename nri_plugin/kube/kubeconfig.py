@@ -127,7 +127,7 @@ def _merged_context(paths: Sequence[Path], name: str | None) -> KubeContext:
     present = [path for path in paths if path.exists()]
     if not present:
         listed = os.pathsep.join(map(str, paths))
-        raise BadInput(f"there is no kubeconfig at {listed}: set KUBECONFIG, or give --kubeconfig")
+        raise BadInput(f"there is no kubeconfig at {listed}: name one in KUBECONFIG")
     entries: dict[str, dict[str, Object]] = {section: {} for section in _SECTIONS}
     for path in present:
         try:

@@ -40,5 +40,5 @@ async def test_we_are_who_kubectl_is(control_plane, tmp_path, case):
     async with aclosing(Api(user_context(path, None))) as api:
         assert (await api.create(WHO_AM_I, {}))["status"] == theirs["status"]
     if case.startswith("v1"):
-        to_kubectl, to_us = map(json.loads, (tmp_path / "calls").read_text().splitlines())
+        to_kubectl, to_us = map(json.loads, filter(None, (tmp_path / "calls").read_text().splitlines()))
         assert to_us == to_kubectl

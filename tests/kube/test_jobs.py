@@ -197,14 +197,14 @@ async def test_a_kubeconfig_that_comes_late_is_waited_for(api, tmp_path, caplog)
 
 async def test_namespaces_are_watched_only_while_the_config_needs_them(api):
     api.namespaces = {"infra": {"tier": "platform"}, "gone": None}
-    engine, changes, ours = SimpleNamespace(config=Config()), [], ApiJobs("node-a")
-    async with running(ours.run(engine.view, lambda: changes.append(ours.namespace_labels("infra")))):
+    view, changes, ours = SimpleNamespace(config=Config()), [], ApiJobs("node-a")
+    async with running(ours.run(view, lambda: changes.append(ours.namespace_labels("infra")))):
         ours.decided(decision())
         await eventually(api.reasons)
         assert ours.namespace_labels("infra") is None
         assert not any(path.endswith("namespaces") for _, path in api.requests)
 
-        engine.view.config = BY_LABEL
+        view.config = BY_LABEL
         await eventually(lambda: changes)
         assert ours.namespace_labels("gone") == {}
         api.watch.put(("MODIFIED", namespace("infra", {"tier": "platform"})))
@@ -218,22 +218,22 @@ async def test_namespaces_are_watched_only_while_the_config_needs_them(api):
         await eventually(lambda: len(changes) == 3)
         assert [labels["tier"] for labels in changes] == ["platform", "apps", "missed"]
 
-        engine.view.config = Config()
+        view.config = Config()
         await eventually(lambda: ours.namespace_labels("infra") is None)
 
 
 WATCH_IMPORTS = """
 import asyncio, sys, threading, types
-from nri_plugin.engine.changes import Notice, Topic
-from nri_plugin.kube.cluster import Cluster
-from nri_plugin.policy.config import parse_config
+from nri_plugin.model.outputs import Notice, Topic
+from nri_plugin.kube.jobs import ApiJobs
+from nri_plugin.model.config import parse_config
 
 def note(event, arguments):
     if event == "import" and (threading.current_thread() is threading.main_thread() or sys.argv[1] == "all"):
         asked.add(arguments[0])
 
 async def main():
-    ours, listed = Cluster("node-a"), asyncio.Event()
+    ours, listed = ApiJobs("node-a"), asyncio.Event()
     config = parse_config("platform: {pods: [{namespaceLabels: {a: b}}]}")
     await asyncio.to_thread(int)
     sys.addaudithook(note)

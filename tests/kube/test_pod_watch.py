@@ -145,7 +145,7 @@ async def test_an_outage_keeps_the_pods_and_only_a_long_one_is_news(api, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("kubeconfig", "cause"), [(None, "there is no Kubernetes API"), ("none", "not found")]
+    ("kubeconfig", "cause"), [(None, "there is no Kubernetes API"), ("none", "no kubeconfig")]
 )
 async def test_with_no_api_nobody_waits(tmp_path, monkeypatch, kubeconfig, cause):
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
