@@ -1,18 +1,20 @@
 """Has irqbalance leave quiet CPUs alone, through the socket that its own console uses."""
 
 import socket
+from itertools import pairwise
 from pathlib import Path
 
 from nri_plugin.host.cgroup.tree import CgroupTree, HostError
 from nri_plugin.host.controllers.quiet.base import NEEDS_ACCESS, Changed, QuietNotes, parse_mask
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 _TIMEOUT = 2.0
 _MAX_ANSWER_BYTES = 1 << 20
+_OLD_COMMAND_BYTES = 500  # all that irqbalance reads, up to 1.9.4
 
 
 def out_of_reach(host_root: Path) -> bool:
-    """Whether irqbalance runs with no socket that we can see, and so will undo what we do to interrupts."""
+    """Return whether irqbalance runs with no socket that we can see, and so will move interrupts back."""
     return CgroupTree(host_root).exists("/system.slice/irqbalance.service") and not _sockets(host_root)
 
 
@@ -24,7 +26,7 @@ class Irqbalance:
         self._notes = notes
 
     def ban(self, quiet: CpuSet) -> None:
-        """These, beside the CPUs that it bans of its own accord."""
+        """Ban these CPUs, beside those that it bans of its own accord. Raises HostError."""
         if quiet and out_of_reach(self._host_root):
             raise HostError(
                 f"its socket is not in /run/irqbalance; {NEEDS_ACCESS}, and a restart after irqbalance's"
@@ -58,8 +60,26 @@ class Irqbalance:
             self._notes.update(irqbalance=others)
         elif not (told and quiet <= banned):
             self._notes.update(irqbalance=others | {path.name: Changed(str(earlier), ())})
-            _ask(path, f"settings cpus {wanted or 'NULL'}")
+            try:
+                _ask(path, _ban_command(wanted))
+            except ConnectionResetError:  # it has read only the start of the list
+                _ask(path, _ban_command(_with_short_list(wanted) if quiet else EMPTY))
             self._notes.update(irqbalance=others | {path.name: Changed(str(earlier), (str(wanted),))})
+
+
+def _ban_command(cpus: CpuSet) -> str:
+    """With no CPUs, irqbalance goes back to those of its own configuration."""
+    return f"settings cpus {cpus or 'NULL'}"
+
+
+def _with_short_list(cpus: CpuSet) -> CpuSet:
+    """Fill the smallest gaps between these CPUs, until an old irqbalance can read their list."""
+    gaps = (range(low + 1, high) for low, high in pairwise(cpus))
+    for gap in sorted(filter(None, gaps), key=len):
+        if len(_ban_command(cpus)) < _OLD_COMMAND_BYTES:
+            break
+        cpus |= CpuSet.of(gap)
+    return cpus
 
 
 def _sockets(host_root: Path) -> list[Path]:
