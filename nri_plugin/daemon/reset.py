@@ -15,9 +15,10 @@ from nri_plugin.daemon.reload import Sources
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import Abilities, Probes
 from nri_plugin.host.cgroup.tree import HOST_FAULTS, HostError
+from nri_plugin.host.cgroup.writer import Undoing
 from nri_plugin.host.footprint import Footprint, RuntimeAddress
+from nri_plugin.host.linux import reset_host
 from nri_plugin.host.lock import node_lock
-from nri_plugin.host.reset import Undoing, reset_host
 from nri_plugin.model.config import Config
 from nri_plugin.model.outputs import Notice, Topic
 from nri_plugin.model.reasons import Code

@@ -42,12 +42,12 @@ class EarlierValues(NoteFile[_File]):
         super().__init__(host_root, "earlier-values.json", _File(1, {}))
 
     def of(self, purpose: Purpose) -> dict[str, str]:
-        """Each cgroup's earlier value."""
+        """Return each cgroup's earlier value."""
         plain, odd = self.content.earlier.get(purpose, {}), self.content.oddly_named.get(purpose)
         return plain | odd if odd else plain
 
     def add(self, purpose: Purpose, cgroup: str, value: str) -> None:
-        """Once this returns, the note would survive our death."""
+        """Write a note. Once this returns, it would survive a crash of the plugin."""
         self._replace(purpose, cgroup, {cgroup: value})
 
     def drop(self, purpose: Purpose, cgroup: str) -> None:

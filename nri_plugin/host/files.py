@@ -11,7 +11,7 @@ _CAREFULLY = getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_NOFOLLOW", 0)
 
 
 def is_folder(path: str) -> bool:
-    """Raises OSError if that cannot be seen."""
+    """Unlike `Path.is_dir`, raise OSError if that cannot be seen."""
     try:
         return stat.S_ISDIR(os.stat(path).st_mode)  # noqa: PTH116
     except (FileNotFoundError, NotADirectoryError):
@@ -35,16 +35,3 @@ def write_file(path: str, value: str, *, create: bool = False) -> None:
             os.ftruncate(descriptor, written)
     finally:
         os.close(descriptor)
-
-
-class OpenFile:
-    """A file that stays open, for a value that changes with every pinned container. Raises OSError."""
-
-    def __init__(self, path: str) -> None:
-        self._descriptor = os.open(path, os.O_WRONLY | _CAREFULLY)
-
-    def write(self, line: bytes) -> None:
-        os.pwrite(self._descriptor, line, 0)
-
-    def close(self) -> None:
-        os.close(self._descriptor)

@@ -53,7 +53,7 @@ class JobObjects:
         return from_masks(GROUP_AFFINITY.iter_unpack(buffer.raw[: size.value]))
 
     def set_affinity(self, container_id: str, cpus: CpuSet) -> None:
-        """Windows applies it to the container's present and future processes alike."""
+        """Set the CPUs of the container's present and future processes."""
         masks = b"".join(GROUP_AFFINITY.pack(mask, group) for mask, group in to_masks(cpus))
         buffer = ctypes.create_string_buffer(masks, len(masks))
         with _open(container_id, _JOB_OBJECT_SET_ATTRIBUTES) as job:
@@ -63,7 +63,7 @@ class JobObjects:
 
 @contextmanager
 def _open(container_id: str, access: int) -> Iterator[wintypes.HANDLE]:
-    """The job is at the root of the object namespace, where only the native API can look."""
+    """Open a container's job. It is at the root of the object namespace, where only the native API looks."""
     name = _UnicodeString()
     path = ctypes.create_unicode_buffer(rf"\Container_{container_id}")
     _ntdll.RtlInitUnicodeString(byref(name), path)

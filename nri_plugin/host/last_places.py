@@ -24,7 +24,7 @@ _Containers = dict[str, tuple[str, str, int, int]]  # by name, the fields of Las
 
 
 class _File(msgspec.Struct):
-    """One pod's."""
+    """The file of one pod."""
 
     uid: str
     containers: _Containers
@@ -46,7 +46,7 @@ class LastPlaces(Listener):
                 self._pods[file.uid] = file.containers
 
     def take(self, uids: Collection[str]) -> dict[str, dict[str, LastPlace]]:
-        """What an earlier run left for these pods, which are all of the node's. Only one call tells."""
+        """Return these pods' saved places and delete all others. Later calls return nothing."""
         found, self._found = self._found, {}
         for uid in [uid for uid in found if uid not in uids]:
             del found[uid]
@@ -83,5 +83,5 @@ class LastPlaces(Listener):
                 os.unlink(self._path(uid))  # noqa: PTH108
 
     def _path(self, uid: str) -> str:
-        """Not a Path, which would intern the UID: that churns the interpreter's table of names."""
+        """Return a pod's file as a string, since a Path would intern every UID."""
         return f"{self._folder}/{quote(uid, safe='')[:200]}.json"

@@ -24,7 +24,7 @@ class NoteFile(Generic[Content]):
 
     @property
     def content(self) -> Content:
-        """Read at first use. To change it, `save` a changed copy."""
+        """The notes, which are read at first use. To change them, `save` a changed copy."""
         if self._content is None:
             self._content = self._read()
         return self._content
@@ -34,13 +34,13 @@ class NoteFile(Generic[Content]):
         return self.content == self._blank
 
     def save(self, content: Content) -> None:
-        """Once this returns, it would survive our death."""
+        """Write the notes. Once this returns, they would survive a crash of the plugin."""
         if content != self.content:
             self._write(content)
             self._content = content
 
     def rewrite_if_lost(self) -> None:
-        """Without the file, our next run would take our own values for the operator's."""
+        """Write the file again if it has gone, or the next run would take our values for the operator's."""
         if not self.empty and self._read() != self.content:
             self._write(self.content)
 

@@ -8,7 +8,6 @@ from nri_plugin.host import linux
 from nri_plugin.host.cgroup import systemd
 from nri_plugin.host.cgroup.tree import CgroupTree
 from nri_plugin.model.outputs import DesiredHost, Topic
-from nri_plugin.topology.cpuset import CpuSet
 
 systemd_only = pytest.mark.parametrize("node", ["systemd"], indirect=True)
 cgroupfs_only = pytest.mark.parametrize("node", ["cgroupfs"], indirect=True)
@@ -246,19 +245,6 @@ async def test_the_fence_narrows_in_parents_that_were_made_anew(node):
     await node.until(lambda: all(map(node.files.read, fence_files(node))))
     assert await node.enforce(fence="0")
     assert node.files.fence == "0"
-
-
-async def test_only_cgroupfs_narrows_the_fence_with_no_wait(node, monkeypatch):
-    monkeypatch.setattr(linux, "REPAIR_INTERVAL", 1000)
-    await node.restart()
-    wide, narrow = CpuSet.parse("0-1,3,5-7"), CpuSet.parse("0-1")
-    assert not node.host._narrow_fence(wide)
-    assert await node.enforce(fence=wide)
-    assert node.host._narrow_fence(wide)
-    assert node.host._narrow_fence(narrow) != node.files.hierarchy.systemd
-    assert not node.host._narrow_fence(CpuSet.parse("0-7"))
-    assert node.files.fence == str(wide if node.files.hierarchy.systemd else narrow)
-    assert await node.enforce(fence="0-7") and node.files.fence == "0-7"
 
 
 def fence_files(node):

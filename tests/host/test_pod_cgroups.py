@@ -47,7 +47,7 @@ async def test_a_quota_stays_lifted_while_the_first_fence_call_after_a_restart_i
     await node.enforce(unthrottled_pods={pod})
     await lifted(node, pod)
     await node.restart()
-    monkeypatch.setattr(linux.FenceController, "move", lambda *_: node.idle())
+    monkeypatch.setattr(linux.FenceController, "apply", lambda *_: node.idle())
     first_call = asyncio.create_task(node.enforce(unthrottled_pods={pod}))
     await asyncio.sleep(0)
     node.host.recheck(pod)

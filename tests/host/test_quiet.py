@@ -2,6 +2,7 @@ import asyncio
 import errno
 import random
 import shutil
+import socketserver
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,7 +13,8 @@ from nri_plugin.host import files as _files
 from nri_plugin.host.cgroup import tree
 from nri_plugin.host.controllers.quiet import base, interrupts, partitions, workqueues
 from nri_plugin.host.controllers.quiet.base import QuietNotes, format_mask, parse_mask
-from nri_plugin.host.controllers.quiet.controller import Parts
+from nri_plugin.host.controllers.quiet.controller import QuietKinds
+from nri_plugin.host.controllers.quiet.irqbalance import Irqbalance
 from nri_plugin.model.outputs import QUIET_KINDS, DesiredHost, QuietCpus
 from nri_plugin.sim.hostroot import write_files
 from nri_plugin.topology.cpuset import CpuSet
@@ -204,9 +206,9 @@ async def test_what_an_earlier_run_left_is_undone(node, kernel, by):
 
 @one_driver
 async def test_a_pass_whose_thread_starts_after_the_stop_changes_nothing(node, kernel):
-    parts = Parts(node.files.root)
+    parts = QuietKinds(node.files.root)
     parts.close()
-    parts.keep(DesiredHost(CGROUPFS, quiet=(container(node.files, "a", "4-5"),)), QUIET_KINDS)
+    parts.apply(DesiredHost(CGROUPFS, quiet=(container(node.files, "a", "4-5"),)), QUIET_KINDS)
     assert (kernel.irqs, kernel.latencies, has_notes(node)) == (IRQS, {}, False)
 
 
@@ -363,6 +365,30 @@ async def test_a_slow_kernel_delays_no_reply(node, kernel, on_write):
     proceed.set()
 
 
+@pytest.mark.parametrize(("reads", "most_extra"), [(500, 12), (16384, 0)])
+def test_a_long_ban_reaches_old_and_new_irqbalance(tmp_path_factory, reads, most_extra):
+    root, quiet, lists = tmp_path_factory.mktemp("irq"), CpuSet.of(range(2, 300, 2)), []
+
+    class Handler(socketserver.BaseRequestHandler):
+        def handle(self):
+            command = self.request.recv(reads).decode().rstrip("\0")
+            if command == "setup":
+                self.request.sendall(b"SLEEP 10 BANNED 00000000")
+            else:
+                lists.append(command.removeprefix("settings cpus "))
+            self.request.close()  # as the real one does, with no shutdown first
+
+    (root / "run/irqbalance").mkdir(parents=True)
+    with socketserver.UnixStreamServer(str(root / "run/irqbalance/irqbalance7.sock"), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            Irqbalance(root, QuietNotes(root)).ban(quiet)
+        finally:
+            server.shutdown()
+    banned = CpuSet.parse(lists[-1])
+    assert quiet <= banned and len(banned - quiet) <= most_extra
+
+
 class StandInIrqbalance:
     """Like the real one, it shows a new ban only after a scan."""
 
@@ -423,9 +449,9 @@ def test_whenever_the_plugin_is_killed_all_comes_back(tmp_path, on_write, seed):
             raise Killed
 
     def run(plan):
-        parts = Parts(tmp_path)
+        parts = QuietKinds(tmp_path)
         try:
-            return parts.keep(plan, QUIET_KINDS)
+            return parts.apply(plan, QUIET_KINDS)
         except Killed:
             return None
         finally:
@@ -466,11 +492,11 @@ def test_masks_keep_their_width(mask, cpus):
 @one_driver
 @pytest.mark.parametrize(("node_id", "given", "earlier"), [("1", "6-7", "4-7"), ("-1", "0-3,6-7", "0-7")])
 def test_an_interrupt_that_appears_meanwhile_gets_its_usual_cpus_back(node, kernel, node_id, given, earlier):
-    parts, quiet = Parts(node.files.root), container(node.files, "a1", "4-5", "interrupts")
+    parts, quiet = QuietKinds(node.files.root), container(node.files, "a1", "4-5", "interrupts")
     write_files(node.files.root / "sys/devices/system/node/node1", {"cpulist": "4-7"})
     (kernel.irq_dir / "default_smp_affinity").write_text("ffff\n")  # with room for CPUs that are not there
-    parts.keep(DesiredHost(CGROUPFS, quiet=(quiet,)), QUIET_KINDS)
+    parts.apply(DesiredHost(CGROUPFS, quiet=(quiet,)), QUIET_KINDS)
     kernel.set_irq(9, given)
     write_files(kernel.irq_dir, {"9/node": node_id})
-    parts.keep(None, QUIET_KINDS)
+    parts.apply(None, QUIET_KINDS)
     assert kernel.irqs[9] == earlier

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from dbus_fast import Message
 
-from nri_plugin.host.reset import reset_host
+from nri_plugin.host.linux import reset_host
 from nri_plugin.model.cgroup_names import Hierarchy, slice_path
 from nri_plugin.topology.cpuset import CpuSet
 

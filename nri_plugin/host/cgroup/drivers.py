@@ -29,7 +29,7 @@ class Cgroupfs:
         self._tree.write(cgroup, file, value)
 
     async def enable(self, cgroup: str, file: str) -> None:
-        """A cgroup has a controller's files only if every ancestor hands that controller down."""
+        """Enable a file's controller in every ancestor, without which the cgroup has no such file."""
         controller = file.partition(".")[0]
         for ancestor in map(str, reversed(PurePosixPath(cgroup).parents)):
             enabled = self._tree.read(ancestor, "cgroup.subtree_control").replace("+", "").split()
@@ -67,7 +67,7 @@ class Systemd:
         self._bus = bus
 
     async def reach(self) -> None:
-        """Comes before a note: `reset` would fail over a change that was never even sent."""
+        """Connect before a change is noted, or `reset` would fail over one that was never sent."""
         await self._bus.connect()
 
     async def set(self, cgroup: str, file: str, value: str) -> None:
@@ -101,7 +101,7 @@ class Systemd:
             await self._bus.set_property(_unit(cgroup), "AllowedCPUs", b"")
 
     def _confirm(self, cgroup: str, file: str, value: str) -> None:
-        """systemd only logs a value that the kernel refuses."""
+        """Read a value back, as systemd only logs one that the kernel refuses."""
         if self._tree.read(cgroup, file) != value:
             raise HostError(
                 f"systemd accepted a new value for {cgroup}/{file}, but the file does not show it"

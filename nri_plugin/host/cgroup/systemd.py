@@ -32,7 +32,7 @@ class SystemdBus:
             importlib.import_module("dbus_fast.aio")
 
     async def set_property(self, unit: str, name: str, value: int | bytes) -> None:
-        """Until the next boot. systemd accepts this even if the kernel then refuses the value."""
+        """Set a property until the next boot. systemd accepts it even if the kernel refuses the value."""
         await self.connect()
         from dbus_fast import Variant
 

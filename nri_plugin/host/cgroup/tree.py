@@ -38,7 +38,7 @@ class CgroupTree:
         return is_folder(f"{self.root}/{cgroup}")
 
     def read(self, cgroup: str, file: str) -> str:
-        """Empty if there is no such file."""
+        """Return a file's text, or "" if there is no such file."""
         try:
             return read_file(f"{self.root}{cgroup}/{file}")
         except FileNotFoundError:
@@ -54,7 +54,7 @@ class CgroupTree:
             raise TurnedDown(f"{what} {cgroup}/{file}: {error.strerror}") from error
 
     def is_deserted(self, cgroup: str) -> bool:
-        """Whether the kernel says that no process runs in or below it."""
+        """Return whether the kernel says that no process runs in or below it."""
         return "populated 0" in self.read(cgroup, "cgroup.events")
 
     def holds_anything(self, cgroup: str) -> bool:
@@ -65,7 +65,7 @@ class CgroupTree:
         )
 
     def every_cpu(self) -> CpuSet:
-        """Those too that may come online later."""
+        """Return all CPUs, including those that may come online later."""
         for name in ("possible", "present", "online"):
             with suppress(FileNotFoundError):
                 return CpuSet.parse((self._cpu_dir / name).read_text())
@@ -76,7 +76,7 @@ class CgroupTree:
             raise HostError(f"there are no cgroups at {self.root}")
 
     def require_kubelets(self, kubepods: str) -> None:
-        """The kernel's tree without kubepods is the wrong tree, such as that of our own container."""
+        """Raise if this is a kernel's tree without kubepods, such as that of our own container."""
         if not self.exists("/") or ((self.root / "cgroup.procs").exists() and not self.exists(kubepods)):
             raise HostError(f"kubelet's cgroups are not under {self.root}")
 

@@ -31,15 +31,15 @@ class Outcome:
     waiting: bool = False  # for the runtime or the kernel, so the next pass should come soon
 
 
-class Part(Protocol):
+class QuietKind(Protocol):
     """One kind of quiet. It blocks, so the daemon calls it on a thread."""
 
-    def keep(self, containers: Sequence[QuietCpus], plan: DesiredHost | None) -> Outcome:
-        """Give it to these containers, and undo it everywhere else. With no plan, this is `reset`."""
+    def apply(self, containers: Sequence[QuietCpus], desired: DesiredHost | None) -> Outcome:
+        """Give it to these containers, and undo it everywhere else. `desired` is None in a `reset`."""
 
 
 def read(path: Path) -> str:
-    """A setting that the kernel always has, so that one which is missing is one that we cannot see."""
+    """Read a setting that every kernel has. If it is missing, we lack access to it."""
     try:
         return read_file(str(path))
     except OSError as error:
@@ -79,7 +79,7 @@ class _File(Struct, omit_defaults=True):
 
 
 class QuietNotes(NoteFile[_File]):
-    """Each change is noted before it is made, and its note is dropped after it is undone."""
+    """The quiet settings' earlier values. Each change is noted from before it is made until it is undone."""
 
     def __init__(self, host_root: Path) -> None:
         super().__init__(host_root, "quiet-values.json", _File(1))
@@ -89,13 +89,13 @@ class QuietNotes(NoteFile[_File]):
 
 
 def parse_mask(text: str) -> CpuSet:
-    """Raises ValueError."""
+    """Parse a hexadecimal mask such as `ff,00000000`. Raises ValueError."""
     if not re.fullmatch(r"[0-9a-fA-F,]+", text := text.strip()):
         raise ValueError(f"{text[:40]!r} is not a mask of CPUs")
     return CpuSet(int("".join(group.zfill(8) for group in text.split(",")), 16))
 
 
 def format_mask(cpus: CpuSet, like: str) -> str:
-    """As wide as the mask `like`."""
+    """Return a hexadecimal mask that is as wide as `like`."""
     digits = f"{cpus.mask:x}".zfill(len(like.replace(",", "")))
     return re.sub(r"(?<=.)(?=(.{8})+$)", ",", digits)

@@ -12,13 +12,13 @@ _NO_LATENCY = "n/a"  # the kernel's spelling; 0 means any latency
 
 
 class SleepStates:
-    """Each CPU's `pm_qos_resume_latency_us`."""
+    """Sets each CPU's `pm_qos_resume_latency_us`."""
 
     def __init__(self, host_root: Path, notes: QuietNotes) -> None:
         self._cpu_dir = host_root / "sys/devices/system/cpu"
         self._notes = notes
 
-    def keep(self, containers: Sequence[QuietCpus], plan: DesiredHost | None) -> Outcome:
+    def apply(self, containers: Sequence[QuietCpus], desired: DesiredHost | None) -> Outcome:
         outcome = Outcome()
         for container in containers:
             try:

@@ -37,21 +37,21 @@ class Interrupts:
         self._notes = notes
         self._irqbalance = Irqbalance(host_root, notes)
 
-    def keep(self, containers: Sequence[QuietCpus], plan: DesiredHost | None) -> Outcome:
+    def apply(self, containers: Sequence[QuietCpus], desired: DesiredHost | None) -> Outcome:
         outcome, quiet = Outcome(), CpuSet.union(each.cpus | each.idle_siblings for each in containers)
-        undoer = ""
+        not_banned = ""
         try:
             self._irqbalance.ban(quiet)
         except HostError as error:
-            undoer = f"irqbalance may move interrupts back: {error}"
+            not_banned = f"irqbalance may move interrupts back: {error}"
             outcome.stuck += [] if quiet else [f"irqbalance still bans CPUs: {error}"]
-        if plan is None and not undoer:
+        if desired is None and not not_banned:
             self._notes.update(irqbalance={})  # `reset` does not stay to see irqbalance's next scan
 
         refused: dict[str, str] = {}
         if quiet or self._notes.content.interrupts:
             try:
-                refused = self._move(quiet, plan.shared if plan else EMPTY, outcome)
+                refused = self._move(quiet, desired.shared if desired else EMPTY, outcome)
             except HostError as error:
                 if not containers:
                     raise
@@ -65,12 +65,12 @@ class Interrupts:
         targets = {irq: self._target(irq) for irq in refused}
         for container in containers:
             staying = [irq for irq, cpus in targets.items() if cpus & container.cpus]
-            if texts := [text for text in (staying and self._describe(staying), undoer) if text]:
+            if texts := [text for text in (staying and self._describe(staying), not_banned) if text]:
                 outcome.failed[container.container_id] = "; ".join(texts)
         return outcome
 
     def _move(self, quiet: CpuSet, shared: CpuSet, outcome: Outcome) -> dict[str, str]:
-        """Returns the interrupts that would not move, each with the kernel's word."""
+        """Set every affinity. Return the interrupts that would not move, each with the kernel's error."""
         online, mask = CpuSet.parse(read(self._online_file)), read(self._default_file)
         affinities = {_DEFAULT: parse_mask(mask)} | self._affinities()
         chosen = {irq: self._chosen(irq, cpus, quiet, online) for irq, cpus in affinities.items()}
@@ -121,7 +121,7 @@ class Interrupts:
         return found
 
     def _chosen(self, irq: str, now: CpuSet, quiet: CpuSet, online: CpuSet) -> CpuSet:
-        """The CPUs that an interrupt would have without us."""
+        """Return the CPUs that an interrupt would have without us."""
         notes = self._notes.content.interrupts
         note = notes.get(irq)
         # Somebody's new value is their choice, unless it is only drift: every CPU, or none but quiet ones.
@@ -143,7 +143,7 @@ class Interrupts:
         return EMPTY
 
     def _target(self, irq: str) -> CpuSet:
-        """Where it really arrives, which is often one CPU of those that it may use."""
+        """Return where an interrupt really arrives, which is often one CPU of those that it may use."""
         for file in ("effective_affinity_list", "smp_affinity_list"):
             with suppress(OSError, ValueError):
                 return CpuSet.parse(read_file(f"{self._root}/{irq}/{file}"))

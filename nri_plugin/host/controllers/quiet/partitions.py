@@ -37,7 +37,7 @@ class Partitions:
         noted = self._notes.content
         return CpuSet.union(map(CpuSet.parse, [*noted.partitions.values(), *noted.returning.values()]))
 
-    def keep(self, containers: Sequence[QuietCpus], plan: DesiredHost | None) -> Outcome:
+    def apply(self, containers: Sequence[QuietCpus], desired: DesiredHost | None) -> Outcome:
         outcome = Outcome()
         if containers or self._notes.content.exclusive:
             self._tree.require_v2()
@@ -49,7 +49,7 @@ class Partitions:
             for each in containers
             if (cgroup := cgroups[each.container_id])
         }
-        self._release(ready, outcome, wait=plan is not None)
+        self._release(ready, outcome, wait=desired is not None)
 
         waits, all_ready = {}, CpuSet.union(ready.values())
         for each in containers:
@@ -75,7 +75,7 @@ class Partitions:
         return outcome
 
     def _find(self, container: QuietCpus) -> str:
-        """Its cgroup, once the runtime has made that. It is always directly under its pod's."""
+        """Return a container's cgroup, once the runtime has made it. It is directly under its pod's."""
         spelled = container.cgroups_path.rpartition("/")[2]
         _, *scope = spelled.split(":")  # systemd's slice, prefix and id
         id_ = container.container_id
@@ -87,7 +87,7 @@ class Partitions:
         return ""
 
     def _isolate(self, cgroup: str, cpus: CpuSet) -> bool:
-        """False if it must wait for a process."""
+        """Make a cgroup an isolated partition. Return False if that must wait until it has a process."""
         noted = self._notes.content
         current = {each: self._cpus(each, _EXCLUSIVE) for each in _lineage(cgroup)}
         added = {
@@ -117,7 +117,7 @@ class Partitions:
         return True
 
     def _release(self, wanted: Mapping[str, CpuSet], outcome: Outcome, wait: bool) -> None:
-        """Takes from each partition the CPUs that it is not to keep, and then from the cgroups above it."""
+        """Take from each partition the CPUs that it is not to keep, and then from the cgroups above it."""
         partitions = _from_notes(self._notes.content.partitions)
         returning = defaultdict(CpuSet, _from_notes(self._notes.content.returning))
         for cgroup, cpus in partitions.items():
@@ -141,7 +141,7 @@ class Partitions:
         self._notes.update(returning=_as_notes(away))
 
     def _trim(self, partitions: Mapping[str, CpuSet], away: Mapping[str, CpuSet], outcome: Outcome) -> None:
-        """kubepods goes on listing the CPUs that are `away`, or it would look as if it were narrowed."""
+        """Take unneeded CPUs out of the exclusive lists. kubepods keeps those that are still `away`."""
         needed: dict[str, CpuSet] = defaultdict(CpuSet)
         for cgroup, cpus in (*partitions.items(), *away.items()):
             for each in _lineage(cgroup):
@@ -160,7 +160,7 @@ class Partitions:
         self._notes.update(exclusive=_as_notes(added))
 
     def _missing(self, kubepods: str, cpus: CpuSet) -> CpuSet:
-        """Those of `cpus` that kubepods should have and does not."""
+        """Return those of `cpus` that kubepods should have and does not."""
         if not (cpus and (effective := self._cpus(kubepods, f"{CPUS}.effective"))):
             return EMPTY
         for cgroup in _lineage(kubepods):
@@ -168,7 +168,7 @@ class Partitions:
         return (cpus & CpuSet.parse(self._online_file.read_text())) - effective
 
     def _wait(self, containers: Mapping[str, str], outcome: Outcome) -> None:
-        """What takes a moment is no failure until it has taken too long."""
+        """Keep track of what is awaited, and report it as a failure once it has taken too long."""
         now, returning = time.monotonic(), self._notes.content.returning
         since = self._waiting_since
         since = self._waiting_since = {key: since.get(key, now) for key in (*containers, *returning.values())}
@@ -209,7 +209,7 @@ def _advice_on_invalid(state: str) -> str:
 
 
 def _lineage(cgroup: str) -> list[str]:
-    """From the top-level cgroup down to this one."""
+    """Return the cgroups from the top level down to this one."""
     path = PurePosixPath(cgroup)
     return [str(each) for each in (*reversed(path.parents), path)][1:]
 

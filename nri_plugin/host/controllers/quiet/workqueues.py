@@ -33,7 +33,7 @@ class Workqueues:
             self._set(left, like=mask)
 
     def give_back(self, all_but: CpuSet) -> CpuSet:
-        """Returns the CPUs that it gave back."""
+        """Give back the CPUs that we took, but for these. Return those that were missing from the mask."""
         if not (freed := self._taken - all_but):
             return EMPTY
         mask = read(self._file)
