@@ -74,7 +74,7 @@ def _ban_command(cpus: CpuSet) -> str:
 
 def _with_short_list(cpus: CpuSet) -> CpuSet:
     """Fill the smallest gaps between these CPUs, until an old irqbalance can read their list."""
-    gaps = (range(low + 1, high) for low, high in pairwise(cpus))
+    gaps = (range(low + 1, high) for low, high in reversed(list(pairwise(cpus))))
     for gap in sorted(filter(None, gaps), key=len):
         if len(_ban_command(cpus)) < _OLD_COMMAND_BYTES:
             break
