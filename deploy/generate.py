@@ -18,7 +18,7 @@ HEADER = "# Made from the Helm chart by `make manifests`.\n"
 
 # `helm upgrade --reuse-values` leaves out the values that the first chart did not have, so the schema
 # requires none of these, and the chart fills them in.
-LATER_VALUES = ("runtime", "hostConfigs", "readPods", "quiet", "poolLabel", "pools", "scheduler")
+LATER_VALUES = ("kubelet", "runtime", "hostConfigs", "readPods", "quiet", "poolLabel", "pools", "scheduler")
 KUBERNETES = "1.34.0"  # for the scheduler's image in the plain manifests
 
 AbsolutePath = Annotated[str, Meta(pattern="^/.+")]
@@ -44,6 +44,7 @@ class Kubelet(_Section):
     """Where kubelet's files are, and how it makes cgroups."""
 
     root_dir: AbsolutePath = "/var/lib/kubelet"
+    config_dirs: list[AbsolutePath] = []
     config_file: OptionalPath = ""
     cgroup_driver: Literal["auto", "systemd", "cgroupfs"] = "auto"
 

@@ -72,7 +72,7 @@ metadata:
   name: nri-topology-publisher
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [topology.nri.io]
     resources: [nodeplacements]
@@ -89,7 +89,7 @@ metadata:
   name: nri-topology-viewer
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [topology.nri.io]
     resources: [nodeplacements]
@@ -110,7 +110,7 @@ metadata:
   name: nri-topology-publisher
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -126,7 +126,7 @@ metadata:
   name: nri-topology-own-node
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   failurePolicy: Fail
   matchConstraints:
@@ -166,7 +166,7 @@ metadata:
   name: nri-topology-own-node
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   policyName: nri-topology-own-node
   validationActions: [Deny]

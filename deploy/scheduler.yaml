@@ -6,7 +6,7 @@ metadata:
   namespace: "kube-system"
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -15,7 +15,7 @@ metadata:
   namespace: "kube-system"
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 data:
   config.yaml: |
     # For the stock kube-scheduler, with `nri-topology extender` beside it.
@@ -47,7 +47,7 @@ metadata:
   name: nri-topology-scheduler
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   - apiGroups: [topology.nri.io]
     resources: [nodeplacements]
@@ -62,7 +62,7 @@ metadata:
   name: nri-topology-as-kube-scheduler
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -78,7 +78,7 @@ metadata:
   name: nri-topology-as-volume-scheduler
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -94,7 +94,7 @@ metadata:
   name: nri-topology-scheduler
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
@@ -111,7 +111,7 @@ metadata:
   namespace: "kube-system"
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # For leader election. RBAC cannot narrow `create` to a name.
   - apiGroups: [coordination.k8s.io]
@@ -129,7 +129,7 @@ metadata:
   namespace: "kube-system"
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: Role
@@ -146,7 +146,7 @@ metadata:
   namespace: "kube-system"
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   replicas: 2
   selector:
@@ -159,7 +159,7 @@ spec:
         app.kubernetes.io/name: nri-topology
         app.kubernetes.io/component: scheduler
       annotations:
-        topology.nri.io/config: "7186ea6ed433cb02"  # kube-scheduler reads it only at its start
+        checksum/config: "7186ea6ed433cb02"  # kube-scheduler reads it only at its start
     spec:
       serviceAccountName: nri-topology-scheduler
       priorityClassName: "system-cluster-critical"
@@ -217,7 +217,7 @@ spec:
             - {name: config, mountPath: /etc/nri-topology, readOnly: true}
         # Its verbs bind pods, so they stay on the pod's loopback. The other port has only health and metrics.
         - name: extender
-          image: "localhost/nri-topology:0.1.0"
+          image: "localhost/nri-topology:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - extender

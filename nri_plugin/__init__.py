@@ -1,3 +1,3 @@
 """Topology-aware CPU and memory placement for Kubernetes nodes."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

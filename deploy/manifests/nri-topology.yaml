@@ -6,7 +6,7 @@ metadata:
   namespace: "kube-system"
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 ---
 apiVersion: v1
 kind: ConfigMap
@@ -15,7 +15,7 @@ metadata:
   namespace: "kube-system"
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 data:
   config.yaml: |
     {}
@@ -26,7 +26,7 @@ metadata:
   name: nri-topology
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 rules:
   # `list` finds our last Event after a restart, so that it is not posted again.
   - apiGroups: [events.k8s.io]
@@ -36,6 +36,11 @@ rules:
   - apiGroups: [""]
     resources: [pods]
     verbs: [list, watch]
+  # kubelet's settings, and its address. Never nodes/proxy, which can run commands in any container.
+  # The Node's labels also tell a stopping plugin whether its node has left the DaemonSet.
+  - apiGroups: [""]
+    resources: [nodes, nodes/configz]
+    verbs: [get]
   # For the NUMA nodes of devices that pods claim through DRA.
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
@@ -58,10 +63,41 @@ metadata:
   name: nri-topology
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 roleRef:
   apiGroup: rbac.authorization.k8s.io
   kind: ClusterRole
+  name: nri-topology
+subjects:
+  - kind: ServiceAccount
+    name: nri-topology
+    namespace: "kube-system"
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: nri-topology
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: nri-topology
+    app.kubernetes.io/version: "0.2.0"
+rules:
+  # A stopping plugin releases its node if none of our DaemonSets selects it any more.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: nri-topology
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: nri-topology
+    app.kubernetes.io/version: "0.2.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
   name: nri-topology
 subjects:
   - kind: ServiceAccount
@@ -75,7 +111,7 @@ metadata:
   namespace: "kube-system"
   labels:
     app.kubernetes.io/name: nri-topology
-    app.kubernetes.io/version: "0.1.0"
+    app.kubernetes.io/version: "0.2.0"
 spec:
   selector:
     matchLabels:
@@ -94,6 +130,7 @@ spec:
         topology.nri.io/metrics: "true"
     spec:
       serviceAccountName: nri-topology
+      terminationGracePeriodSeconds: 60  # time to release a node that has left
       hostPID: false
       hostNetwork: true
       priorityClassName: "system-node-critical"
@@ -103,7 +140,7 @@ spec:
         kubernetes.io/os: linux
       containers:
         - name: plugin
-          image: "localhost/nri-topology:0.1.0"
+          image: "localhost/nri-topology:0.2.0"
           imagePullPolicy: IfNotPresent
           args:
             - run
@@ -111,10 +148,14 @@ spec:
             - --log-format=text
             - --log-level=info
           env:
-            # Not flags, so that commands run by `kubectl exec` have them too.
             - {name: NRI_TOPOLOGY_HOST_ROOT, value: /host}
-            - {name: NRI_TOPOLOGY_CONFIG, value: /etc/nri-topology/config.yaml}
             - {name: NRI_TOPOLOGY_SOCKET, value: "/var/run/nri/nri.sock"}
+            - {name: NRI_TOPOLOGY_CONFIG, value: /etc/nri-topology/config.yaml}
+            # With this, a plugin that is stopped checks whether its node has left the DaemonSet.
+            - name: NRI_TOPOLOGY_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
             - name: NODE_NAME
               valueFrom:
                 fieldRef:
@@ -153,17 +194,18 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: config, mountPath: /etc/nri-topology, readOnly: true}
-            - {name: runtime, mountPath: /var/run/nri, readOnly: true}
-            - {name: containerd, mountPath: /host/run/containerd, readOnly: true}
-            - {name: crio, mountPath: /host/run/crio, readOnly: true}
-            - {name: k3s, mountPath: /host/run/k3s/containerd, readOnly: true}
-            - {name: sys, mountPath: /host/sys, readOnly: true}
-            - {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: false}
-            - {name: state, mountPath: /host/run/nri-topology}
-            - {name: dbus, mountPath: /host/run/dbus, readOnly: true}
-            - {name: pod-resources, mountPath: /host/var/lib/kubelet/pod-resources, readOnly: true}
-            - {name: device-plugins, mountPath: /host/var/lib/kubelet/device-plugins, readOnly: true}
-            - {name: cpu-manager, mountPath: /host/var/lib/kubelet/cpu_manager_state, readOnly: true}
+            - {name: runtime, mountPath: "/var/run/nri", readOnly: true}
+            - {name: containerd, mountPath: "/host/run/containerd", readOnly: true}
+            - {name: crio, mountPath: "/host/run/crio", readOnly: true}
+            - {name: k0s, mountPath: "/host/run/k0s", readOnly: true}
+            - {name: k3s, mountPath: "/host/run/k3s/containerd", readOnly: true}
+            - {name: sys, mountPath: "/host/sys", readOnly: true}
+            - {name: cgroups, mountPath: "/host/sys/fs/cgroup", readOnly: false}
+            - {name: state, mountPath: "/host/run/nri-topology", readOnly: false}
+            - {name: dbus, mountPath: "/host/run/dbus", readOnly: true}
+            - {name: pod-resources, mountPath: "/host/var/lib/kubelet/pod-resources", readOnly: true}
+            - {name: device-plugins, mountPath: "/host/var/lib/kubelet/device-plugins", readOnly: true}
+            - {name: host-config-0, mountPath: "/host/etc/kubernetes/kubelet", readOnly: true}
       volumes:
         - name: config
           configMap: {name: nri-topology}
@@ -173,20 +215,21 @@ spec:
           hostPath: {path: "/run/containerd", type: DirectoryOrCreate}
         - name: crio
           hostPath: {path: "/run/crio", type: DirectoryOrCreate}
+        - name: k0s
+          hostPath: {path: "/run/k0s", type: DirectoryOrCreate}
         - name: k3s
           hostPath: {path: "/run/k3s/containerd", type: DirectoryOrCreate}
         - name: sys
-          hostPath: {path: /sys, type: Directory}
+          hostPath: {path: "/sys", type: Directory}
         - name: cgroups
-          hostPath: {path: /sys/fs/cgroup, type: Directory}
+          hostPath: {path: "/sys/fs/cgroup", type: Directory}
         - name: state
-          hostPath: {path: /run/nri-topology, type: DirectoryOrCreate}
+          hostPath: {path: "/run/nri-topology", type: DirectoryOrCreate}
         - name: dbus
-          hostPath: {path: /run/dbus, type: DirectoryOrCreate}
-        # Never kubelet's whole directory, which holds every pod's secrets.
+          hostPath: {path: "/run/dbus", type: DirectoryOrCreate}
         - name: pod-resources
-          hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
-        - name: device-plugins  # here whatever kubelet's root is
-          hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}
-        - name: cpu-manager
-          hostPath: {path: "/var/lib/kubelet/cpu_manager_state", type: File}
+          hostPath: {path: "/var/lib/kubelet/pod-resources", type: DirectoryOrCreate}
+        - name: device-plugins
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: DirectoryOrCreate}
+        - name: host-config-0
+          hostPath: {path: "/etc/kubernetes/kubelet", type: DirectoryOrCreate}

@@ -8,6 +8,7 @@ OURS = ".topology.nri.io"
 NRI_PLUGINS = ".resource-policy.nri.io"
 KATALYST = "katalyst.kubewharf.io/microtopology_"
 
+_CHART_CHECKSUM = "topology.nri.io/config"  # on the scheduler pods of the 0.1 chart
 _KUBELETS = "kubernetes.io/config."
 _CRIOS = (".crio.io", ".workload.openshift.io")
 
@@ -39,4 +40,4 @@ def concerning_us(annotations: Mapping[str, str]) -> dict[str, str]:
 def is_steering_key(key: str) -> bool:
     key = key.strip().lower()
     ours = f".{key.partition('/')[0]}".endswith((OURS, NRI_PLUGINS, *_CRIOS)) or key.startswith(KATALYST)
-    return ours or is_unhonoured(key)
+    return (ours and key != _CHART_CHECKSUM) or is_unhonoured(key)

@@ -1,5 +1,7 @@
 import json
+import os
 import shutil
+import subprocess
 
 import pytest
 import typer
@@ -8,6 +10,7 @@ import yaml
 from deploy import generate
 from nri_plugin import __version__
 from nri_plugin.cli.main import app
+from nri_plugin.model.annotation_keys import concerning_us
 from nri_plugin.model.config import Config, parse_config
 from tests.support.chart import helm_template, host_paths, needs_helm, pod_of, render
 
@@ -64,7 +67,8 @@ def test_the_plugin_runs_everywhere_with_little_privilege():
         "/sys/fs/cgroup": True,
         "/var/lib/kubelet/pod-resources": False,
         "/var/lib/kubelet/device-plugins": False,
-        "/var/lib/kubelet/cpu_manager_state": False,
+        "/etc/kubernetes/kubelet": False,
+        "/run/k0s": False,
     }
     assert parse_config(objects["ConfigMap", "nri-topology"]["data"]["config.yaml"]) == Config()
 
@@ -89,7 +93,7 @@ def test_the_command_takes_the_charts_arguments(values):
         container = pod.get("initContainers", pod["containers"])[0]
         name, *flags = container["args"]
         ours = {each["name"] for each in container.get("env", []) if each["name"].startswith("NRI_")}
-        assert ours <= {parameter.envvar for parameter in commands[name].params}
+        assert ours - {"NRI_TOPOLOGY_NAMESPACE"} <= {parameter.envvar for parameter in commands[name].params}
         known = {flag for parameter in commands[name].params for flag in parameter.opts}
         assert {flag.partition("=")[0] for flag in flags} <= known
 
@@ -104,12 +108,12 @@ def test_every_option_at_once():
     assert json.loads(objects["ConfigMap", "nri-topology-dashboard"]["data"]["nri-topology.json"])["panels"]
 
     scraped = objects["Service", "nri-topology"]["spec"]["selector"].items()
-    for name, os in (("nri-topology", "linux"), ("nri-topology-windows", "windows")):
+    for name, system in (("nri-topology", "linux"), ("nri-topology-windows", "windows")):
         spec = objects["DaemonSet", name]["spec"]
         assert spec["updateStrategy"]["rollingUpdate"]["maxSurge"] == 0
         assert scraped <= spec["template"]["metadata"]["labels"].items()
         assert "--listen=0.0.0.0:9847" in pod_of(objects, name)["containers"][0]["args"]
-        assert pod_of(objects, name)["nodeSelector"]["kubernetes.io/os"] == os
+        assert pod_of(objects, name)["nodeSelector"]["kubernetes.io/os"] == system
     assert pod_of(objects, "nri-topology-windows")["securityContext"]["windowsOptions"]["hostProcess"]
     assert pod_of(objects, "nri-topology-reset")["nodeSelector"] == pod_of(objects)["nodeSelector"]
 
@@ -156,6 +160,7 @@ def test_a_slip_in_the_values_is_refused_by_name(values, named):
 def test_the_cri_socket_can_be_named_or_left_out(socket, mounted, seen_at):
     pod = pod_of(render(runtime={"updateSocket": socket}))
     assert {path for path in host_paths(pod) if path.startswith("/run/")} == mounted | {
+        "/run/k0s/kubelet",
         "/run/dbus",
         "/run/nri-topology",
     }
@@ -183,8 +188,8 @@ def test_other_tools_configs_are_seen_at_their_own_paths():
 def test_an_upgrade_that_reuses_the_first_charts_values_gets_the_later_defaults(tmp_path, values):
     chart = shutil.copytree(generate.CHART, tmp_path / "chart")
     first = yaml.safe_load((chart / "values.yaml").read_text())
-    del first["runtime"]["updateSocket"]
-    for key in set(generate.LATER_VALUES) - {"runtime"}:
+    del first["runtime"]["updateSocket"], first["kubelet"]["configDirs"]
+    for key in set(generate.LATER_VALUES) - {"runtime", "kubelet"}:
         del first[key]
     (chart / "values.yaml").write_text(yaml.safe_dump(first))
     assert render(chart=chart, **values) == render(**values)
@@ -200,3 +205,63 @@ def test_the_access_for_quiet_cpus_is_granted_only_on_request(enabled):
     assert writable == {"/host/run/nri-topology"} | (more if enabled else set())
     context = plugin["securityContext"]
     assert (context["privileged"], context["capabilities"].get("add", [])) == (False, ["SYS_ADMIN"] * enabled)
+
+
+@pytest.mark.parametrize("kubelet", [{}, {"configFile": "/etc/kubernetes/kubelet/config.json"}])
+def test_no_mount_can_go_stale_or_stop_the_pod(kubelet):
+    volumes = [each["hostPath"] for each in pod_of(render(kubelet=kubelet))["volumes"] if "hostPath" in each]
+    assert {each["path"] for each in volumes if each["type"] != "DirectoryOrCreate"} == {
+        "/sys",
+        "/sys/fs/cgroup",
+    }
+
+
+def test_config_directories_can_be_left_out_and_are_never_mounted_twice():
+    assert "/etc/kubernetes/kubelet" not in host_paths(pod_of(render(kubelet={"configDirs": []})))
+    assert pod_of(render(hostConfigs=["/etc/kubernetes/kubelet/", "/run/k0s/a.yaml"])) == pod_of(render())
+
+
+def test_of_kubelets_pages_only_configz_may_be_read():
+    roles = (each for each in render(scheduler={"enabled": True}).values() if "rules" in each)
+    rules = [rule for role in roles for rule in role["rules"]]
+    pages = {
+        (name, *rule["verbs"]) for rule in rules for name in rule["resources"] if name.startswith("nodes/")
+    }
+    assert pages == {("nodes/configz", "get")}
+
+
+@pytest.mark.parametrize(
+    "runtime", [{}, {"updateSocket": "/run/a/cri.sock"}, {"criSocket": "/run/a/cri.sock"}]
+)
+def test_reset_reaches_the_runtime_as_the_plugin_does(runtime):
+    objects = render(runtime=runtime)
+    plugin, reset = pod_of(objects), pod_of(objects, "nri-topology-reset")
+    assert host_paths(reset) == host_paths(plugin)
+    env = reset["initContainers"][0]["env"]
+    assert len(env) > 1 and env == plugin["containers"][0]["env"][: len(env)]
+
+
+def test_the_reset_pod_waits_until_the_release_is_gone(tmp_path):
+    objects = render()
+    pod = pod_of(objects, "nri-topology-reset")
+    assert pod["volumes"][0] == {"name": "release", "configMap": {"name": "nri-topology", "optional": True}}
+    [key] = objects["ConfigMap", "nri-topology"]["data"]
+    (tmp_path / key).touch()
+    for name, script in {
+        "nri-topology": 'echo "$@"',
+        "sleep": f"echo uninstalled; rm {tmp_path / key}",
+    }.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    [container] = pod["initContainers"]
+    command = [word.replace("/release", str(tmp_path)) for word in container["command"] + container["args"]]
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    said = subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout
+    assert said.splitlines()[1:] == ["uninstalled", " ".join(container["args"])]
+
+
+def test_no_annotation_of_the_charts_pods_is_taken_for_a_setting():
+    objects = render(scheduler={"enabled": True}, windows={"enabled": True})
+    pods = [each["spec"]["template"] for each in objects.values() if "template" in each.get("spec", {})]
+    annotations = {key: "x" for pod in pods for key in pod["metadata"].get("annotations", {})}
+    assert annotations and not concerning_us(annotations | {"topology.nri.io/config": "of the 0.1 chart"})

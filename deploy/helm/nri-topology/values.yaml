@@ -8,10 +8,12 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
+# The plugin asks kubelet for its settings, at /configz. Files stand in where that is off, and before Kubernetes 1.33.
 kubelet:
-  rootDir: /var/lib/kubelet
-  # kubelet's config file, for its reservedSystemCPUs. kubeadm: /var/lib/kubelet/config.yaml.
-  # The pod does not start on a node that lacks the file. Empty: it is not read.
+  rootDir: /var/lib/kubelet  # k0s: /var/lib/k0s/kubelet
+  # The directories in which EKS, Bottlerocket and k0s keep kubelet's config. Each is made if it is absent.
+  configDirs: [/etc/kubernetes/kubelet, /run/k0s/kubelet]
+  # A config file elsewhere. kubeadm: /var/lib/kubelet/config.yaml. The pod does not start on a node that lacks it.
   configFile: ""
   # auto works with either driver. systemd mounts the cgroups read-only; cgroupfs leaves out the system bus.
   cgroupDriver: auto
@@ -21,7 +23,7 @@ runtime:
   # For a runtime without NRI, such as /run/containerd/containerd.sock. Used instead of nriSocket.
   criSocket: ""
   # The CRI socket that moves running containers when no NRI reply is due. Like nriSocket, it amounts to root
-  # on the node. auto mounts containerd's, k3s's and CRI-O's directories; a path mounts its own; "" mounts none.
+  # on the node. auto mounts the directories of containerd, k0s, k3s and CRI-O; a path mounts its own; "" mounts none.
   updateSocket: auto
 
 # More of the node's config files for the plugin to read. A directory ends in a slash. The pod does not start

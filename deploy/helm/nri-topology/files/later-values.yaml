@@ -1,5 +1,12 @@
 # Made from values.yaml by `make manifests`.
 hostConfigs: []
+kubelet:
+  cgroupDriver: auto
+  configDirs:
+  - /etc/kubernetes/kubelet
+  - /run/k0s/kubelet
+  configFile: ''
+  rootDir: /var/lib/kubelet
 poolLabel: ''
 pools: {}
 quiet:

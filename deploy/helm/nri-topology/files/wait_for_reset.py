@@ -11,6 +11,7 @@ import time
 from datetime import datetime
 from email.utils import parsedate_to_datetime
 from pathlib import Path
+from urllib.error import HTTPError
 from urllib.parse import quote
 from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
@@ -28,6 +29,17 @@ def get(api, resource):
     trust.load_verify_locations(ACCOUNT / "ca.crt")
     with build_opener(ProxyHandler({}), HTTPSHandler(context=trust)).open(request, timeout=10) as response:
         return json.load(response), parsedate_to_datetime(response.headers["Date"])
+
+
+def is_installed():
+    """`helm template` prints hooks too, so this Job may run while the release's ConfigMap exists."""
+    try:
+        config, _ = get("api/v1", "configmaps/nri-topology")
+    except HTTPError as error:
+        if error.code == 404:
+            return False
+        raise
+    return "deletionTimestamp" not in config["metadata"]
 
 
 def node_of(pod):
@@ -50,6 +62,9 @@ def what_is_left(statuses):
 began = time.monotonic()
 while True:
     try:
+        if is_installed():
+            print("nri-topology is still installed, so no node is reset.")
+            break
         answers = [get("apis/apps/v1", f"daemonsets/{name}") for name in sys.argv[2:]]
         reset, now = answers[0]
         # This pod may have been slow to start, and the Job's own deadline would delete it with its log.

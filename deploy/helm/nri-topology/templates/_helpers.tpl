@@ -143,49 +143,6 @@ securityContext:
   {{- end }}
 {{- end }}
 
-{{- define "nri-topology.usesBus" -}}
-{{- if or (ne .Values.kubelet.cgroupDriver "cgroupfs") .Values.config.fenceHostServices }}true{{ end }}
-{{- end }}
-
-{{/* What both the plugin and `reset` need. Sockets are reached through their directories, as a restart makes them anew. */}}
-{{- define "nri-topology.hostMounts" -}}
-- {name: sys, mountPath: /host/sys, readOnly: true}
-- {name: cgroups, mountPath: /host/sys/fs/cgroup, readOnly: {{ and (eq .Values.kubelet.cgroupDriver "systemd") (not .Values.quiet.enabled) }}}
-- {name: state, mountPath: /host/run/nri-topology}
-{{- if .Values.quiet.enabled }}
-- {name: interrupts, mountPath: /host/proc/irq}
-- {name: cpus, mountPath: /host/sys/devices/system/cpu}
-- {name: workqueues, mountPath: /host/sys/devices/virtual/workqueue}
-- {name: irqbalance, mountPath: /host/run/irqbalance, readOnly: true}
-{{- end }}
-{{- if include "nri-topology.usesBus" . }}
-- {name: dbus, mountPath: /host/run/dbus, readOnly: true}
-{{- end }}
-{{- end }}
-
-{{- define "nri-topology.hostVolumes" -}}
-- name: sys
-  hostPath: {path: /sys, type: Directory}
-- name: cgroups
-  hostPath: {path: /sys/fs/cgroup, type: Directory}
-- name: state
-  hostPath: {path: /run/nri-topology, type: DirectoryOrCreate}
-{{- if .Values.quiet.enabled }}
-- name: interrupts
-  hostPath: {path: /proc/irq, type: Directory}
-- name: cpus
-  hostPath: {path: /sys/devices/system/cpu, type: Directory}
-- name: workqueues
-  hostPath: {path: /sys/devices/virtual/workqueue, type: Directory}
-- name: irqbalance
-  hostPath: {path: /run/irqbalance, type: DirectoryOrCreate}
-{{- end }}
-{{- if include "nri-topology.usesBus" . }}
-- name: dbus
-  hostPath: {path: /run/dbus, type: DirectoryOrCreate}
-{{- end }}
-{{- end }}
-
 {{/* Takes the hook's weight, which orders the steps of an uninstall. */}}
 {{- define "nri-topology.afterUninstall" -}}
 annotations:

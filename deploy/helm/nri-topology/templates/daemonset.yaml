@@ -1,18 +1,6 @@
 {{- include "nri-topology.forEachPool" (list . "nri-topology.plugin") }}
 
 {{- define "nri-topology.plugin" }}
-{{- $kubelet := .Values.kubelet }}
-{{- $socket := .Values.runtime.criSocket | default .Values.runtime.nriSocket }}
-{{- $updateSocket := .Values.runtime.criSocket | empty | ternary .Values.runtime.updateSocket "" }}
-{{- /* The host's directories with a CRI socket, and where the plugin sees them. */}}
-{{- $criDirectories := dict }}
-{{- if eq $updateSocket "auto" }}
-{{- range $name, $path := dict "containerd" "/run/containerd" "k3s" "/run/k3s/containerd" "crio" "/run/crio" }}
-{{- $_ := set $criDirectories $name (list $path (print "/host" $path)) }}
-{{- end }}
-{{- else if $updateSocket }}
-{{- $_ := set $criDirectories "cri" (list (dir $updateSocket) "/run/cri") }}
-{{- end }}
 ---
 apiVersion: apps/v1
 kind: DaemonSet
@@ -35,6 +23,7 @@ spec:
       {{- end }}
     spec:
       serviceAccountName: nri-topology
+      terminationGracePeriodSeconds: 60  # time to release a node that has left
       hostPID: {{ .Values.hostPID }}
       {{- include "nri-topology.onLinuxNodes" . | nindent 6 }}
       containers:
@@ -44,17 +33,13 @@ spec:
             - run
             {{- include "nri-topology.commonArgs" . | nindent 12 }}
           env:
-            # Not flags, so that commands run by `kubectl exec` have them too.
-            - {name: NRI_TOPOLOGY_HOST_ROOT, value: /host}
+            {{- include "nri-topology.hostEnv" . | nindent 12 }}
             - {name: NRI_TOPOLOGY_CONFIG, value: /etc/nri-topology/config.yaml}
-            {{- if .Values.runtime.criSocket }}
-            - {name: NRI_TOPOLOGY_CRI, value: {{ printf "unix:///run/cri/%s" (base $socket) | quote }}}
-            {{- else }}
-            - {name: NRI_TOPOLOGY_SOCKET, value: {{ printf "/var/run/nri/%s" (base $socket) | quote }}}
-            {{- end }}
-            {{- if $criDirectories.cri }}
-            - {name: NRI_TOPOLOGY_UPDATE_SOCKET, value: {{ printf "/run/cri/%s" (base $updateSocket) | quote }}}
-            {{- end }}
+            # With this, a plugin that is stopped checks whether its node has left the DaemonSet.
+            - name: NRI_TOPOLOGY_NAMESPACE
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.namespace
             {{- include "nri-topology.env" . | nindent 12 }}
           {{- if .Values.pools }}
           # On a node that changes pool, the scheduler holds the new plugin until the old one has left this port.
@@ -68,43 +53,9 @@ spec:
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: config, mountPath: /etc/nri-topology, readOnly: true}
-            - {name: runtime, mountPath: {{ .Values.runtime.criSocket | empty | ternary "/var/run/nri" "/run/cri" }}, readOnly: true}
-            {{- range $name, $paths := $criDirectories }}
-            - {name: {{ $name }}, mountPath: {{ last $paths }}, readOnly: true}
-            {{- end }}
-            {{- include "nri-topology.hostMounts" . | nindent 12 }}
-            - {name: pod-resources, mountPath: /host/var/lib/kubelet/pod-resources, readOnly: true}
-            - {name: device-plugins, mountPath: /host/var/lib/kubelet/device-plugins, readOnly: true}
-            - {name: cpu-manager, mountPath: /host/var/lib/kubelet/cpu_manager_state, readOnly: true}
-            {{- if $kubelet.configFile }}
-            - {name: kubelet-config, mountPath: /host/var/lib/kubelet/config.yaml, readOnly: true}
-            {{- end }}
-            {{- range $index, $path := .Values.hostConfigs }}
-            - {name: host-config-{{ $index }}, mountPath: {{ print "/host" $path | clean | quote }}, readOnly: true}
-            {{- end }}
+            {{- include "nri-topology.hostMounts" . | trim | nindent 12 }}
       volumes:
         - name: config
           configMap: {name: nri-topology{{ .Suffix }}}
-        - name: runtime
-          hostPath: {path: {{ dir $socket | quote }}, type: DirectoryOrCreate}
-        {{- range $name, $paths := $criDirectories }}
-        - name: {{ $name }}
-          hostPath: {path: {{ first $paths | quote }}, type: DirectoryOrCreate}
-        {{- end }}
-        {{- include "nri-topology.hostVolumes" . | nindent 8 }}
-        # Never kubelet's whole directory, which holds every pod's secrets.
-        - name: pod-resources
-          hostPath: {path: {{ printf "%s/pod-resources" $kubelet.rootDir | clean | quote }}, type: Directory}
-        - name: device-plugins  # here whatever kubelet's root is
-          hostPath: {path: /var/lib/kubelet/device-plugins, type: DirectoryOrCreate}
-        - name: cpu-manager
-          hostPath: {path: {{ printf "%s/cpu_manager_state" $kubelet.rootDir | clean | quote }}, type: File}
-        {{- if $kubelet.configFile }}
-        - name: kubelet-config
-          hostPath: {path: {{ $kubelet.configFile | quote }}, type: File}
-        {{- end }}
-        {{- range $index, $path := .Values.hostConfigs }}
-        - name: host-config-{{ $index }}
-          hostPath: {path: {{ clean $path | quote }}, type: {{ hasSuffix "/" $path | ternary "DirectoryOrCreate" "File" }}}
-        {{- end }}
+        {{- include "nri-topology.hostVolumes" . | trim | nindent 8 }}
 {{- end }}

@@ -21,6 +21,11 @@ rules:
     resources: [pods]
     verbs: [list, watch]
   {{- end }}
+  # kubelet's settings, and its address. Never nodes/proxy, which can run commands in any container.
+  # The Node's labels also tell a stopping plugin whether its node has left the DaemonSet.
+  - apiGroups: [""]
+    resources: [nodes, nodes/configz]
+    verbs: [get]
   # For the NUMA nodes of devices that pods claim through DRA.
   - apiGroups: [resource.k8s.io]
     resources: [resourceslices]
@@ -38,3 +43,28 @@ rules:
     verbs: [create, patch, delete]
 ---
 {{ include "nri-topology.clusterRoleBinding" (list . "nri-topology" "nri-topology" "nri-topology") }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: nri-topology
+  {{- include "nri-topology.metadata" . | nindent 2 }}
+rules:
+  # A stopping plugin releases its node if none of our DaemonSets selects it any more.
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    verbs: [list]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: nri-topology
+  {{- include "nri-topology.metadata" . | nindent 2 }}
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: nri-topology
+subjects:
+  - kind: ServiceAccount
+    name: nri-topology
+    namespace: {{ .Release.Namespace | quote }}

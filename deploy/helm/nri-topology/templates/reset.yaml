@@ -15,6 +15,9 @@ spec:
   selector:
     matchLabels:
       {{- include "nri-topology.poolSelector" (list . "reset") | nindent 6 }}
+  updateStrategy:
+    rollingUpdate:
+      maxUnavailable: 100%
   template:
     metadata:
       labels:
@@ -26,16 +29,30 @@ spec:
       initContainers:
         - name: reset
           {{- include "nri-topology.image" (list . .Values.image) | nindent 10 }}
+          # `helm template` prints hooks too, so this pod may run beside the plugin. It then waits.
+          command:
+            - sh
+            - -c
+            - |
+              [ -e /release/config.yaml ] && echo "Waiting: nri-topology is still installed."
+              while [ -e /release/config.yaml ]; do sleep 5; done
+              exec nri-topology "$@"
+            - sh
           args: [reset, --host-root=/host, --wait=60]
+          env:
+            {{- include "nri-topology.hostEnv" . | nindent 12 }}
           {{- include "nri-topology.securityContext" (list . true false) | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
-            {{- include "nri-topology.hostMounts" . | nindent 12 }}
+            - {name: release, mountPath: /release, readOnly: true}
+            {{- include "nri-topology.hostMounts" . | trim | nindent 12 }}
       containers:
         - name: done
           {{- include "nri-topology.image" (list . .Values.image) | nindent 10 }}
           command: [sleep, infinity]
           {{- include "nri-topology.unprivileged" . | nindent 10 }}
       volumes:
-        {{- include "nri-topology.hostVolumes" . | nindent 8 }}
+        - name: release  # empty once the release is gone
+          configMap: {name: nri-topology, optional: true}
+        {{- include "nri-topology.hostVolumes" . | trim | nindent 8 }}
 {{- end }}

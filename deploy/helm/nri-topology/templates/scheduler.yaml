@@ -28,7 +28,7 @@ spec:
       labels:
         {{- include "nri-topology.selector" "scheduler" | nindent 8 }}
       annotations:
-        topology.nri.io/config: {{ sha256sum $config | trunc 16 | quote }}  # kube-scheduler reads it only at its start
+        checksum/config: {{ sha256sum $config | trunc 16 | quote }}  # kube-scheduler reads it only at its start
     spec:
       serviceAccountName: nri-topology-scheduler
       priorityClassName: {{ $scheduler.priorityClassName | quote }}
