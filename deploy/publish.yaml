@@ -45,7 +45,7 @@ spec:
                   description: When it was written. A live daemon writes at least every two minutes.
                 mode:
                   type: string
-                  description: active; dry-run; or disabled, where kubelet's static CPU policy is on.
+                  description: active; dry-run; disconnected from the runtime; or disabled, where kubelet's static CPU policy is on.
                 freeCPUs:
                   type: integer
                   description: CPUs that could be pinned now.

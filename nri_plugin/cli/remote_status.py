@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from nri_plugin.cli.cluster import Reader, describe_age
 from nri_plugin.engine.view import NodeView
 from nri_plugin.formats.kinds import PODS, Object
-from nri_plugin.formats.node_placement import PLACEMENTS, read_placement
+from nri_plugin.formats.node_placement import DISCONNECTED, PLACEMENTS, read_placement
 from nri_plugin.formats.node_state import BadState
 from nri_plugin.formats.status import ContainerView, Explanation, Snapshot
 from nri_plugin.manifests.pod import read_pod
@@ -59,7 +59,7 @@ def _pending(pod: Object) -> list[Explanation]:
 
 
 async def _restored(reader: Reader, node: str) -> tuple[NodeView, tuple[str, ...]]:
-    """The node's engine, and a warning if its state is stale."""
+    """Return a view of the node's published state, and warnings if that may be out of date."""
     if not (node and (found := await reader.one(PLACEMENTS, node))):
         raise BadInput(f"the node {quote(node)} has no NodePlacement; `nodes` lists those that publish one")
     placement, now = read_placement(found), time.time()
@@ -67,7 +67,12 @@ async def _restored(reader: Reader, node: str) -> tuple[NodeView, tuple[str, ...
         node_view = restore(placement.state()).engine.view
     except BadState as error:
         raise BadInput(f"node {node}: {error}") from None
-    age = describe_age(now - placement.updated)
-    return node_view, (
-        f"this is stale: {node} last wrote {age} ago; see whether its daemon runs",
-    ) * placement.stale(now)
+    caveats = []
+    if placement.stale(now):
+        age = describe_age(now - placement.updated)
+        caveats.append(f"this is stale: {node} last wrote {age} ago; see whether its daemon runs")
+    if placement.mode == DISCONNECTED:
+        caveats.append(
+            f"{node} is disconnected from its runtime, and places nothing; this is what it last knew"
+        )
+    return node_view, tuple(caveats)

@@ -14,7 +14,8 @@ HEARTBEAT_SECONDS = 120.0
 STALE_SECONDS = 300.0
 MAX_STATE_BYTES = 1 << 20  # etcd takes 1.5 MiB
 
-ACTIVE, DRY_RUN, DISABLED = "active", "dry-run", "disabled"
+# Readers of every release take any mode but ACTIVE to mean that the node places nothing.
+ACTIVE, DRY_RUN, DISABLED, DISCONNECTED = "active", "dry-run", "disabled", "disconnected"
 
 
 class PlacementStatus(msgspec.Struct, rename="camel"):
@@ -50,8 +51,10 @@ class Placement:
         return now - self.updated > STALE_SECONDS
 
     def state(self) -> NodeState:
-        """Raises BadState."""
+        """Decode the state. Raises BadState."""
         check_version(self.version)
+        if not self.text and self.mode == DISCONNECTED:
+            raise BadState("its daemon is disconnected from the container runtime; see its log")
         if not self.text:
             raise BadState(
                 "its NodePlacement has no state: it is too large, or was not written by the daemon"
@@ -60,7 +63,7 @@ class Placement:
 
 
 def read_placement(api_object: Object) -> Placement:
-    """Never raises. An object that makes no sense has no state, and counts as stale."""
+    """Read a NodePlacement. A malformed one has no state, and counts as stale."""
     name = api_object["metadata"]["name"]
     try:
         status = msgspec.convert(api_object.get("status"), PlacementStatus)

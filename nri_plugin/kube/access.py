@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential, wait_random
 
+from nri_plugin.formats.kinds import Resource
+
 if TYPE_CHECKING:
     from nri_plugin.kube.client import Api
 
@@ -49,6 +51,16 @@ def keep_trying(what: str, worth_it: Callable[[ApiFailure], bool] = lambda failu
     return AsyncRetrying(
         retry=retry_if_exception(lambda error: isinstance(error, ApiFailure) and worth_it(error)), wait=wait
     )
+
+
+async def withdraw(api: Api, resource: Resource, name: str) -> None:
+    """Delete an object that we no longer publish."""
+    try:
+        delete = keep_trying(f"delete the {resource.kind}", lambda failure: failure.passing)
+        await delete(api.delete, resource, name)
+    except ApiFailure as failure:
+        if failure.status != 404:
+            log.warning("the %s is left behind, out of date: %s", resource.kind, failure)
 
 
 class ApiFailure(Exception):

@@ -1,4 +1,4 @@
-"""The daemon's dealings with the Kubernetes API. All of them run in the background."""
+"""The daemon's background jobs that use the Kubernetes API."""
 
 from __future__ import annotations
 
@@ -6,15 +6,17 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nri_plugin.formats.kinds import TOPOLOGIES
-from nri_plugin.kube.access import ApiFailure, api_is_configured, keep_trying, open_api
+from nri_plugin.kube.access import ApiFailure, api_is_configured, keep_trying, open_api, withdraw
 from nri_plugin.kube.namespaces import Namespaces
 from nri_plugin.kube.pods import PodWatch
 from nri_plugin.kube.publish import resource_topology
 from nri_plugin.kube.publish.event_queue import EventQueue
 from nri_plugin.kube.publish.events import EventFilter
+from nri_plugin.kube.publish.runtime_status import RuntimeStatus
 from nri_plugin.model.config import Config
 from nri_plugin.model.outputs import Decision, Notice, Topic
 from nri_plugin.model.pod import Pod
@@ -40,42 +42,41 @@ class ApiJobs(Listener):
     """The node's link to the API server: it posts Events, and runs the jobs that watch and publish."""
 
     def __init__(self, node_name: str | None) -> None:
-        self._node_name = (node_name or socket.gethostname()).strip().lower()  # as kubelet does
+        self.node_name = (node_name or socket.gethostname()).strip().lower()  # as kubelet does
         self._has_api = api_is_configured()
         self._view: NodeView | None = None
-        self._news = EventFilter(self._node_name)
-        self._outbox = EventQueue(self._node_name)
+        self._filter = EventFilter(self.node_name)
+        self._events = EventQueue(self.node_name)
         self._namespaces = Namespaces()
-        self.pods = PodWatch(self._node_name)  # it watches only if `pods.run` is among the jobs
-        self._ok: dict[Topic, bool] = {}
-
-    @property
-    def node_name(self) -> str:
-        return self._node_name
+        self.pods = PodWatch(self.node_name)  # it watches only if `pods.run` is among the jobs
+        self._runtime = RuntimeStatus()
+        self._placing = True
 
     @property
     def dropped_events(self) -> int:
-        return self._outbox.dropped
+        return self._events.dropped
 
     def namespace_labels(self, namespace: str) -> Mapping[str, str] | None:
-        """None while the namespace is not known."""
+        """Return the namespace's labels, or None while it is not known."""
         return self._namespaces.labels.get(namespace)
 
     def decided(self, decision: Decision) -> None:
         dry_run = self._view is not None and self._view.config.dry_run
-        if self._has_api and (event := self._news.of_container(decision, dry_run)):
-            self._outbox.put(event)
+        if self._has_api and (event := self._filter.of_container(decision, dry_run)):
+            self._events.put(event)
 
     def noticed(self, notice: Notice) -> None:
-        self._ok[notice.topic] = notice.ok
-        if self._has_api and (event := self._news.of_node(notice)):
-            self._outbox.put(event)
+        self._runtime.noticed(notice)
+        if notice.topic is Topic.PLACEMENT:
+            self._placing = notice.ok
+        if self._has_api and (event := self._filter.of_node(notice)):
+            self._events.put(event)
 
     def pod_ended(self, pod: Pod) -> None:
-        self._news.forget(pod)
+        self._filter.forget(pod)
 
     async def run(self, view: NodeView, on_namespaces: Callable[[], None], jobs: Iterable[_Job] = ()) -> None:
-        """Until cancelled. Each of `jobs` runs beside our own once there is a client, if ever."""
+        """Run our jobs and the given ones until cancelled. They start once there is a client."""
         self._view = view
         if not self._has_api:
             log.info("no Events will be posted: this is not a pod, and KUBECONFIG is not set")
@@ -87,7 +88,7 @@ class ApiJobs(Listener):
         api: Api = await keep_trying("set up the Kubernetes client")(self._open)
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._outbox.run(api))
+                tasks.create_task(self._events.run(api))
                 tasks.create_task(self._watch_namespaces(api, view, on_namespaces))
                 tasks.create_task(self._publish_topology(api, view))
                 for job in jobs:
@@ -109,25 +110,14 @@ class ApiJobs(Listener):
     async def _publish_topology(self, api: Api, view: NodeView) -> None:
         def wanted() -> bool:
             # Figures for placements that are not made would mislead the scheduler.
-            placing = self._ok.get(Topic.PLACEMENT, True) and not view.config.dry_run
-            return view.config.node_resource_topology and placing
+            return view.config.node_resource_topology and self._placing and not view.config.dry_run
 
-        def synchronized() -> bool:
-            return self._ok.get(Topic.RUNTIME, False)
-
+        publish = partial(
+            resource_topology.publish, api, self.node_name, view, self._runtime, self.pods.past_pending
+        )
         while True:
-            await _while(
-                wanted,
-                lambda: resource_topology.publish(
-                    api, self._node_name, view, synchronized, self.pods.past_pending
-                ),
-            )
-            try:
-                delete = keep_trying("delete the NodeResourceTopology", lambda failure: failure.passing)
-                await delete(api.delete, TOPOLOGIES, self._node_name)
-            except ApiFailure as failure:
-                if failure.status != 404:
-                    log.warning("the NodeResourceTopology is left behind, out of date: %s", failure)
+            await _while(wanted, publish)
+            await withdraw(api, TOPOLOGIES, self.node_name)
 
 
 async def _until(condition: Callable[[], bool]) -> None:

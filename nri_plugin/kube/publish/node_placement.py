@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from nri_plugin.engine.view import NodeView
 from nri_plugin.formats.kinds import NODES, Object
 from nri_plugin.formats.node_placement import (
     ACTIVE,
     DISABLED,
+    DISCONNECTED,
     DRY_RUN,
     HEARTBEAT_SECONDS,
     MAX_STATE_BYTES,
@@ -22,8 +22,9 @@ from nri_plugin.formats.node_placement import (
     PlacementStatus,
 )
 from nri_plugin.formats.node_state import VERSION, encode
-from nri_plugin.kube.access import ApiFailure, keep_trying
-from nri_plugin.model.outputs import Class, Notice, Topic
+from nri_plugin.kube.access import keep_trying, withdraw
+from nri_plugin.kube.publish.runtime_status import RuntimeStatus
+from nri_plugin.model.outputs import Class, Notice
 from nri_plugin.service.ports import Listener
 from nri_plugin.topology.domains import Level
 
@@ -43,14 +44,13 @@ class Publisher(Listener):
 
     def __init__(self, node_name: str, view: NodeView) -> None:
         self._node_name, self._view = node_name, view
-        self._synchronized = False
-        self._published = ""  # the state, as last written
+        self._runtime = RuntimeStatus()
+        self._mode = self._state = ""  # as last written
         self._node_uid = ""
         self._heartbeat_at = 0.0
 
     def noticed(self, notice: Notice) -> None:
-        if notice.topic is Topic.RUNTIME:
-            self._synchronized = notice.ok
+        self._runtime.noticed(notice)
 
     async def run(self, api: Api) -> None:
         """Until cancelled. The object outlives the daemon, so that a restart does not hold up scheduling."""
@@ -58,57 +58,55 @@ class Publisher(Listener):
             if self._view.config.publish_state:
                 what = "publish the NodePlacement (are its CRD and this Node there?)"
                 await keep_trying(what)(self._write_if_due, api)
-            elif self._published:
-                await self._withdraw(api)
+            elif self._mode:
+                await withdraw(api, PLACEMENTS, self._node_name)
+                self._mode, self._state, self._heartbeat_at = "", "", 0.0
             await asyncio.sleep(PAUSE_SECONDS)
 
     async def _write_if_due(self, api: Api) -> None:
-
         due = time.monotonic() >= self._heartbeat_at
         if due and self._ready:
             # A Node that is registered anew has another UID.
             self._node_uid = (await api.get(NODES, self._node_name))["metadata"]["uid"]
         if not (self._node_uid and self._ready):
             return
-        text = encode(self._view.export())
-        if due or text != self._published:
-            body = describe(self._node_name, self._node_uid, self._view, text)
-            if not body["status"]["state"] and due:
-                log.warning("the node's state is too large to publish, at %d KiB", len(text) >> 10)
+        if self._runtime.lost:
+            mode, state = DISCONNECTED, self._state
+        else:
+            mode, state = _mode(self._view), encode(self._view.export())
+        if due or (mode, state) != (self._mode, self._state):
+            if due and len(state.encode()) > MAX_STATE_BYTES:
+                log.warning("the node's state is too large to publish, at %d KiB", len(state) >> 10)
+            body = describe(self._node_name, self._node_uid, self._view, state, mode == DISCONNECTED)
             await api.apply(PLACEMENTS, body)
-            self._published = text
+            self._mode, self._state = mode, state
         if due:
             self._heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
 
     @property
     def _ready(self) -> bool:
-        """Until the runtime has listed its containers, the node would look empty."""
-        return self._view.config.publish_state and self._synchronized and not self._view.catching_up
-
-    async def _withdraw(self, api: Api) -> None:
-
-        try:
-            delete = keep_trying("delete the NodePlacement", lambda failure: failure.passing)
-            await delete(api.delete, PLACEMENTS, self._node_name)
-        except ApiFailure as failure:
-            if failure.status != 404:
-                log.warning("the NodePlacement is left behind, and will go stale: %s", failure)
-        self._published, self._heartbeat_at = "", 0.0
+        """Whether there is anything true to write. Until its containers are adopted, a node looks empty."""
+        adopted = self._runtime.connected and not self._view.catching_up
+        return self._view.config.publish_state and (adopted or self._runtime.lost)
 
 
-def describe(node_name: str, node_uid: str, view: NodeView, text: str) -> Object:
-    """The object for a node whose state encodes to `text`. The API server deletes it with its Node."""
-    decisions, rooms = view.decisions(), view.cpu_room()
+def _mode(view: NodeView) -> str:
+    return DISABLED if view.kubelet.static_cpu_policy else DRY_RUN if view.config.dry_run else ACTIVE
+
+
+def describe(node_name: str, node_uid: str, view: NodeView, state: str, disconnected: bool = False) -> Object:
+    """Return the NodePlacement for an encoded state. The API server deletes it with its Node."""
+    decisions, rooms = view.decisions(), [] if disconnected else view.cpu_room()
     status = PlacementStatus(
         VERSION,
         datetime.now(UTC).replace(microsecond=0),
-        DISABLED if view.kubelet.static_cpu_policy else DRY_RUN if view.config.dry_run else ACTIVE,
+        DISCONNECTED if disconnected else _mode(view),
         min(sum(room.free for room in rooms if room.level == Level.SOCKET), view.spare_cpus),
-        max(room.largest_aligned for room in rooms),
+        max((room.largest_aligned for room in rooms), default=0),
         exclusive=sum(each.class_ is Class.EXCLUSIVE for each in decisions),
         misaligned=sum(each.aligned is False for each in decisions),
         refused=sum(each.class_ is Class.REFUSED for each in decisions),
-        state=text if len(text.encode()) <= MAX_STATE_BYTES else "",
+        state=state if len(state.encode()) <= MAX_STATE_BYTES else "",
     )
     owner = {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_uid}
     return {

@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from nri_plugin.formats.kinds import TOPOLOGIES
+from nri_plugin.formats.kinds import TOPOLOGIES, Object
 from nri_plugin.kube.access import keep_trying
+from nri_plugin.kube.publish.runtime_status import RuntimeStatus
 from nri_plugin.model.outputs import DomainRoom, MemoryRoom
 
 if TYPE_CHECKING:
@@ -22,20 +23,16 @@ _Names = set[tuple[str, str]]  # of pods, each after its namespace
 
 
 async def publish(
-    api: Api,
-    node_name: str,
-    view: NodeView,
-    synchronized: Callable[[], bool],
-    pods: Callable[[], _Names | None] = lambda: None,
+    api: Api, node_name: str, view: NodeView, runtime: RuntimeStatus, pods: Callable[[], _Names | None]
 ) -> None:
-    """Until cancelled. Changes that come close together make one write. `pods` is as for `describe`."""
+    """Write the object until cancelled. Changes that come close together make one write."""
     published, published_at = None, 0.0
 
     async def write_if_due() -> None:
         nonlocal published, published_at
         # Until the runtime has listed its containers, the node would look empty.
-        if synchronized() and not view.catching_up:
-            body = describe(node_name, view, pods())
+        if runtime.lost or (runtime.connected and not view.catching_up):
+            body = describe(node_name, view, pods(), runtime.lost)
             if body != published or time.monotonic() - published_at > REFRESH_SECONDS:
                 await api.apply(TOPOLOGIES, body)
                 published, published_at = body, time.monotonic()
@@ -45,8 +42,13 @@ async def publish(
         await asyncio.sleep(DEBOUNCE_SECONDS)
 
 
-def describe(node_name: str, view: NodeView, pods: _Names | None = None) -> dict[str, Any]:
-    """`pods` are those that the scheduler counts: all on the node that are not Pending, finished ones too."""
+def describe(
+    node_name: str, view: NodeView, pods: _Names | None = None, disconnected: bool = False
+) -> Object:
+    """Return the object. `pods` are those that the scheduler counts: all on the node that are not Pending.
+
+    A disconnected node offers no CPUs. With no object at all, the scheduler would send it any pod.
+    """
     rooms = {room.id: room for room in view.cpu_room() if room.level == "numa"}
     memory = view.memory_room()
     distances = {node.id: node.distances for node in view.machine.nodes}
@@ -66,7 +68,7 @@ def describe(node_name: str, view: NodeView, pods: _Names | None = None) -> dict
                 for other, distance in distances.get(node, {}).items()
                 if other in rooms
             ],
-            "resources": [_cpu(room), *(_memory(each) for each in memory if each.node == node)],
+            "resources": [_cpu(room, disconnected), *(_memory(each) for each in memory if each.node == node)],
         }
         for node, room in rooms.items()
     ]
@@ -78,7 +80,7 @@ def describe(node_name: str, view: NodeView, pods: _Names | None = None) -> dict
 
 
 def fingerprint(pods: Iterable[tuple[str, str]]) -> str:
-    """Of namespaces and names. A scheduler that computes the same knows that our figures are current."""
+    """Hash the pods' names. A scheduler that computes the same hash knows that our figures are current."""
     from xxhash import xxh64_hexdigest, xxh64_intdigest
 
     hashes = sorted(xxh64_intdigest(name.encode(), xxh64_intdigest(space.encode())) for space, name in pods)
@@ -86,13 +88,13 @@ def fingerprint(pods: Iterable[tuple[str, str]]) -> str:
 
 
 def _running_pods(view: NodeView) -> _Names:
-    """The nearest that the runtime can tell. A pod stays Pending while a container is refused."""
+    """Estimate the pods past Pending from the runtime's. A pod stays Pending while a container is refused."""
     pending = {refusal.pod.uid for refusal in view.refusals()}
     return {(pod.namespace, pod.name) for pod in view.pods() if pod.uid not in pending}
 
 
-def _cpu(room: DomainRoom) -> dict[str, str]:
-    return _resource("cpu", len(room.cpus), room.allocatable, room.free)
+def _cpu(room: DomainRoom, disconnected: bool) -> dict[str, str]:
+    return _resource("cpu", len(room.cpus), room.allocatable, 0 if disconnected else room.free)
 
 
 def _memory(room: MemoryRoom) -> dict[str, str]:
@@ -106,7 +108,7 @@ def _resource(name: str, capacity: int, allocatable: int, free: int) -> dict[str
 
 
 def _binary(size: int) -> str:
-    """A page size as Kubernetes spells it in a resource's name."""
+    """Spell a page size as Kubernetes does in a resource's name."""
     for unit, shift in (("Gi", 30), ("Mi", 20)):
         if size % (1 << shift) == 0:
             return f"{size >> shift}{unit}"
