@@ -36,6 +36,7 @@ from nri_plugin.runtime.cri.serve import serve_cri
 from nri_plugin.service.audit import Audit
 from nri_plugin.service.memory import MemoryWatch
 from nri_plugin.service.ports import Host, Kernel, Listener
+from nri_plugin.service.quota import QuotaLifter
 from nri_plugin.service.service import Service
 from nri_plugin.topology.machine import Machine
 from nri_plugin.topology.sysfs import available_memory, free_hugepages
@@ -147,7 +148,7 @@ async def serve(options: Options) -> None:
         partial(keep_footprint, service, footprint, RuntimeAddress(str(options.socket), options.cri or "")),
     ]
     if has_cgroups:
-        jobs.append(Audit(service).run)
+        jobs += [Audit(service).run, QuotaLifter(service).run]
 
     def report_rival(rival: str) -> None:
         text = f"not registering: {rival}, and two would make the runtime fail every creation"

@@ -103,7 +103,7 @@ class DesiredSettings:
         ours = self._env.permissions.cpusets or container.id in self.to_release
         if not (running.resend and ours) or running.grant.mode is Mode.UNTOUCHED:
             return change
-        quota = NO_QUOTA if container.resources.quota == NO_QUOTA else None
+        quota = NO_QUOTA if container.resources.quota == NO_QUOTA else self._recorded_quota(running)
         return Update(container.id, container.cpus, container.mems, quota).then(change)
 
     def _differences(self, running: RunningContainer, creating: bool) -> tuple[CpuSet, CpuSet, int | None]:
@@ -136,7 +136,14 @@ class DesiredSettings:
         cpus = every if container.cpus and not every <= container.cpus else EMPTY
         if not self._env.abilities.cgroups:
             return cpus, EMPTY, None
-        return cpus, self._unbound_mems(running), _own_quota(running)
+        quota = _own_quota(running) or (self._recorded_quota(running) if cpus else None)
+        return cpus, self._unbound_mems(running), quota
+
+    def _recorded_quota(self, running: RunningContainer) -> int | None:
+        """Return the quota in the runtime's record, if we may have lifted it in the kernel alone."""
+        size = running.container.resources
+        pinnable = running.pod.qos is QoS.GUARANTEED and not size.millicpu % 1000
+        return size.quota if pinnable and size.quota > 0 and self._env.abilities.cgroups else None
 
     def _cpus(self, running: RunningContainer) -> CpuSet:
         """Empty if whatever it has will do."""

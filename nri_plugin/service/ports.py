@@ -25,6 +25,14 @@ class KernelView:
     memory: int = 0
     own_mems: CpuSet = EMPTY
 
+    def other_cpus(self, expected: CpuSet, tolerated: CpuSet = EMPTY) -> str:
+        """Describe where it runs, if that is not on the expected CPUs, give or take the tolerated ones."""
+        if not self.cpus or self.cpus - (tolerated - expected) == expected:
+            return ""
+        narrowed = self.own_cpus == expected
+        why = ": the cpuset of a parent cgroup leaves some out" if narrowed else ""
+        return f"the kernel runs it on CPUs {self.cpus}, not {expected}{why}"
+
 
 class Kernel:
     """Reads containers' cgroups. Every method may raise KernelError."""
@@ -33,8 +41,9 @@ class Kernel:
         """`cgroups_path` is as the runtime spells it."""
         return KernelView()
 
-    async def lift_scope_quota(self, cgroups_path: str) -> None:
-        """crun lifts a quota in the container's cgroup, and leaves one on the scope above it."""
+    async def lift_quota(self, cgroups_path: str) -> None:
+        """Take the CFS quota off a container's own cgroups, if they have one."""
+        raise KernelError("there are no cgroups")
 
 
 class Host:

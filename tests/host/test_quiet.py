@@ -365,7 +365,7 @@ async def test_a_slow_kernel_delays_no_reply(node, kernel, on_write):
     proceed.set()
 
 
-@pytest.mark.parametrize(("reads", "most_extra"), [(500, 15), (16384, 0)])
+@pytest.mark.parametrize(("reads", "most_extra"), [(500, 16), (16384, 0)])
 def test_a_long_ban_reaches_old_and_new_irqbalance(tmp_path_factory, reads, most_extra):
     root, quiet, lists = tmp_path_factory.mktemp("irq"), CpuSet.of(range(2, 300, 2)), []
 

@@ -52,6 +52,13 @@ def test_crios_monitor_is_not_the_container(check):
     assert check(f"/kubepods.slice/crio-conmon-{ID}.scope", FAR_CPU) == ("unseen", 0)
 
 
+def test_under_crun_the_nested_cgroup_counts(check, allowed, tmp_path):
+    scope = f"kubepods.slice/crio-{ID}.scope"
+    files = {"cpuset.cpus.effective": allowed | FAR_CPU, "container/cpuset.cpus.effective": allowed}
+    write_files(tmp_path / "sys/fs/cgroup" / scope, files | {"container/cpu.max": "max 100000"})
+    assert check(f"/{scope}/container", allowed) == ("match", 1)
+
+
 def test_a_process_may_narrow_itself_but_its_cgroup_may_not(check, allowed, tmp_path):
     record = allowed | FAR_CPU
     for effective, outcome in ((record, "match"), (allowed, "mismatch")):

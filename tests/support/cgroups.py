@@ -119,4 +119,6 @@ class StandInSystemd:
             else:
                 assert name == "CPUQuotaPerSecUSec"
                 file, text = "cpu.max", f"{'max' if value == UNSET else value // 10} 100000"
-            self.files.write(f"{slice_path(unit)}/{file}", text)
+            [scope] = self.files.path("").rglob(unit) if unit.endswith(".scope") else [None]
+            cgroup = f"/{scope.relative_to(self.files.path(''))}" if scope else slice_path(unit)
+            self.files.write(f"{cgroup}/{file}", text)

@@ -3,13 +3,12 @@
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from nri_plugin.host.cgroup.systemd import SystemdBus
+from nri_plugin.host.cgroup.systemd import UNSET, SystemdBus
 from nri_plugin.host.cgroup.tree import CPUS, QUOTA, WEIGHT, CgroupTree, HostError, TurnedDown
 from nri_plugin.model.pod import DEFAULT_PERIOD
 from nri_plugin.topology.cpuset import CpuSet
 
 _DEFAULT_WEIGHT = "100"
-_UNSET = 2**64 - 1  # how systemd spells both "no quota" and "no weight"
 
 
 class Cgroupfs:
@@ -78,7 +77,7 @@ class Systemd:
             if value.startswith("max") and self._tree.read(cgroup, QUOTA)[:1].isdigit():
                 raise HostError(f"systemd accepted that {cgroup} has no quota, but {QUOTA} still shows one")
         else:
-            await self._bus.set_property(_unit(cgroup), "CPUWeight", int(value) if value else _UNSET)
+            await self._bus.set_property(_unit(cgroup), "CPUWeight", int(value) if value else UNSET)
             if value:
                 self._confirm(cgroup, WEIGHT, value)
 
@@ -115,5 +114,5 @@ def _unit(cgroup: str) -> str:
 def _quota_per_second(cpu_max: str) -> int:
     quota, _, period = cpu_max.partition(" ")
     if quota in ("", "max"):
-        return _UNSET
+        return UNSET
     return int(quota) * 1_000_000 // int(period or DEFAULT_PERIOD)

@@ -1,17 +1,16 @@
-"""Reads what the kernel really has for a container, under cgroup v2 or v1."""
+"""Reads what the kernel really has for a container, and lifts its quota, under cgroup v2 or v1."""
 
 import os
 from pathlib import Path
 
-from nri_plugin.host.cgroup.systemd import SystemdBus
+from nri_plugin.host.cgroup.systemd import UNSET, SystemdBus
 from nri_plugin.host.cgroup.tree import CPUS, HOST_FAULTS, QUOTA, CgroupTree
 from nri_plugin.model.cgroup_names import cgroup_of
-from nri_plugin.model.pod import NO_QUOTA
+from nri_plugin.model.pod import DEFAULT_PERIOD, NO_QUOTA
 from nri_plugin.service.ports import Kernel, KernelError, KernelView
 from nri_plugin.topology.cpuset import CpuSet
 
 _CRUN_LEAF = "/container"
-_INFINITY = 2**64 - 1  # to systemd
 
 
 class CgroupKernel(Kernel):
@@ -21,6 +20,7 @@ class CgroupKernel(Kernel):
         self._tree, self._bus = CgroupTree(host_root), SystemdBus(host_root)
         self._mounted = os.path.ismount(self._tree.root)
         self._v1 = not self._exists("/cgroup.controllers") and self._exists("/cpuset")
+        self.cpuset_root = self._tree.path("/cpuset" if self._v1 else "/")
 
     def look(self, cgroups_path: str) -> KernelView:
         cgroup = cgroup_of(cgroups_path)
@@ -38,24 +38,42 @@ class CgroupKernel(Kernel):
             raise KernelError(f"{cgroup} shows no CPUs, so the cpuset controller is off there")
         return view
 
-    async def lift_scope_quota(self, cgroups_path: str) -> None:
-        # `reset` needs no note of this: the runtime's own record already says that there is no quota.
-        unit = cgroup_of(cgroups_path).rpartition("/")[2]
+    async def lift_quota(self, cgroups_path: str) -> None:
+        # `reset` needs no note of this, as the runtime's record has the quota that is to come back.
+        view, cgroup = self.look(cgroups_path), cgroup_of(cgroups_path)
+        if not view.quota:
+            raise KernelError("its cgroup cannot be seen")
+        if view.quota == NO_QUOTA and view.scope_quota <= 0:
+            return
+        leaf, scope = self._leaf(cgroup), cgroup.endswith(".scope")
         try:
-            await self._bus.set_property(unit, "CPUQuotaPerSecUSec", _INFINITY)
+            if scope:  # systemd would overwrite a value in the file
+                await self._bus.set_property(cgroup.rpartition("/")[2], "CPUQuotaPerSecUSec", UNSET)
+            elif self._v1:
+                self._tree.write(f"/cpu{cgroup}", "cpu.cfs_quota_us", str(NO_QUOTA))
+            if (leaf != cgroup or not (scope or self._v1)) and view.quota > 0:
+                self._tree.write(leaf, QUOTA, f"max {view.period or DEFAULT_PERIOD}")
         except HOST_FAULTS as error:
             raise KernelError(str(error)) from error
+        view = self.look(cgroups_path)
+        if max(view.quota, view.scope_quota) > 0:
+            raise KernelError("the change was accepted, but its cgroup still shows a quota")
+
+    def _leaf(self, cgroup: str) -> str:
+        """Return the cgroup of the container's processes. crun puts them a level below the systemd scope."""
+        nested = cgroup.endswith(".scope") and self._exists(f"{cgroup}{_CRUN_LEAF}/{QUOTA}")
+        return cgroup + _CRUN_LEAF if nested else cgroup
 
     def _look_v2(self, cgroup: str) -> KernelView:
-        nested = cgroup.endswith(".scope") and self._exists(f"{cgroup}{_CRUN_LEAF}/{QUOTA}")
-        leaf = cgroup + _CRUN_LEAF if nested else cgroup
+        leaf = self._leaf(cgroup)
+        nested = leaf != cgroup
 
         def read(file: str) -> str:
             return self._tree.read(leaf, file) or (self._tree.read(cgroup, file) if nested else "")
 
         own, own_mems, memory = read(CPUS), CpuSet.parse(read("cpuset.mems")), read("memory.max")
         return KernelView(
-            CpuSet.parse(read(f"{CPUS}.effective") or own),
+            CpuSet.parse(read(f"{CPUS}.effective")),
             CpuSet.parse(own),
             CpuSet.parse(read("cpuset.mems.effective")) or own_mems,
             *self._quota(leaf),
@@ -69,11 +87,11 @@ class CgroupKernel(Kernel):
             return CpuSet.parse(self._tree.read(f"/cpuset{cgroup}", f"cpuset.{name}"))
 
         own, own_mems = cpuset("cpus"), cpuset("mems")
-        cpus, mems = cpuset("effective_cpus") or own, cpuset("effective_mems") or own_mems
+        cpus, mems = cpuset("effective_cpus"), cpuset("effective_mems") or own_mems
         return KernelView(cpus, own, mems, *self._quota(cgroup), own_mems=own_mems)
 
     def _quota(self, cgroup: str) -> tuple[int, int]:
-        """And its period."""
+        """Return the CFS quota and period, in microseconds."""
         if self._v1:
             quota, period = (self._tree.read(f"/cpu{cgroup}", f"cpu.cfs_{n}_us") for n in ("quota", "period"))
         else:

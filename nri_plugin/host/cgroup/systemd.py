@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dbus_fast.aio import MessageBus
 
 CALL_TIMEOUT = 5.0
+UNSET = 2**64 - 1  # how systemd spells both "no quota" and "no weight"
 # After other errors, such as NoReply, systemd may have acted all the same.
 _DENIALS = ("AccessDenied", "InteractiveAuthorizationRequired", "ServiceUnknown")
 

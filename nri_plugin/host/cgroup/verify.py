@@ -1,4 +1,4 @@
-"""Compares our record with where Linux really lets each container run."""
+"""`status --verify`: compares each container's CPUs with its cgroup and with its threads' affinities."""
 
 import os
 from collections import defaultdict
@@ -11,9 +11,11 @@ import psutil
 from msgspec import Struct
 
 from nri_plugin.formats.status import ContainerView
+from nri_plugin.host.cgroup.reader import CgroupKernel
 from nri_plugin.model.outputs import Class
+from nri_plugin.service.ports import KernelError, KernelView
 from nri_plugin.topology.cpuset import CpuSet
-from nri_plugin.topology.sysfs_files import read_cpus, read_text
+from nri_plugin.topology.sysfs_files import read_text
 
 # The prefixes of runtimes' scopes. CRI-O's monitor, in crio-conmon-ID, is not part of the container.
 _SCOPE_PREFIXES = ("cri-containerd-", "crio-")
@@ -37,35 +39,34 @@ class Check(Struct, frozen=True):
 
 
 def verify(containers: Iterable[ContainerView], host_root: Path) -> list[Check]:
-    """A check for each container whose CPUs we set."""
+    """Return a check for each container whose CPUs we set."""
     ours = [view for view in containers if view.class_ not in (Class.UNTOUCHED, Class.REFUSED)]
     ids = {view.id for view in ours}
-    processes = _find_processes(ids)
-    cpusets = _find_cpusets(host_root / "sys/fs/cgroup", ids)
-    return [_check(view, processes.get(view.id, []), cpusets.get(view.id)) for view in ours]
+    processes, cgroups = _find_processes(ids), _find_cgroups(host_root, ids)
+    return [_check(view, processes.get(view.id, []), cgroups.get(view.id, KernelView())) for view in ours]
 
 
-def _check(view: ContainerView, processes: Sequence[CpuSet], cpuset: CpuSet | None) -> Check:
+def _check(view: ContainerView, processes: Sequence[CpuSet], cgroup: KernelView) -> Check:
     allowed = CpuSet.union(processes)
+    # Programs such as DPDK narrow their own affinity, which harms nobody else.
     if not allowed <= view.cpus:
         outcome, text = (
             Agreement.MISMATCH,
             f"its processes may run on {allowed}, but our record is {view.cpus}",
         )
-    elif cpuset is not None and cpuset != view.cpus:
-        outcome, text = Agreement.MISMATCH, f"its cgroup allows {cpuset}, but our record is {view.cpus}"
+    elif difference := cgroup.other_cpus(view.cpus):
+        outcome, text = Agreement.MISMATCH, difference
     elif processes:
-        # Programs such as DPDK narrow their own affinity, which harms nobody else.
         outcome, text = Agreement.MATCH, f"its processes may run on {allowed}"
-    elif cpuset is not None:
-        outcome, text = Agreement.MATCH, f"its cgroup allows {cpuset}"
+    elif cgroup.cpus:
+        outcome, text = Agreement.MATCH, f"its cgroup allows {cgroup.cpus}"
     else:
         outcome, text = Agreement.UNSEEN, "neither its processes nor its cgroup can be seen"
     return Check(view.name, outcome, len(processes), text)
 
 
 def _find_processes(ids: set[str]) -> dict[str, list[CpuSet]]:
-    """Container id -> for each of its processes, the CPUs that any of its threads may use."""
+    """Return, by container id, the CPUs that any thread of each of its processes may use."""
     found = defaultdict(list)
     for pid in psutil.pids():
         cgroups = read_text(Path(f"/proc/{pid}/cgroup")) or ""
@@ -82,13 +83,13 @@ def _thread_affinities(pid: int) -> Iterator[CpuSet]:
                 yield CpuSet.of(psutil.Process(thread.id).cpu_affinity() or ())
 
 
-def _find_cpusets(cgroup_root: Path, ids: set[str]) -> dict[str, CpuSet]:
-    """Container id -> the CPUs that its cgroup allows, under cgroup v2 or v1."""
-    found = {}
-    for folder, _, _ in os.walk(cgroup_root):
-        id_ = _container_id(Path(folder).name)
-        if id_ in ids and (cpus := read_cpus(Path(folder), "cpuset.cpus.effective", "cpuset.effective_cpus")):
-            found[id_] = cpus
+def _find_cgroups(host_root: Path, ids: set[str]) -> dict[str, KernelView]:
+    """Search for these containers' cgroups, whose paths a status does not have, and read them."""
+    kernel, found = CgroupKernel(host_root), {}
+    for folder, _, _ in os.walk(kernel.cpuset_root):
+        if (id_ := _container_id(Path(folder).name)) in ids:
+            with suppress(KernelError):
+                found[id_] = kernel.look(folder.removeprefix(str(kernel.cpuset_root)))
     return found
 
 
