@@ -1,11 +1,11 @@
 #!/bin/bash
-# build_image.sh ARCHIVE: builds deploy/Containerfile with buildah, for `ctr images import`. Needs root.
-# No image registry is used: the base is made of Debian's packages, from the host's mirror.
+# build_image.sh ARCHIVE [TREE TAG]: builds deploy/Containerfile with buildah, for `ctr images import`.
+# Needs root. No image registry is used: the base is made of Debian's packages, from the host's mirror.
 set -euo pipefail
 archive=$1
-project=$(cd "$(dirname "$0")/../.." && pwd)
+project=${2:-$(cd "$(dirname "$0")/../.." && pwd)}
 work=${LAB_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/nri-lab}/image
-base=localhost/debian-base image=localhost/nri-topology:test
+base=localhost/debian-base image=localhost/nri-topology:${3:-test}
 
 type -P buildah >/dev/null ||
     DEBIAN_FRONTEND=noninteractive apt-get install -qq --no-install-recommends buildah

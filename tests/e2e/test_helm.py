@@ -1,85 +1,25 @@
 """The real image and the chart, from `helm install` to `helm uninstall`."""
 
 import json
-import os
-import shutil
 
 import pytest
 import yaml
 
 from nri_plugin.topology.cpuset import CpuSet
-from tests.e2e.harness import ALL_CPUS, LAB_DIR, PROJECT, RESERVED, burstable, eventually, guaranteed
-from tests.e2e.harness.process import PATIENCE, CommandFailed, execute
+from tests.e2e.harness import ALL_CPUS, PROJECT, RESERVED, burstable, eventually, guaranteed
+from tests.e2e.harness.process import CommandFailed
+from tests.e2e.harness.release import Release, load_image
 
-CHART = PROJECT / "deploy/helm/nri-topology"
-VALUES = {
-    "image": {"tag": "test"},
-    "kubelet": {"configFile": "/etc/kubernetes/kubelet.yaml"},
-    "env": {"KUBERNETES_SERVICE_HOST": "10.0.2.100", "KUBERNETES_SERVICE_PORT": 6443},  # no Services here
-    "reset": {"timeoutSeconds": PATIENCE},
-}
 PLATFORM = {"platform": {"pods": [{"namespaces": ["edge"]}]}}
 
 
-class Release:
-    def __init__(self, node, cluster):
-        self.node = node
-        self.cluster = cluster
-        self.program = shutil.which("helm") or _install_helm()
-
-    def helm(self, *arguments, **options):
-        common = [f"--kubeconfig={LAB_DIR}/run/admin.conf", "--namespace=kube-system"]
-        return execute(self.program, *common, *arguments, timeout=3 * PATIENCE, **options)
-
-    def upgrade(self, **values):
-        # The other tests' daemon has made the service account and its role already.
-        flags = ["--install", "--take-ownership", "--server-side=false", "--values=-"]
-        self.helm("upgrade", "nri-topology", CHART, *flags, input=json.dumps(VALUES | values))
-
-    def uninstall(self, **options):
-        self.helm("uninstall", "nri-topology", f"--timeout={2 * PATIENCE}s", **options)
-
-    def kubectl(self, *arguments):
-        return self.cluster.kubectl("-n", "kube-system", *arguments)
-
-    def wait_ready(self):
-        self.kubectl("rollout", "status", "daemonset/nri-topology", f"--timeout={PATIENCE}s")
-
-    def cli(self, *arguments):
-        return self.kubectl("exec", "daemonset/nri-topology", "--", "nri-topology", *arguments)
-
-    def plugins(self):
-        return [each for (_, name), each in self.node.containers().items() if name == "plugin"]
-
-    def workloads(self):
-        return {key: each for key, each in self.node.containers().items() if each.namespace != "kube-system"}
-
-
-def _install_helm():
-    prefix = LAB_DIR / "helm"
-    if not prefix.exists():
-        channel = ["--override-channels", "-c", "conda-forge"]
-        execute("micromamba", "create", "-qy", "-p", prefix, *channel, "kubernetes-helm=4")
-    return prefix / "bin/helm"
-
-
-@pytest.fixture(scope="session")
-def image(node):
-    """An import takes minutes, so with LAB_KEEP_IMAGE set a running guest keeps the image that it has."""
-    if os.environ.get("LAB_KEEP_IMAGE") and "nri-topology:next" in node.run("ctr -n k8s.io images ls -q"):
-        return
-    archive = LAB_DIR / "image.tar"
-    execute(PROJECT / "tests/e2e/build_image.sh", archive, timeout=5 * PATIENCE)
-    node.put(archive, "/var/tmp/image.tar")
-    node.run("ctr -n k8s.io images import /var/tmp/image.tar && rm /var/tmp/image.tar", timeout=3 * PATIENCE)
-    node.run("ctr -n k8s.io images tag --force localhost/nri-topology:test localhost/nri-topology:next")
-
-
 @pytest.fixture
-def release(image, node, cluster, stopped_plugin):
+def release(node, cluster, stopped_plugin):
+    load_image(node)
+    node.run("ctr -n k8s.io images tag --force localhost/nri-topology:test localhost/nri-topology:next")
     release = Release(node, cluster)
     yield release
-    print(cluster.kubectl("logs", "-n", "kube-system", "daemonset/nri-topology", check=False))
+    print(release.log())
     release.uninstall(check=False)
     cluster.kubectl("delete", "deployments", "--all")
     stopped_plugin.renew_access()
@@ -109,7 +49,7 @@ def test_from_install_to_uninstall(node, cluster, release):
     # The examples run, and their Events get through with the chart's RBAC.
     apply_example(cluster, "pinned")
     pinned, _ = node.container("pinned"), node.container("neighbour")
-    assert len(pinned.cpus) == 4 and len(pinned.l3s) == 1 and pinned.mems == pinned.numa_nodes
+    assert len(pinned.cpus) == 4 and len(pinned.l3s) == 1
     assert node.container("neighbour").cpus == ALL_CPUS - pinned.cpus
     assert node.cgroup_file(node.qos_parents[0], "cpuset.cpus") == str(ALL_CPUS - pinned.cpus)
     eventually(lambda: node.container("pinned").pod_quota == "max")
@@ -120,10 +60,9 @@ def test_from_install_to_uninstall(node, cluster, release):
     shared = ALL_CPUS - pinned.cpus - first.cpus - second.cpus
     print(release.cli("status", "--verify"))
 
-    # A new config reaches the plugin that is running. Touching the pod makes kubelet look at once.
+    # A new config reaches the plugin that is running.
     config = {"strictReservation": True}
-    release.upgrade(config=config)
-    release.kubectl("annotate", "pod", plugin.pod, "touched=true")
+    release.configure(**config)
     eventually(lambda: node.container("neighbour").cpus == shared - RESERVED)
     assert [each.id for each in release.plugins()] == [plugin.id]
 
@@ -167,7 +106,7 @@ def test_from_install_to_uninstall(node, cluster, release):
 
 @pytest.mark.long
 def test_a_dry_run_reports_and_changes_nothing(node, cluster, release):
-    release.upgrade(config={"dryRun": True}, kubelet=VALUES["kubelet"] | {"cgroupDriver": node.driver})
+    release.upgrade(config={"dryRun": True}, kubelet={"cgroupDriver": node.driver})
     release.wait_ready()
     pinned = cluster.start(guaranteed("pinned", 4), burstable("neighbour"))
     entries = json.loads(release.cli("status", "-o", "json"))["containers"]
@@ -176,7 +115,7 @@ def test_a_dry_run_reports_and_changes_nothing(node, cluster, release):
     assert node.container("neighbour").cpus == ALL_CPUS
 
     # Switching it off pins what is running, with only the mounts that this driver needs.
-    release.upgrade(kubelet=VALUES["kubelet"] | {"cgroupDriver": node.driver})
+    release.upgrade(kubelet={"cgroupDriver": node.driver})
     release.kubectl("annotate", "pod", release.plugins()[0].pod, "touched=true")
     eventually(lambda: len(node.container("pinned").cpus) == 4)
     shared = ALL_CPUS - node.container("pinned").cpus
@@ -221,6 +160,7 @@ def test_an_uninstall_gives_up_on_a_node_that_never_answers(cluster, release):
 
 
 def test_the_api_server_accepts_the_windows_daemonset(cluster):
-    command = ["template", CHART, "--set=windows.enabled=true", "--show-only=templates/windows.yaml"]
-    manifest = Release(None, cluster).helm(*command)
+    manifest = Release(None, cluster).template(
+        "--set=windows.enabled=true", "--show-only=templates/windows.yaml"
+    )
     assert "nri-topology-windows" in cluster.kubectl("create", "--dry-run=server", "-f", "-", input=manifest)

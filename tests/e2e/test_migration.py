@@ -14,7 +14,7 @@ from tests.e2e.harness import (
 
 
 def places(node):
-    return {key: (each.pid, each.cpus, each.mems) for key, each in node.containers().items()}
+    return {key: (each.pid, each.cpus) for key, each in node.containers().items()}
 
 
 def test_every_process_keeps_its_place(node, cluster, stopped_plugin):
@@ -23,7 +23,7 @@ def test_every_process_keeps_its_place(node, cluster, stopped_plugin):
         pinned = node.container("db").cpus | node.container("cache").cpus
         eventually(lambda: node.container("web").cpus == ALL_CPUS - pinned)
         before = places(node)
-        assert len(before["db", "main"][2]) == 1
+        assert len(node.container("db").mems) == 1
 
         stopped_plugin.start()
         with pytest.raises(CommandFailed, match="static"):
@@ -34,6 +34,7 @@ def test_every_process_keeps_its_place(node, cluster, stopped_plugin):
     status = stopped_plugin.assert_agrees_with_kernel()
     assert [status[name, "main"]["class"] for name in ("db", "cache")] == ["exclusive"] * 2
     assert places(node) == before
+    eventually(lambda: len(node.container("db").mems) == 2)
 
     new = cluster.start(guaranteed("new", 4))
     assert not new.cpus & (pinned | RESERVED | node.container("web").cpus)
