@@ -18,9 +18,14 @@ from nri_plugin.topology.cpuset import CpuSet
 from tests.support.cri import FakeRuntime, linux
 from tests.support.kube import configured_api
 from tests.support.nri import eventually, grid
+from tests.support.quiet import Kernel
 
 MACHINE = grid(2, 8)
-CONFIG = "platform: {pods: [{namespaces: [kube-system]}]}\n"
+CONFIG = """
+strictMemory: true
+trustedNamespaces: [default]
+platform: {pods: [{namespaces: [kube-system]}]}
+"""
 
 
 class Pods:
@@ -29,7 +34,8 @@ class Pods:
     @classmethod
     async def start(cls, node):
         self = cls()
-        self.pinned = await node.start("pinned", 4)
+        self.kernel = Kernel(node.sim.root, len(MACHINE.online))
+        self.pinned = await node.start("pinned", 4, wants={"quiet": "c-states"})
         self.all = [
             self.pinned,
             await node.start("fraction", 0.5),
@@ -38,8 +44,9 @@ class Pods:
             await node.burstable("dns", namespace="kube-system"),
         ]
         await eventually(lambda: self.pod_quota == "max" and Footprint(node.sim.root).runtime().socket)
+        await eventually(lambda: len(self.kernel.latencies) == 4)
         self.placed = self.settings
-        assert len(self.pinned.cpus) == 4 and not self.released
+        assert (len(self.pinned.cpus), len(self.pinned.mems)) == (4, 1)
         return self
 
     @property
@@ -48,12 +55,16 @@ class Pods:
 
     @property
     def settings(self):
-        return [(each.cpus, each.mems, each.quota) for each in self.all], self.pod_quota
+        return (
+            [(each.cpus, each.mems, each.quota) for each in self.all],
+            self.pod_quota,
+            self.kernel.latencies,
+        )
 
     @property
     def released(self):
         kubelets = [(MACHINE.online, CpuSet.parse("0-1"), quota) for quota in (400_000, 50_000, 0, 0, 0)]
-        return self.settings == (kubelets, "400000")
+        return self.settings == (kubelets, "400000", {})
 
 
 async def busy_node(boot):
