@@ -1,4 +1,4 @@
-"""The devices that `plan` assumes: those of `--device`, and the GPUs among the machine's PCI devices."""
+"""Parses `plan --device`."""
 
 import re
 from collections import Counter, defaultdict
@@ -10,12 +10,10 @@ from nri_plugin.topology.machine import Machine
 from nri_plugin.whatif.device_manager import MAX_NODES, Stock
 
 _COUNTED = re.compile(r"([^:]+):\s*([0-9]{1,9})\s*")
-# By PCI vendor: the resource that its device plugin offers each GPU as, unless it is set up otherwise.
-_GPU_RESOURCES = {"10de": "nvidia.com/gpu", "1002": "amd.com/gpu"}
 
 
 def parse_devices(texts: Iterable[str], machine: Machine) -> tuple[dict[str, CpuSet], Stock]:
-    """Those given as RESOURCE=NODES, which never run out, and those given with counts. Raises BadInput."""
+    """Return the devices that never run out, and those given with counts. Raises BadInput."""
     fixed: dict[str, CpuSet] = {}
     stock: defaultdict[str, Counter[int]] = defaultdict(Counter)
     for text in texts:
@@ -32,25 +30,6 @@ def parse_devices(texts: Iterable[str], machine: Machine) -> tuple[dict[str, Cpu
     if len({node for counts in stock.values() for node in counts}) > MAX_NODES:
         raise BadInput(f"--device: counted devices may be on {MAX_NODES} NUMA nodes at most")
     return fixed, dict(stock)
-
-
-def gpus_of(machine: Machine) -> Stock:
-    """None are given if any has no node, since the rest would then pass for all."""
-    found: defaultdict[str, list[int | None]] = defaultdict(list)
-    for device in machine.pci:
-        resource = _GPU_RESOURCES.get(device.id.partition(":")[0])
-        if resource and device.kind in ("gpu", "accelerator") and device.driver != "vfio-pci":
-            found[resource].append(device.node)
-    return {
-        resource: Counter(node for node in nodes if node is not None)
-        for resource, nodes in found.items()
-        if None not in nodes and len(set(nodes)) <= MAX_NODES
-    }
-
-
-def spell(resource: str, counts: Counter[int]) -> str:
-    """As `--device` takes it."""
-    return f"{resource}={','.join(f'{node}:{count}' for node, count in sorted(counts.items()))}"
 
 
 def _parse_counts(text: str, machine: Machine) -> Counter[int]:

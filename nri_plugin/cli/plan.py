@@ -2,12 +2,10 @@
 
 import dataclasses
 import sys
-from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from msgspec.structs import replace
 
 from nri_plugin.cli.options import (
     ROOT,
@@ -25,7 +23,7 @@ from nri_plugin.cli.options import (
 )
 from nri_plugin.cli.render.terminal import console, print_json
 from nri_plugin.formats.status import snapshot_document
-from nri_plugin.manifests.files import MAX_MANIFEST_BYTES, Manifests, blame, read_manifests
+from nri_plugin.manifests.files import MAX_MANIFEST_BYTES, blame, read_manifests
 from nri_plugin.model.outputs import Class
 from nri_plugin.support.text import BadInput
 from nri_plugin.whatif.device_manager import TopologyPolicy
@@ -57,7 +55,7 @@ def plan(
     context: ContextName = None,
 ) -> None:
     """Show where manifests' pods would land on an empty node, or on the cluster."""
-    from nri_plugin.cli.device_options import gpus_of, parse_devices
+    from nri_plugin.cli.device_options import parse_devices
     from nri_plugin.kubelet.settings import read_kubelet
     from nri_plugin.model.kubelet import KubeletSettings
     from nri_plugin.whatif.plan_node import plan_node
@@ -77,14 +75,12 @@ def plan(
 
     settings, found = load_config(config), load_machine(host_root, machine)
     devices, stock = parse_devices(device or (), found)
-    stock = {**{name: each for name, each in gpus_of(found).items() if name not in devices}, **stock}
     manifests = read_manifests(map(_read, files or [STDIN]))
     kubelet = read_kubelet(host_root).for_placement() if machine is None else KubeletSettings()
     if topology_policy:
         kubelet = dataclasses.replace(kubelet, topology_policy=topology_policy.value)
 
     node = plan_node(manifests, found, settings, kubelet, devices, stock)
-    node = replace(node, warnings=(*node.warnings, *_caveats(manifests, {*devices, *stock})))
     if output is Output.JSON:
         print_json(snapshot_document(node))
     else:
@@ -100,14 +96,3 @@ def _read(path: Path) -> tuple[str, bytes]:
     name = "standard input" if path == STDIN else str(path)
     with blame(name):
         return name, read_file(path, MAX_MANIFEST_BYTES)
-
-
-def _caveats(manifests: Manifests, devices: Collection[str]) -> Iterator[str]:
-    wanted = {name for pod in manifests.pods for spec in pod.spec.containers for name in spec.devices}
-    for name in sorted(wanted - set(devices)):
-        yield f"only a real node knows where its {name} devices are: say so with --device {name}=NODE"
-    if not manifests.pods:
-        yield "the input starts no pod"
-    if any(spec.claims for pod in manifests.pods for spec in pod.spec.containers):
-        yield "only a real node knows where the devices of a ResourceClaim are, so they are left out"
-    yield from manifests.describe_skipped()

@@ -11,7 +11,7 @@ from nri_plugin.devices.dra_claims import Answer
 from nri_plugin.devices.sysfs import count_by_node
 from nri_plugin.kubelet.podresources import Allocations, ClaimedDevice, PluginDevice
 from nri_plugin.model.pod import DeviceNode, DeviceReport
-from nri_plugin.model.pod_spec import ContainerSpec, PodManifest
+from nri_plugin.model.pod_spec import ContainerSpec, PodManifest, requests_of
 
 WHOLE_POD = ""  # as a container's name
 
@@ -94,10 +94,7 @@ class Evidence:
         later = [
             device for each in self.listed.values() for device in each.devices if device.resource == resource
         ]
-        running = peak = 0
-        for spec in self.manifest.spec.containers:
-            peak = max(peak, running + spec.device_counts.get(resource, 0))
-            running += 0 if spec.finishes else spec.device_counts.get(resource, 0)
+        peak = requests_of(self.manifest.spec)[resource]
         if len(later) == peak and (count == peak or len({device.nodes for device in later}) == 1):
             return self._located(later[:count])
         why = "kubelet does not list an init container's, and its checkpoint cannot be read"

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from nri_plugin.formats.kinds import NAMESPACES, PODS, RUNTIME_CLASSES, Object
+from nri_plugin.formats.kinds import NAMESPACES, PODS, RUNTIME_CLASSES, Object, labels_of
 from nri_plugin.formats.node_placement import PLACEMENTS, Placement, read_placement
 from nri_plugin.kube.informer import Informer, by_uid
 from nri_plugin.manifests.pod import read_pod
@@ -51,9 +51,7 @@ class Fleet:
             PODS, self._sighting, key=by_uid, fields=_UNFINISHED, on_change=self._pod_changed
         )
         self._handlers = Informer(RUNTIME_CLASSES, lambda found: str(found["handler"]))
-        self._namespaces: Informer[Mapping[str, str]] = Informer(
-            NAMESPACES, lambda found: found["metadata"].get("labels") or {}
-        )
+        self._namespaces = Informer(NAMESPACES, labels_of)
 
     @property
     def trouble(self) -> str:

@@ -16,6 +16,7 @@ from nri_plugin.extender.protocol import MAX_REQUEST_BYTES, Verbs
 from nri_plugin.extender.requeue import Requeuer
 from nri_plugin.extender.verbs import Extender
 from nri_plugin.kube.client import Api
+from nri_plugin.report.exposition import CONTENT_TYPE
 from nri_plugin.support.text import BadInput
 
 Address = tuple[str, int]
@@ -45,12 +46,12 @@ def run(api: Api, listen: Address, health_listen: Address | None, evict_after: f
 async def serve(
     api: Api, listen: Address, health_listen: Address | None = None, evict_after: float = 0, lease: str = ""
 ) -> None:
-    """Until cancelled. `evict_after` is in seconds, and 0 is never."""
+    """Serve until cancelled. `evict_after` is in seconds, and 0 is never."""
     fleet = Fleet()
     requeuer = Requeuer(fleet)
     extender = Extender(api, fleet, requeuer)
     evictor = Evictor(api, fleet, evict_after, lease)
-    metrics = ExtenderMetrics(extender, fleet, requeuer, lambda: evictor.evicted)
+    metrics = ExtenderMetrics(extender, fleet, requeuer, evictor)
     health = _health_routes(fleet, metrics)
 
     async with AsyncExitStack() as stack:
@@ -77,7 +78,7 @@ def _health_routes(fleet: Fleet, metrics: ExtenderMetrics) -> list[web.RouteDef]
         return web.Response(text=f"{why_not or 'ok'}\n", status=503 if why_not else 200)
 
     async def scrape(request: web.Request) -> web.Response:
-        return web.Response(body=metrics.page(), headers={"Content-Type": "text/plain; version=0.0.4"})
+        return web.Response(body=metrics.page(), headers={"Content-Type": CONTENT_TYPE})
 
     return [web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", scrape)]
 

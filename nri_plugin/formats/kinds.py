@@ -1,13 +1,7 @@
 """The kinds of object that we read and write, and where the API server keeps them."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import quote
-
-if TYPE_CHECKING:
-    pass
-
 
 Object = dict[str, Any]
 
@@ -31,6 +25,10 @@ class Resource(NamedTuple):
         return {"apiVersion": self.api_version, "kind": self.kind, **body}
 
 
+def labels_of(found: Object) -> dict[str, str]:
+    return found["metadata"].get("labels") or {}
+
+
 def _segment(name: str) -> str:
     """Whatever a name holds, it stays one part of the path."""
     return quote(name, safe="") if name.strip(".") else name.replace(".", "%2E")
@@ -43,6 +41,4 @@ BINDINGS = Resource("v1", "Binding", "pods", "binding")
 EVENTS = Resource("events.k8s.io/v1", "Event", "events")
 REVIEWS = Resource("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews")
 TOPOLOGIES = Resource("topology.node.k8s.io/v1alpha2", "NodeResourceTopology", "noderesourcetopologies")
-
-
 RUNTIME_CLASSES = Resource("node.k8s.io/v1", "RuntimeClass", "runtimeclasses")

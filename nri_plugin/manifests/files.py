@@ -1,6 +1,5 @@
 """Reads Kubernetes manifests into the pods that they would start."""
 
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -29,7 +28,6 @@ class Manifests:
     pods: list[PodManifest] = field(default_factory=list)
     namespaces: dict[str, Mapping[str, str]] = field(default_factory=dict)  # name -> labels
     handlers: dict[str, str] = field(default_factory=dict)  # a RuntimeClass's name -> its handler
-    skipped: Counter[str] = field(default_factory=Counter)  # by kind
     skipped_names: dict[tuple[str, str], list[str]] = field(default_factory=dict)  # by kind and reason
     node_filters: list[NodeFilter] = field(default_factory=list)  # one for each of `pods`
     daemon_sets: list[str] = field(default_factory=list)  # their names; each gives one pod
@@ -38,11 +36,11 @@ class Manifests:
         return {**self.namespaces.get(namespace, {}), "kubernetes.io/metadata.name": namespace}
 
     def runtime_handler(self, pod: PodManifest) -> str:
-        """A class that is not in the input is taken to be named after its handler, as most are."""
+        """Return the pod's handler. An unknown RuntimeClass is taken to be named after it, as most are."""
         return self.handlers.get(pod.spec.runtime_class, pod.spec.runtime_class)
 
     def describe_skipped(self) -> Iterator[str]:
-        """A line for each reason that objects were skipped, with the first few names of each kind."""
+        """Yield a line for each reason that objects were skipped, with the first few names of each kind."""
         by_reason: dict[str, list[str]] = {}
         for (kind, why), names in self.skipped_names.items():
             shown = ", ".join(map(quote, names[:_MOST_NAMED])) + (", ..." if len(names) > _MOST_NAMED else "")
@@ -100,7 +98,6 @@ def read_manifests(files: Iterable[tuple[str, bytes]]) -> Manifests:
             elif each.type == ("", "runtimeclass"):
                 found.handlers[each.name] = each.fields.text("handler")
             elif why := _why_skipped(each, planned):
-                found.skipped[each.written_kind] += 1
                 found.skipped_names.setdefault((each.written_kind, why), []).append(each.name)
             else:
                 found.daemon_sets += [each.name] * (each.type == ("", "daemonset"))
@@ -134,7 +131,7 @@ def _as_fields(document: Any) -> Fields:
 
 
 def _unpack(source: str, fields: Fields, implied_kind: str = "") -> Iterator[_Object]:
-    """The object itself, or the items of a list. Those of a PodList and its like may have no kind."""
+    """Yield the object, or the items of a list. Those of a PodList and its like may have no kind."""
     if not fields:
         return
     kind = fields.text("kind") or implied_kind

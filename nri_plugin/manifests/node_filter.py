@@ -1,35 +1,33 @@
 """Which nodes a pod may go to by its nodeSelector, its required node affinity and its tolerations."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nri_plugin.formats.kinds import Object
+from nri_plugin.formats.kinds import Object, labels_of
 from nri_plugin.manifests.fields import Fields
+from nri_plugin.model.selectors import Expression, Operator
 
 _CORDON = {"key": "node.kubernetes.io/unschedulable", "effect": "NoSchedule"}
 _NAME = "metadata.name"
 
 
-class _Test(NamedTuple):
-    """One of a node affinity term's matchExpressions or matchFields."""
+class _Comparison(NamedTuple):
+    """The Gt and Lt that only node affinity has. A malformed expression becomes one that never holds."""
 
     key: str
     operator: str
-    values: tuple[str, ...]
+    bound: str
 
     def holds(self, labels: Mapping[str, str]) -> bool:
-        value = labels.get(self.key)
-        if self.operator in ("Gt", "Lt"):
-            if not (value and self.values and (value + self.values[0]).isdecimal()):
-                return False
-            return (
-                int(value) > int(self.values[0])
-                if self.operator == "Gt"
-                else int(value) < int(self.values[0])
-            )
-        found = value in self.values if self.operator in ("In", "NotIn") else value is not None
-        return found == (self.operator in ("In", "Exists"))
+        with suppress(KeyError, ValueError):
+            excess = int(labels[self.key]) - int(self.bound)
+            return {"Gt": excess > 0, "Lt": excess < 0}[self.operator]
+        return False
+
+
+_Test = Expression | _Comparison
 
 
 class _Toleration(NamedTuple):
@@ -57,7 +55,7 @@ class NodeFilter:
 
     @classmethod
     def of(cls, spec: Fields) -> "NodeFilter":
-        """Raises BadInput."""
+        """Read it from a pod's spec. Raises BadInput."""
         wanted = spec.texts("nodeSelector") | (
             {_NAME: spec.text("nodeName")} if spec.text("nodeName") else {}
         )
@@ -66,14 +64,14 @@ class NodeFilter:
             "nodeSelectorTerms"
         )
         return cls(
-            tuple(_Test(key, "In", (value,)) for key, value in wanted.items()),
+            tuple(Expression(key, Operator.IN, frozenset([value])) for key, value in wanted.items()),
             tuple(map(_tests, terms)),
             tuple(map(_toleration, spec.sections("tolerations"))),
         )
 
     def admits(self, node: Object) -> bool:
         metadata, spec = node["metadata"], node.get("spec") or {}
-        labels = {**(metadata.get("labels") or {}), _NAME: metadata["name"]}
+        labels = {**labels_of(node), _NAME: metadata["name"]}
         taints = [*(spec.get("taints") or ()), *([_CORDON] if spec.get("unschedulable") else ())]
         barring = (taint for taint in taints if taint.get("effect") != "PreferNoSchedule")
         return (
@@ -84,10 +82,14 @@ class NodeFilter:
 
 
 def _tests(term: Fields) -> tuple[_Test, ...]:
-    written = (*term.sections("matchExpressions"), *term.sections("matchFields"))
-    return tuple(
-        _Test(each.text("key"), each.text("operator"), each.list_of_texts("values")) for each in written
-    )
+    return tuple(map(_test, (*term.sections("matchExpressions"), *term.sections("matchFields"))))
+
+
+def _test(fields: Fields) -> _Test:
+    key, operator, values = fields.text("key"), fields.text("operator"), fields.list_of_texts("values")
+    with suppress(ValueError):
+        return Expression(key, Operator(operator), frozenset(values))
+    return _Comparison(key, operator, values[0] if values else "")
 
 
 def _toleration(fields: Fields) -> _Toleration:

@@ -1,6 +1,5 @@
 """From a pod's spec to what kubelet would tell the runtime: its QoS class and its containers' resources."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,12 +9,11 @@ from nri_plugin.manifests.fields import Fields
 from nri_plugin.manifests.quantity import parse_thousandths, whole
 from nri_plugin.model.annotation_keys import concerning_us
 from nri_plugin.model.pod import DEFAULT_PERIOD, MAX_SHARES, QoS, Resources, millicpu_from_cgroup
-from nri_plugin.model.pod_spec import ContainerSpec, PodManifest, PodSpec
+from nri_plugin.model.pod_spec import HUGEPAGES, ContainerSpec, PodManifest, PodSpec, peak_use
 from nri_plugin.support.text import BadInput, quote, suggest
 
 _COMPUTE = ("cpu", "memory")
 _BUILT_IN = (*_COMPUTE, "ephemeral-storage")
-_HUGEPAGES = "hugepages-"
 _LEAST_QUOTA = 1000
 
 _Amounts = Mapping[str, int]  # resource name -> thousandths
@@ -31,7 +29,7 @@ class _Needs(NamedTuple):
 
 
 def read_pod_spec(spec: Fields, status: Fields | None = None, infeasible: bool = False) -> PodSpec:
-    """Raises BadInput for a spec that the API server would reject for its containers or resources.
+    """Read a pod's spec. Raises BadInput if the API server would reject its containers or resources.
 
     A pod with a `status` has passed the server, so names that we do not know are skipped. `infeasible` says
     that kubelet has turned down the resize that the spec asks for.
@@ -55,7 +53,7 @@ def read_pod_spec(spec: Fields, status: Fields | None = None, infeasible: bool =
         requests, limits = _read_needs(container, strict)
         need = _Needs({**limits, **requests}, limits)  # a container's request defaults to its limit
         needs.append(_during_resize(need, statuses[name], infeasible) if name in statuses else need)
-    summed = _Needs(*(_peak(amounts, finishes) for amounts in zip(*needs, strict=True)))
+    summed = _Needs(*(peak_use(zip(amounts, finishes, strict=True)) for amounts in zip(*needs, strict=True)))
 
     own = _during_resize(_read_needs(spec, strict), status, infeasible)
     pod_level = bool(own.requests or own.limits)
@@ -97,7 +95,7 @@ def _container(fields: Fields, need: _Needs, pod: _Needs, init: bool, finishes: 
 
 
 def _during_resize(need: _Needs, status: Fields, infeasible: bool) -> _Needs:
-    """As the scheduler counts: what kubelet has allocated, if that is more or the spec is infeasible."""
+    """Count what kubelet has allocated if that is more or the spec is infeasible, as the scheduler does."""
     allocated = _read_amounts(status, "allocatedResources", strict=False)
     allocated = allocated or _read_amounts(status.section("resources"), "requests", strict=False)
     requests, limits = dict(need.requests), dict(need.limits)
@@ -134,7 +132,7 @@ def _read_amounts(resources: Fields, key: str, strict: bool) -> _Amounts:
     amounts = {}
     for name, text in resources.texts(key).items():
         try:
-            if name.startswith(_HUGEPAGES):
+            if name.startswith(HUGEPAGES):
                 _page_size(name)
             elif strict and "/" not in name and name not in _BUILT_IN:
                 raise BadInput(f"no resource has that name: {suggest(name, _BUILT_IN)}")
@@ -145,22 +143,10 @@ def _read_amounts(resources: Fields, key: str, strict: bool) -> _Amounts:
 
 
 def _page_size(resource: str) -> int:
-    size = whole(parse_thousandths(resource.removeprefix(_HUGEPAGES)))
+    size = whole(parse_thousandths(resource.removeprefix(HUGEPAGES)))
     if not size:
         raise BadInput(f"{quote(resource)} names no size of page")
     return size
-
-
-def _peak(containers: Sequence[_Amounts], finishes: Sequence[bool]) -> _Amounts:
-    """The most of each resource that is in use at once, as the containers start in turn."""
-    running: Counter[str] = Counter()
-    peak: dict[str, int] = {}
-    for amounts, finish in zip(containers, finishes, strict=True):
-        for name, amount in amounts.items():
-            peak[name] = max(peak.get(name, 0), running[name] + amount)
-        if not finish:
-            running.update(amounts)
-    return peak
 
 
 def _qos(needs: Sequence[_Needs]) -> QoS:
@@ -187,7 +173,7 @@ def _hugepages(amounts: _Amounts) -> dict[int, int]:
     return {
         _page_size(name): whole(amount)
         for name, amount in amounts.items()
-        if amount and name.startswith(_HUGEPAGES)
+        if amount and name.startswith(HUGEPAGES)
     }
 
 
@@ -196,7 +182,7 @@ def _nonzero(amounts: _Amounts) -> _Amounts:
 
 
 def read_pod(api_object: Object) -> PodManifest:
-    """Only what bears on placement is kept. Raises BadInput, naming the field."""
+    """Read what bears on placement from a Pod object. Raises BadInput, naming the field."""
     pod = Fields(api_object)
     metadata, status = pod.section("metadata"), pod.section("status")
     annotations = metadata.texts("annotations")
@@ -220,7 +206,7 @@ def read_pod(api_object: Object) -> PodManifest:
 
 
 def _claims(spec: Fields, status: Fields) -> dict[str, str]:
-    """The status names those that were made from a template."""
+    """Map the pod's claims to ResourceClaims. Its status names those that were made from a template."""
     claims = (*spec.sections("resourceClaims"), *status.sections("resourceClaimStatuses"))
     return {claim.text("name"): claim.text("resourceClaimName") for claim in claims}
 

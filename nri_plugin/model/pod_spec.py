@@ -1,11 +1,13 @@
 """A pod as its author wrote it, which says more than the cgroup values that the runtime passes on."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from nri_plugin.model.annotation_keys import concerning_us
 from nri_plugin.model.pod import Pod, QoS, Resources
+
+HUGEPAGES = "hugepages-"  # a page size follows, in a resource's name
 
 
 @dataclass(frozen=True)
@@ -22,9 +24,8 @@ class ContainerSpec:
     requested_memory: int = 0  # in bytes
     fixed_cpu: bool = False  # it has a CPU limit of its own, and requests just that
     device_counts: Mapping[str, int] = field(default_factory=dict)  # by extended resource
-    claims: tuple[
-        tuple[str, str], ...
-    ] = ()  # the pod's name for a claim, and one request of it or "" for all
+    # The pod's name for each claim, and one request of it or "" for all.
+    claims: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,11 @@ class PodSpec:
     overhead: Resources = field(default_factory=Resources)  # its RuntimeClass's, which no container gets
 
     def container(self, name: str) -> ContainerSpec | None:
-        """None for an ephemeral container, as `kubectl debug` adds: no other kind can join a pod."""
+        """Find a container. Only an ephemeral one, as `kubectl debug` adds, is not in the spec."""
         return next((each for each in self.containers if each.name == name), None)
 
     def lasting_from(self, name: str) -> Resources | None:
-        """What the pod needs from this container's start on, if init containers have finished by then."""
+        """Return what the pod needs from this container's start on, if init containers precede it."""
         finishing = [index for index, each in enumerate(self.containers) if each.finishes]
         if self.pod_level or not finishing:
             return None
@@ -79,7 +80,7 @@ class PodManifest:
 
 
 def as_pod(manifest: PodManifest, uid: str, runtime_handler: str = "") -> Pod:
-    """The sandbox that kubelet would start for it."""
+    """Return the sandbox that kubelet would start for it."""
     qos = manifest.spec.qos
     return Pod(
         id=uid,
@@ -100,11 +101,23 @@ def cgroup_parent(uid: str, qos: QoS) -> str:
 
 
 def requests_of(spec: PodSpec) -> Counter[str]:
-    """What kube-scheduler counts for a pod: millicpu, bytes, devices, and the pod itself."""
-    lasting, devices = Counter[str](), Counter[str]()
-    for each in spec.containers:
-        devices |= lasting + Counter(each.device_counts)
-        lasting += Counter(() if each.finishes else each.device_counts)
-    pages = {f"hugepages-{size}": amount for size, amount in spec.requested_hugepages.items()}
+    """Return what kube-scheduler counts for a pod: millicpu, bytes, devices, and the pod itself."""
+    devices = peak_use((each.device_counts, each.finishes) for each in spec.containers)
+    pages = {f"{HUGEPAGES}{size}": amount for size, amount in spec.requested_hugepages.items()}
     cpu, memory = spec.total.millicpu + spec.overhead.millicpu, spec.requested_memory + spec.overhead.memory
-    return devices + Counter(pages | {"cpu": cpu, "memory": memory, "pods": 1})
+    return +Counter(devices | pages | {"cpu": cpu, "memory": memory, "pods": 1})
+
+
+def peak_use(containers: Iterable[tuple[Mapping[str, int], bool]]) -> dict[str, int]:
+    """Return the most of each resource that is in use at once, as containers start in turn.
+
+    Each container is given as its amounts, and whether it finishes before the next one starts.
+    """
+    running: Counter[str] = Counter()
+    peak: dict[str, int] = {}
+    for amounts, finishes in containers:
+        for name, amount in amounts.items():
+            peak[name] = max(peak.get(name, 0), running[name] + amount)
+        if not finishes:
+            running.update(amounts)
+    return peak

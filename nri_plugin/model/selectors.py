@@ -1,30 +1,12 @@
-"""Selecting pods by their labels and namespaces."""
+"""Label selectors, for affinity terms, platform pods and node affinity."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 
 from msgspec import Struct
 
 from nri_plugin.model.config import Platform, matches_any
 from nri_plugin.model.pod import Pod
-
-
-def is_platform(
-    pod: Pod, platform: Platform, namespace_labels: Callable[[str], Mapping[str, str] | None]
-) -> bool | None:
-    """None if it depends on labels of the namespace that are not known yet."""
-    answer: bool | None = False
-    for entry in platform.pods:
-        if entry.namespaces and not matches_any(pod.namespace, entry.namespaces):
-            continue
-        if not entry.match_labels.items() <= pod.labels.items():
-            continue
-        labels = namespace_labels(pod.namespace) if entry.namespace_labels else {}
-        if labels is None:
-            answer = None
-        elif entry.namespace_labels.items() <= labels.items():
-            return True
-    return answer
 
 
 class Operator(StrEnum):
@@ -37,7 +19,7 @@ class Operator(StrEnum):
 
 
 class Expression(Struct, frozen=True, gc=False):
-    """One of a term's matchExpressions."""
+    """One of a selector's matchExpressions."""
 
     key: str
     operator: Operator
@@ -50,3 +32,28 @@ class Expression(Struct, frozen=True, gc=False):
     def holds(self, labels: Mapping[str, str]) -> bool:
         found = labels.get(self.key) in self.values if self.values else self.key in labels
         return found == (self.operator is Operator.IN or self.operator is Operator.EXISTS)
+
+
+def selects(
+    labels: Mapping[str, str], match_labels: Mapping[str, str], expressions: Iterable[Expression] = ()
+) -> bool:
+    """Return whether a selector's matchLabels and matchExpressions all hold for these labels."""
+    return match_labels.items() <= labels.items() and all(each.holds(labels) for each in expressions)
+
+
+def is_platform(
+    pod: Pod, platform: Platform, namespace_labels: Callable[[str], Mapping[str, str] | None]
+) -> bool | None:
+    """Return whether it is a platform pod, or None if that depends on namespace labels not yet known."""
+    answer: bool | None = False
+    for entry in platform.pods:
+        if entry.namespaces and not matches_any(pod.namespace, entry.namespaces):
+            continue
+        if not selects(pod.labels, entry.match_labels):
+            continue
+        labels = namespace_labels(pod.namespace) if entry.namespace_labels else {}
+        if labels is None:
+            answer = None
+        elif selects(labels, entry.namespace_labels):
+            return True
+    return answer

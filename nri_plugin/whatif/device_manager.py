@@ -1,14 +1,18 @@
 """kubelet's choice of devices, for `plan`: its device and topology managers, in container scope."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from enum import StrEnum
 from itertools import combinations
 
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.pod_spec import PodSpec
+from nri_plugin.topology.machine import Machine
 
 MAX_NODES = 16  # every set of them may be tried, as in kubelet, whose own default limit is 8
+
+# By PCI vendor: the resource that its device plugin offers each GPU as, unless it is set up otherwise.
+_GPU_RESOURCES = {"10de": "nvidia.com/gpu", "1002": "amd.com/gpu"}
 
 Stock = Mapping[str, Counter[int]]  # resource -> NUMA node -> devices
 
@@ -23,12 +27,26 @@ class TopologyPolicy(StrEnum):
 
     @classmethod
     def of(cls, kubelet: KubeletSettings) -> "TopologyPolicy":
-        """The one that we advise, where kubelet's is not known."""
+        """Return kubelet's policy, or the one that we advise if that is not known."""
         return next((each for each in cls if each == kubelet.topology_policy), cls.BEST_EFFORT)
 
 
 class NotAdmitted(Exception):
     """The pod would not reach the runtime. Its arguments are the reasons."""
+
+
+def gpus_of(machine: Machine) -> Stock:
+    """Count the machine's GPUs. A vendor's are left out if any has no node, as the count would be wrong."""
+    found: defaultdict[str, list[int | None]] = defaultdict(list)
+    for device in machine.pci:
+        resource = _GPU_RESOURCES.get(device.id.partition(":")[0])
+        if resource and device.kind in ("gpu", "accelerator") and device.driver != "vfio-pci":
+            found[resource].append(device.node)
+    return {
+        resource: Counter(node for node in nodes if node is not None)
+        for resource, nodes in found.items()
+        if None not in nodes and len(set(nodes)) <= MAX_NODES
+    }
 
 
 class DeviceManager:
@@ -40,7 +58,7 @@ class DeviceManager:
         self._nodes = sorted({node for counts in stock.values() for node in counts})
 
     def admit(self, pod: PodSpec) -> dict[str, Counter[int]]:
-        """Each container's devices by node, and the whole pod's under "". Raises NotAdmitted."""
+        """Return each container's devices by node, and the whole pod's under "". Raises NotAdmitted."""
         free = dict(self._free)
         reusable = {resource: Counter[int]() for resource in free}  # left by its init containers
         given = {}
@@ -61,7 +79,7 @@ class DeviceManager:
         return given
 
     def _choose_nodes(self, asked: Mapping[str, int], free: Stock, reusable: Stock) -> tuple[int, ...]:
-        """The fewest nodes that have all that is asked, and of those the lowest."""
+        """Choose the fewest nodes that have all that is asked, and of those the lowest."""
         at_hand = {resource: free[resource] + reusable[resource] for resource in asked}
         for resource, count in asked.items():
             if count > (left := at_hand[resource].total()):
@@ -102,7 +120,7 @@ def _fewest_nodes(devices: Counter[int], count: int) -> int:
 
 
 def _deal(devices: Counter[int], count: int, nodes: tuple[int, ...]) -> Counter[int]:
-    """Up to `count` from these nodes. kubelet takes any of them, and here the shares are even."""
+    """Take up to `count` from these nodes. kubelet takes any of them, and here the shares are even."""
     dealt = Counter[int]()
     for position, node in enumerate(sorted(nodes, key=lambda node: (devices[node], node))):
         dealt[node] = min(devices[node], -(-(count - dealt.total()) // (len(nodes) - position)))

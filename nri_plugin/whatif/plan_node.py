@@ -1,7 +1,7 @@
-"""Starts manifests' pods on an engine, as kubelet and a runtime would."""
+"""`plan`: starts manifests' pods on an empty node, as kubelet and a runtime would."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace as replace_field
 
 from msgspec.structs import replace
@@ -13,12 +13,12 @@ from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Class
 from nri_plugin.model.pod import NO_DEVICES, DeviceReport
-from nri_plugin.model.pod_spec import PodManifest
+from nri_plugin.model.pod_spec import PodManifest, requests_of
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
-from nri_plugin.whatif.capacity import Capacity
-from nri_plugin.whatif.device_manager import DeviceManager, NotAdmitted, Stock, TopologyPolicy
+from nri_plugin.whatif.device_manager import DeviceManager, NotAdmitted, Stock, TopologyPolicy, gpus_of
 from nri_plugin.whatif.simulator import PodResult, Simulator
+from nri_plugin.whatif.totals import NodeTotals
 
 _FINISHES = "an init container: it finishes, and frees its CPUs, before the next container starts"
 
@@ -29,12 +29,14 @@ def plan_node(
     config: Config,
     kubelet: KubeletSettings,
     devices: Mapping[str, CpuSet],
-    stock: Stock | None = None,
+    stock: Stock,
 ) -> Snapshot:
-    """The node once every pod has started.
+    """Return the node once every pod has started.
 
-    `devices` gives the NUMA nodes of extended resources that never run out, and `stock` those that do.
+    `devices` gives the NUMA nodes of extended resources that never run out, and `stock` those that do. The
+    machine's own GPUs are added to the stock.
     """
+    stock = {name: each for name, each in gpus_of(machine).items() if name not in devices} | dict(stock)
     given: dict[tuple[str, str], DeviceReport] = {}  # by pod UID and container name
     model = Simulator(
         machine,
@@ -45,11 +47,15 @@ def plan_node(
             devices=lambda pod, container: given.get((pod.uid, container.name), NO_DEVICES),
         ),
     )
-    capacity, manager = Capacity(machine, kubelet), DeviceManager(stock or {}, TopologyPolicy.of(kubelet))
+    totals = NodeTotals(machine, reserved=kubelet.reserved_cpus)
+    manager = DeviceManager(stock, TopologyPolicy.of(kubelet))
     views: list[ContainerView] = []
     for number, pod in enumerate(manifests.pods):
         try:
-            capacity.check(pod.spec)
+            if lacks := list(totals.describe_lacks(requests_of(pod.spec))):
+                raise NotAdmitted(
+                    *(f"its pod can never be scheduled here: it requests {each}" for each in lacks)
+                )
             counts = manager.admit(pod.spec)
         except NotAdmitted as refusal:
             views += refused_views(pod, refusal.args)
@@ -64,7 +70,19 @@ def plan_node(
     # Later pods may have changed what the earlier ones run on.
     now = {view.id: view for view in map(ContainerView.of, model.engine.view.decisions())}
     running = (view if view.class_ is Class.REFUSED else now.get(view.id, view) for view in views)
-    return model.engine.view.snapshot(running)
+    node = model.engine.view.snapshot(running)
+    return replace(node, warnings=(*node.warnings, *_caveats(manifests, {*devices, *stock})))
+
+
+def _caveats(manifests: Manifests, devices: set[str]) -> Iterator[str]:
+    specs = [spec for pod in manifests.pods for spec in pod.spec.containers]
+    for name in sorted({name for spec in specs for name in spec.devices} - devices):
+        yield f"only a real node knows where its {name} devices are: say so with --device {name}=NODE"
+    if not manifests.pods:
+        yield "the input starts no pod"
+    if any(spec.claims for spec in specs):
+        yield "only a real node knows where the devices of a ResourceClaim are, so they are left out"
+    yield from manifests.describe_skipped()
 
 
 def views_of(fit: PodResult) -> list[ContainerView]:

@@ -11,7 +11,7 @@ from nri_plugin.formats.kinds import Object
 from nri_plugin.formats.node_placement import ACTIVE, STALE_SECONDS, Placement
 from nri_plugin.formats.node_state import VERSION, BadState, NodeState, PodState
 from nri_plugin.model.pod_spec import PodManifest, requests_of
-from nri_plugin.whatif.restore import restore
+from nri_plugin.whatif.restore import machine_of, restore
 from nri_plugin.whatif.simulator import PodResult, Simulator
 from nri_plugin.whatif.totals import NodeTotals
 from nri_plugin.whatif.verdict import Candidate, Verdict, judge, unknown
@@ -95,8 +95,13 @@ class RemoteNode:
         return self._placement is not None
 
     def totals(self, allocatable: Object | None) -> NodeTotals:
-        """`allocatable` is its Node's. Pods that are on their way count too."""
-        totals = NodeTotals(self._placement, allocatable)
+        """Return what is left of its Node's `allocatable`, counting the pods on their way."""
+        try:
+            state = self._placement.state() if self._placement else None
+            totals = NodeTotals(machine_of(state) if state else None, allocatable)
+            totals.take(state.requested if state else {})
+        except BadState:
+            totals = NodeTotals(None, allocatable)
         for arrival in self.arrivals.values():
             totals.take(requests_of(arrival.manifest.spec))
         return totals

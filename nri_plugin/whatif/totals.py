@@ -1,60 +1,83 @@
-"""What kube-scheduler would see as left on a node: its allocatable resources, less its pods' requests."""
+"""kube-scheduler's check of a node's totals: its allocatable resources, less its pods' requests."""
 
 from collections import Counter
-from collections.abc import Mapping
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Iterator, Mapping
 
 from nri_plugin.formats.kinds import Object
-from nri_plugin.formats.node_placement import Placement
-from nri_plugin.formats.node_state import BadState
 from nri_plugin.manifests.quantity import parse_thousandths, whole
+from nri_plugin.model.pod_spec import HUGEPAGES
 from nri_plugin.support.text import describe_size
-from nri_plugin.whatif.restore import machine_of
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.machine import Machine
 
-_PAGES = "hugepages-"
 _MAX_PODS = 110  # kubelet's default
 
 
 class NodeTotals:
-    """One node's unrequested resources. With no Node to read, the whole machine counts as allocatable."""
+    """One node's unrequested resources, named as by `requests_of`.
 
-    def __init__(self, placement: Placement | None, allocatable: Object | None) -> None:
-        self._placement, self._allocatable = placement, allocatable
+    They are its Node's `allocatable`, or else all that its machine has besides the `reserved` CPUs.
+    """
 
-    def lack(self, requests: Mapping[str, int]) -> str:
-        """Empty if the pod fits."""
-        short = next((name for name, amount in self._counted(requests) if amount > self._left[name]), "")
-        if short.startswith(_PAGES):
-            short = f"{describe_size(int(short.removeprefix(_PAGES)))} huge pages"
-        return f"insufficient {short}" if short else ""
-
-    def times(self, requests: Mapping[str, int]) -> int:
-        return max(0, min(self._left[name] // amount for name, amount in self._counted(requests)))
+    def __init__(
+        self, machine: Machine | None, allocatable: Object | None = None, reserved: CpuSet = EMPTY
+    ) -> None:
+        self._left = Counter(pods=_MAX_PODS)
+        self._has_node = bool(allocatable)
+        self._reserved = len(reserved & machine.online) if machine else 0
+        self._page_bytes = 0
+        self._knows_memory = False
+        if machine:
+            self._left["cpu"] = 1000 * (len(machine.online) - self._reserved)
+            self._knows_memory = {each.memory_bytes is None for each in machine.nodes} == {False}
+            for node in machine.nodes:
+                pages = {f"{HUGEPAGES}{size}": size * count for size, count in node.hugepages.items()}
+                self._left.update(pages, memory=(node.memory_bytes or 0) - sum(pages.values()))
+                self._page_bytes += sum(pages.values())
+        for name, text in (allocatable or {}).items():
+            if name.startswith(HUGEPAGES):
+                name = f"{HUGEPAGES}{whole(parse_thousandths(name.removeprefix(HUGEPAGES)))}"
+            amount = parse_thousandths(str(text))
+            self._left[name] = amount if name == "cpu" else whole(amount)
 
     def take(self, requests: Mapping[str, int]) -> None:
         self._left.subtract(requests)
 
-    def _counted(self, requests: Mapping[str, int]) -> list[tuple[str, int]]:
-        """Only a Node says how many devices there are."""
-        return [(name, amount) for name, amount in requests.items() if self._allocatable or "/" not in name]
+    def times(self, requests: Mapping[str, int]) -> int:
+        """Return how many such pods fit."""
+        return max(0, min(self._left[name] // requests[name] for name in self._known(requests)))
 
-    @cached_property
-    def _left(self) -> Counter[str]:
-        left = Counter(pods=_MAX_PODS)
-        requested: Mapping[str, int] = {}
-        if self._placement:
-            with suppress(BadState):
-                machine = machine_of(state := self._placement.state())
-                left["cpu"], requested = 1000 * len(machine.online), state.requested
-                for node in machine.nodes:
-                    left.update({f"{_PAGES}{size}": size * pages for size, pages in node.hugepages.items()})
-                    left["memory"] += node.memory_bytes or 0
-        for name, text in (self._allocatable or {}).items():
-            if name.startswith(_PAGES):
-                name = f"{_PAGES}{whole(parse_thousandths(name.removeprefix(_PAGES)))}"
-            left[name] = (
-                parse_thousandths(str(text)) if name == "cpu" else whole(parse_thousandths(str(text)))
-            )
-        left.subtract(requested)
-        return left
+    def lack(self, requests: Mapping[str, int]) -> str:
+        """Name the first resource that is short, as kube-scheduler would. Empty if the pod fits."""
+        for name in self._short(requests):
+            return f"insufficient {f'{_page_size(name)} huge pages' if name.startswith(HUGEPAGES) else name}"
+        return ""
+
+    def describe_lacks(self, requests: Mapping[str, int]) -> Iterator[str]:
+        """Yield the figures of each resource that an empty machine has too little of."""
+        for name in sorted(self._short(requests), key=lambda name: name.startswith(HUGEPAGES)):
+            asked, left = requests[name], self._left[name]
+            if name == "cpu":
+                besides = f" besides the {self._reserved} that kubelet reserves" if self._reserved else ""
+                yield f"{asked / 1000:.10g} CPUs, and the machine has {left // 1000}{besides}"
+            elif name == "memory":
+                besides = " besides its huge pages" if self._page_bytes else ""
+                yield f"{describe_size(asked)} of memory, and the machine has {describe_size(left)}{besides}"
+            else:
+                has = describe_size(left) if left else "none (a file for --machine can give it `hugepages`)"
+                yield f"{describe_size(asked)} in {_page_size(name)} pages, and the machine has {has}"
+
+    def _short(self, requests: Mapping[str, int]) -> list[str]:
+        return [name for name in self._known(requests) if requests[name] > self._left[name]]
+
+    def _known(self, requests: Mapping[str, int]) -> list[str]:
+        """Only a Node counts devices, and a machine may not show its memory."""
+        return [
+            name
+            for name in requests
+            if self._has_node or name in ("cpu", "pods") or (self._knows_memory and "/" not in name)
+        ]
+
+
+def _page_size(resource: str) -> str:
+    return describe_size(int(resource.removeprefix(HUGEPAGES)))

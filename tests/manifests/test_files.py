@@ -1,4 +1,5 @@
 import json
+from collections import Counter
 
 import pytest
 import yaml
@@ -114,6 +115,10 @@ def test_lists_in_yaml_and_json():
             assert [each.name for each in read_manifests([("", text.encode())]).pods] == ["a", "b"]
 
 
+def skipped(found):
+    return Counter(kind for (kind, _), names in found.skipped_names.items() for _ in names)
+
+
 def test_other_kinds_ended_pods_and_pods_of_a_listed_owner_are_skipped():
     def owned(kind, name, owner):
         owners = [{"kind": owner, "name": "w"}]
@@ -132,7 +137,7 @@ def test_other_kinds_ended_pods_and_pods_of_a_listed_owner_are_skipped():
         {"kind": "Service"},
     )
     assert [each.name for each in found.pods] == ["orphan", "w-0"]
-    assert found.skipped == {"Pod": 2, "ReplicaSet": 1, "Job": 1, "Service": 1}
+    assert skipped(found) == {"Pod": 2, "ReplicaSet": 1, "Job": 1, "Service": 1}
 
 
 def test_an_add_ons_list_is_skipped_whatever_it_holds():
@@ -140,7 +145,7 @@ def test_an_add_ons_list_is_skipped_whatever_it_holds():
     found = read(
         kind | {"items": ["a"]}, {"apiVersion": "example.com/v1", "kind": "JobList", "items": [{}, {"a": 1}]}
     )
-    assert (found.pods, found.skipped) == ([], {"AllowList": 1, "JobList": 1})
+    assert (found.pods, skipped(found)) == ([], {"AllowList": 1, "JobList": 1})
 
 
 def test_too_many_pods_are_refused_before_the_rest_is_parsed():
@@ -155,7 +160,7 @@ def test_pods_that_start_nothing_do_not_count_toward_the_limit():
     }
     ended = pod(container()) | {"status": {"phase": "Failed"}}
     found = read_manifests([("", json.dumps([*[owned, ended] * 5001, workload("Job")]).encode())])
-    assert ([each.name for each in found.pods], found.skipped) == (["w-0"], {"Pod": 10_002})
+    assert ([each.name for each in found.pods], skipped(found)) == (["w-0"], {"Pod": 10_002})
 
 
 def test_files_as_windows_saves_them():
