@@ -50,6 +50,11 @@ class LiveSettings:
         return self._answer.settings if self.current or has_account() else {}
 
     @property
+    def refused(self) -> bool:
+        """Whether /configz is off, forbidden or not to be trusted, so that waiting will not help."""
+        return isinstance(self.failure, PermissionError)
+
+    @property
     def due(self) -> bool:
         """Whether `refresh` has something to ask. This is cheap to read."""
         return self._start_stamp() != self._started or time.monotonic() >= self._retry_at

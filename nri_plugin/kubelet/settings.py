@@ -101,9 +101,13 @@ class KubeletReader:
         """Read the settings, waiting a short while if they are unknown and /configz may yet answer."""
         deadline = time.monotonic() + START_SECONDS
         while True:
-            facts, failure = self.read(), self._live.failure
-            may_answer = failure and not isinstance(failure, PermissionError)
-            if facts.config_seen or not may_answer or time.monotonic() > deadline:
+            facts = self.read()
+            if (
+                facts.config_seen
+                or not self._live.failure
+                or self._live.refused
+                or time.monotonic() > deadline
+            ):
                 return facts
             time.sleep(0.25)
 
@@ -123,10 +127,12 @@ class KubeletReader:
             settings, config_seen = live.config, True
         else:
             config = _config(files, flags)
-            settings = live.config | live.policies | config | _settings_of_flags(flags)
             # k3s writes a config for kubelet, but its flags come from elsewhere.
-            hidden_flags = not command_line and is_rancher(files)
-            config_seen = all_flags_seen or bool(live.config) or (bool(config) and not hidden_flags)
+            config_seen = all_flags_seen or (bool(config) and (bool(command_line) or not is_rancher(files)))
+            # An earlier answer is the best guess while kubelet restarts, or if nothing else is known.
+            earlier = {} if live.refused and config_seen else live.config
+            settings = earlier | live.policies | config | _settings_of_flags(flags)
+            config_seen |= bool(earlier) and not live.refused
             files.sources += ["kubelet's PodResources API"] if live.policies else []
 
         def value(key: str, parse: Callable[[str], T]) -> T:

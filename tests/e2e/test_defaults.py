@@ -203,6 +203,20 @@ def test_reserved_cpus_are_honoured_from_the_first_pod(node, installed):
         installed.cluster.delete("first")
 
 
+def test_without_configz_the_socket_and_a_mounted_file_stand_in(node, release):
+    def log():  # `kubectl logs` is a debugging handler too
+        return node.run(f"cat /var/log/containers/*{release.plugins()[0].id}.log")
+
+    release.upgrade(kubelet={"configFile": "/etc/kubernetes/kubelet.yaml"})
+    release.wait_ready()
+    with node.kubelet_with(enableDebuggingHandlers=False, reservedSystemCPUs="0-3"):
+        eventually(lambda: release.plugins() and "reserved: 0-3" in log())
+        release.upgrade()
+        release.wait_ready()
+        with node.static_policies():
+            eventually(lambda: "static CPU policy is on" in log(), timeout=60)
+
+
 def test_a_node_that_leaves_the_selector_is_released(installed):
     before = start_trio(installed)
     installed.upgrade(nodeSelector=SELECTED)

@@ -135,6 +135,17 @@ def test_files_stand_in_for_a_page_that_is_forbidden_or_off(root, serve, status)
     assert str(read_kubelet(root).reserved_cpus) == "2"
 
 
+def test_files_replace_the_last_answer_once_the_page_is_off(root, serve):
+    kubelet, _ = serve(reservedSystemCPUs="0-3")
+    read_kubelet(root)
+    kubelet.status = 404
+    restart(root)
+    facts = read_kubelet(root)
+    assert (str(facts.reserved_cpus), facts.config_seen) == ("0-3", False)
+    write_files(root, {"etc/kubernetes/kubelet/config": "maxPods: 17"})
+    assert not read_kubelet(root).reserved_cpus
+
+
 @pytest.mark.parametrize(
     ("uid", "cgroup", "trusted"),
     [
