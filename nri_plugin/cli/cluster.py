@@ -31,7 +31,7 @@ class Reader:
             return [read(each) async for page, _ in self._api.pages(resource) for each in page]
 
     async def one(self, resource: Resource, name: str, namespace: str = "") -> Object | None:
-        """None if there is none of that name."""
+        """Get an object, or None if there is none of that name."""
         with self._explained("get", resource):
             try:
                 return await self._api.get(resource, name, namespace)

@@ -44,7 +44,7 @@ def arrivals(machine: Machine) -> Iterator[DemoPod]:
     yield DemoPod("giant", numa + 2, "must fit in one NUMA node", {"wants": {"align": "numa"}})
 
 
-async def tell(name: str, machine: Machine) -> None:
+async def play(name: str, machine: Machine) -> None:
     out = console()
     out.print(wrap(f"The real daemon, talking NRI to an embedded runtime on a simulated {name}.", out.width))
     out.print()

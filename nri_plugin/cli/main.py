@@ -1,4 +1,4 @@
-"""The `nri-topology` command. The daemon loads every command's module, so heavy imports stay in functions."""
+"""The `nri-topology` command."""
 
 import os
 import sys

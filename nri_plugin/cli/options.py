@@ -112,7 +112,7 @@ def default_nri_socket(host_root: Path) -> Path:
 
 
 def read_file(path: Path, limit: int) -> bytes:
-    """Enough of a file, or of standard input, to tell whether it is past `limit`."""
+    """Read enough of a file, or of standard input, to tell whether it is past `limit`."""
     try:
         if path == STDIN:
             return sys.stdin.buffer.read(limit + 1)
@@ -130,7 +130,7 @@ def load_config(path: Path | None) -> Config:
 
 
 def load_machine(host_root: Path, name: str | None) -> Machine:
-    """The host's machine, or else the bundled one or the file of that name."""
+    """Load the host's machine, or else the bundled one or the file of that name."""
     if name is None:
         return replace(detect_machine(host_root), pci=read_devices(host_root))
     if shape := MACHINES.get(name.strip().lower()):

@@ -112,7 +112,7 @@ def explain(
 
 
 def _listing_order(view: ContainerView) -> tuple[int, int, str]:
-    """By class, and pinned containers as they lie on the map."""
+    """Sort by class, and pinned containers as they lie on the map."""
     return list(Class).index(view.class_), view.cpus.first if view.class_ is Class.EXCLUSIVE else 0, view.name
 
 

@@ -31,7 +31,7 @@ class PodSighting(NamedTuple):
     running: bool = False
     forced_out: bool = False  # deleted with no grace, so its containers may outlive it
     manifest: PodManifest | None = None  # only while its node may not know of it
-    turned_away: tuple[str, str] | None = None  # its namespace and name, while it is Pending by our word
+    turned_away: tuple[str, str] | None = None  # its namespace and name, while our filter keeps it Pending
 
 
 class Fleet:
@@ -42,9 +42,9 @@ class Fleet:
         self.ready = asyncio.Event()  # set once the whole cluster has been listed
         self.prepared = False  # whether each node has had its model built since
         self.on_room: Callable[[str], None] = lambda node_name: None
-        """Hears of each node that may now take a pod that it did not."""
+        """Called with each node that may now take a pod that it did not."""
         self.on_settled: Callable[[str], None] = lambda uid: None
-        """Hears of each pod that no longer needs a node."""
+        """Called with each pod that no longer needs a node."""
         self._unprepared: set[str] = set()
         self._placements = Informer(PLACEMENTS, read_placement, on_change=self._published)
         self._pods = Informer(
@@ -55,7 +55,7 @@ class Fleet:
 
     @property
     def trouble(self) -> str:
-        """Why its picture of the cluster is incomplete or ageing, if so."""
+        """Why its copy of the cluster is incomplete or ageing, if so."""
         failure = self._placements.failure or self._pods.failure
         if failure:
             return f"cannot watch {'NodePlacements' if self._placements.failure else 'pods'}: {failure}"
@@ -71,11 +71,11 @@ class Fleet:
         self._entry(node_name).count(arrival)
 
     def turned_away(self) -> list[tuple[str, str]]:
-        """The namespaces and names of the pods that are Pending by our word."""
+        """Return the namespace and name of each pod that our filter has left Pending."""
         return [each.turned_away for each in self._pods.items.values() if each.turned_away]
 
     async def run(self, api: Api) -> None:
-        """Until cancelled."""
+        """Watch the cluster until cancelled."""
         async with asyncio.TaskGroup() as tasks:
             for cache in (self._namespaces, self._handlers, self._placements):
                 tasks.create_task(cache.run(api))

@@ -69,7 +69,7 @@ class Evictor:
         self._records: dict[str, _EvictionHistory] = {}  # by the controller's UID
 
     async def run(self) -> None:
-        """Until cancelled."""
+        """Review refused pods until cancelled."""
         await self._fleet.ready.wait()
         while True:
             await asyncio.sleep(min(self._patience / 4, 10))
@@ -129,11 +129,11 @@ class Evictor:
         self.evicted += 1
         record = self._records[owner["uid"]] = record or _EvictionHistory(time.time() - 1, 0)
         record.last, record.fruitless = time.time(), record.fruitless + replacement
-        await self._tell(state, pod["spec"]["nodeName"], elsewhere)
+        await self._post_event(state, pod["spec"]["nodeName"], elsewhere)
         return True
 
     async def _other_node(self, pod: Object) -> str:
-        """One that would start it, and that its selectors, tolerations and requests allow. Empty if none."""
+        """Find a node that would start the pod and that kube-scheduler would allow. Empty if none."""
         spec = {key: value for key, value in pod["spec"].items() if key != "nodeName"}
         node_filter, candidate = NodeFilter.of(Fields(spec)), self._fleet.candidate(read_pod(pod))
         looked_up = 0
@@ -148,7 +148,7 @@ class Evictor:
                     break
         return ""
 
-    async def _tell(self, state: PodState, node: str, elsewhere: str) -> None:
+    async def _post_event(self, state: PodState, node: str, elsewhere: str) -> None:
         reasons = [text for notes in state.refused.values() for _, text in notes]
         note = fit_note(f"Evicted, as {node} refuses it and {elsewhere} would not: ", reasons)
         log.info("%s/%s: %s", state.namespace, state.name, note)
@@ -170,4 +170,4 @@ class Evictor:
         try:
             await self._api.create(EVENTS, event)
         except ApiFailure as failure:
-            log.warning("no Event tells of that: %s", failure)
+            log.warning("the eviction has no Event: %s", failure)

@@ -41,7 +41,7 @@ class _Node(Struct):
 
 
 class _Args(_Message):
-    """For filter and prioritize. Whole Nodes come instead of names unless nodeCacheCapable is set."""
+    """The arguments of filter and prioritize. Without nodeCacheCapable they hold whole Nodes."""
 
     pod: Object
     node_names: Annotated[list[Name], Meta(max_length=MAX_NODES)] | None = None
@@ -87,7 +87,7 @@ def _uid(pod: Object) -> str:
 
 
 class Verbs:
-    """Puts an Extender on HTTP. `timed` hears each verb, its HTTP status and the seconds that it took."""
+    """Puts an Extender on HTTP. `timed` gets each verb, its HTTP status and the seconds that it took."""
 
     def __init__(self, extender: Extender, timed: Callable[[str, int, float], None]) -> None:
         self._extender, self._timed = extender, timed

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
-class _Waiting:
+class _PendingPod:
     """A Pending pod, and when to look for a node again."""
 
     candidate: Candidate
@@ -51,7 +51,7 @@ class Requeuer:
     def __init__(self, fleet: Fleet) -> None:
         self.woken = 0
         self._fleet = fleet
-        self._waiting: dict[str, _Waiting] = {}
+        self._waiting: dict[str, _PendingPod] = {}
         self._changed: set[str] = set()
         fleet.on_room, fleet.on_settled = self._room_on, self.forget
 
@@ -59,12 +59,12 @@ class Requeuer:
         return len(self._waiting)
 
     def wait(self, candidate: Candidate, refused_by: Collection[str], sampled: bool) -> None:
-        """`sampled`: other nodes may suit it, which were not offered or not tried."""
+        """Remember a refused pod. `sampled` says that some nodes were not offered or not tried."""
         uid, (first, longest) = candidate.manifest.uid, SEARCH_SECONDS
         earlier = self._waiting.pop(uid, None)
         pause = min(2 * earlier.pause, longest) if earlier else first
         search_at = time.monotonic() + pause if sampled else None
-        self._waiting[uid] = _Waiting(candidate, frozenset(refused_by), pause, search_at)
+        self._waiting[uid] = _PendingPod(candidate, frozenset(refused_by), pause, search_at)
         if len(self._waiting) > MAX_WAITING:
             del self._waiting[next(iter(self._waiting))]
 
@@ -72,7 +72,7 @@ class Requeuer:
         self._waiting.pop(uid, None)
 
     async def run(self, api: Api) -> None:
-        """Until cancelled."""
+        """Wake pods until cancelled."""
         await self._fleet.ready.wait()
         # Those that an earlier run turned away come back through the filter.
         for namespace, name in self._fleet.turned_away():
@@ -91,7 +91,7 @@ class Requeuer:
         if self._waiting:
             self._changed.add(node_name)
 
-    async def _has_room(self, waiting: _Waiting, changed: set[str]) -> bool:
+    async def _has_room(self, waiting: _PendingPod, changed: set[str]) -> bool:
         if await self._any_takes(waiting.candidate, changed & waiting.refused_by):
             return True
         if waiting.search_at is None or time.monotonic() < waiting.search_at:
@@ -110,7 +110,7 @@ class Requeuer:
         return False
 
     async def _wake(self, api: Api, namespace: str, name: str) -> bool:
-        """Returns False if it is worth trying again."""
+        """Make kube-scheduler try the pod again. Return False if the call is worth repeating."""
         stamp = datetime.now(UTC).isoformat(timespec="milliseconds")
         try:
             await api.patch(_POD_STATUS, name, {"metadata": {"annotations": {RETRY_KEY: stamp}}}, namespace)

@@ -30,7 +30,7 @@ LEAST_TRIALS = 1  # so that the sample grows
 MOST_SECONDS = 0.25
 # The protocol has no reserve call, so a filter waits this long for the pod before it to be bound.
 BIND_WAIT_SECONDS = 0.01
-# Within kube-scheduler's timeout of 5 s, so that it hears why.
+# Within kube-scheduler's timeout of 5 s, so that it gets our reason.
 READY_SECONDS, API_SECONDS = 3.0, 4.0
 MAX_REMEMBERED = 256
 MAX_REASONS = 4
@@ -57,7 +57,7 @@ class Extender:
         self._unbound: tuple[str, asyncio.Event] | None = None  # the last pod that needs a place
 
     async def filter(self, pod: Object, names: Sequence[str]) -> tuple[Sequence[str], dict[str, str]]:
-        """The nodes that would start the whole pod, and why others would not."""
+        """Return the nodes that would start the whole pod, and why others would not."""
         candidate = self._fleet.candidate(read_pod(pod))
         uid = candidate.manifest.uid
         if candidate.plain:
@@ -82,7 +82,7 @@ class Extender:
         return list(passed), failed | dict.fromkeys(untried, f"{PREFIX}there was no time to try the node")
 
     async def prioritize(self, uid: str, pod: Object, names: Sequence[str]) -> dict[str, int]:
-        """Scores from 0 to 10. A node that is left out has 0."""
+        """Score the nodes from 0 to 10. A node that is left out has 0."""
         filtered = self._filtered.get(uid)
         candidate = filtered.candidate if filtered else self._fleet.candidate(read_pod(pod))
         if candidate.plain:
@@ -94,7 +94,7 @@ class Extender:
         return {name: verdicts[name].score for name in names if name in verdicts}
 
     async def preempt(self, pod: Object, victims: Mapping[str, Collection[str]]) -> list[str]:
-        """The nodes that would start the pod once their victims, given by UID, have gone."""
+        """Return the nodes that would start the pod once their victims, given by UID, have gone."""
         candidate = self._fleet.candidate(read_pod(pod))
         if candidate.plain:
             return list(victims)
@@ -109,7 +109,7 @@ class Extender:
         return worthwhile
 
     async def bind(self, namespace: str, name: str, uid: str, node_name: str) -> None:
-        """Check again, count the pod, and bind it with its plan. Raises Failure."""
+        """Check again, count the pod, and bind it with its hint. Raises Failure."""
         try:
             async with asyncio.timeout(API_SECONDS):
                 await self._bind(namespace, name, uid, node_name)
@@ -123,8 +123,8 @@ class Extender:
         # After a restart, the filter was another process's.
         filtered = self._filtered.pop(uid, None)
         candidate, verdicts = filtered or await self._look_up(namespace, name, uid)
-        plan = "" if candidate.plain else await self._plan(candidate, node_name, verdicts.get(node_name))
-        annotations = {HINT_KEY: plan or "{}"} if plan or candidate.brought_plan else {}
+        hint = "" if candidate.plain else await self._hint(candidate, node_name, verdicts.get(node_name))
+        annotations = {HINT_KEY: hint or "{}"} if hint or candidate.brought_hint else {}
         manifest = replace(candidate.manifest, annotations={**candidate.manifest.annotations, **annotations})
         arrival = Arrival(manifest, candidate.runtime_handler, unconfirmed_since=time.time())
         self._fleet.count(node_name, arrival)
@@ -148,17 +148,17 @@ class Extender:
             raise Failure("the pod has been replaced by another of the same name")
         return _Filtered(self._fleet.candidate(manifest), {})
 
-    async def _plan(self, candidate: Candidate, node_name: str, promised: Verdict | None) -> str:
+    async def _hint(self, candidate: Candidate, node_name: str, promised: Verdict | None) -> str:
         await self._ready()
         verdict, fit = self._fleet.node(node_name).trial(candidate)
         if verdict.refusal or (promised and verdict.tier < promised.tier):
             self.outcomes["bind-conflict"] += 1
             why = verdict.refusal or "it would no longer be placed as well there"
             raise Failure(f"{node_name} has changed since it was chosen: {why}")
-        return candidate.plan(fit) if fit else ""
+        return candidate.hint(fit) if fit else ""
 
     def _ask(self, candidate: Candidate, names: Sequence[str]) -> dict[str, Verdict]:
-        """The verdicts that are known already, and as many more as it is worth trying for."""
+        """Return the cached verdicts, and try more nodes until enough are good or time is up."""
         verdicts, node = {}, self._fleet.node
         roomy: list[str] = []
         tight: list[str] = []

@@ -17,10 +17,10 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-# A connection can die without a word. A live server sends a bookmark about once a minute.
+# A connection can die silently. A live server sends a bookmark about once a minute.
 WATCH_SECONDS = 150.0
 PAUSE_SECONDS = 1.0
-# Pauses double up to these. A missing permission or CRD seldom mends itself.
+# Pauses double up to these. A missing permission or CRD seldom fixes itself.
 OUTAGE_SECONDS = 15.0
 REFUSED_SECONDS = 120.0
 
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def by_name(found: Object) -> str:
-    """NAMESPACE/NAME, or the name alone for an object of the whole cluster."""
+    """Return NAMESPACE/NAME, or the name alone for a cluster-scoped object."""
     metadata = found["metadata"]
     return f"{metadata['namespace']}/{metadata['name']}" if "namespace" in metadata else str(metadata["name"])
 
@@ -41,7 +41,7 @@ class Informer(Generic[T]):
     """The objects of one resource, each cut down by `read` to what its user needs.
 
     An object for which `read` returns None or raises is left out. `on_change(key, old, new)` is called only
-    if what was read differs, with None for absent. `on_state` hears the first state and each change of it:
+    if what was read differs, with None for absent. `on_state` is called with each new state:
     None while the watch is open, or else why it is not. While it is not, the items stay as last seen.
     """
 
@@ -67,7 +67,7 @@ class Informer(Generic[T]):
         self._pause = 0.0
 
     async def run(self, api: Api) -> None:
-        """Until cancelled."""
+        """List and watch until cancelled."""
         while True:
             try:
                 await self._follow(api, await self._list(api))
@@ -91,7 +91,7 @@ class Informer(Generic[T]):
             for key, item in map(self._entry, page):
                 if item is not None:
                     listed[key] = item
-        # All at once, so that whoever hears of one change sees the others too.
+        # All at once, so that a callback for one change sees the others too.
         before = dict(self.items)
         self.items.clear()
         self.items.update(listed)
@@ -102,7 +102,7 @@ class Informer(Generic[T]):
         return version
 
     async def _follow(self, api: Api, version: str) -> None:
-        """Returns when an open watch breaks off or falls behind, which is routine."""
+        """Watch until the connection breaks or falls behind, which is routine."""
         opened = False
 
         def on_open() -> None:

@@ -62,34 +62,34 @@ class PodWatch:
         """`on_pod` gets the UID of a pod that came, went, or changed in a way that bears on placement."""
         self._on_pod, self._on_notice = on_pod, on_notice
         if not api_is_configured():
-            self._tell(False, f"there is no Kubernetes API, {_INFERRED}: set KUBECONFIG")
+            self._notify(False, f"there is no Kubernetes API, {_INFERRED}: set KUBECONFIG")
 
     def manifest(self, uid: str) -> PodManifest | None:
         seen = self._cache.items.get(uid)
         return seen.manifest if seen else None
 
     def manifests(self) -> list[PodManifest]:
-        """Those that have not finished."""
+        """Return the pods that have not finished."""
         return [pod for seen in self._cache.items.values() if (pod := seen.manifest) and not pod.finished]
 
     def deleting(self) -> dict[str, str]:
-        """NAMESPACE/NAME by UID, of those that are being deleted and have not finished."""
+        """Return NAMESPACE/NAME by UID for the pods that are being deleted and have not finished."""
         return {pod.uid: f"{pod.namespace}/{pod.name}" for pod in self.manifests() if pod.deleting}
 
     def past_pending(self) -> set[tuple[str, str]] | None:
-        """The namespace and name of every pod that runs or has finished. None until they are known."""
+        """Return the namespace and name of each pod that runs or has finished, or None until listed."""
         if not self._cache.listed.is_set():
             return None
         return {(seen.namespace, seen.name) for seen in self._cache.items.values() if not seen.pending}
 
     async def wait(self, timeout: float = 30.0) -> None:
-        """Until the first list has come, failed or hung. `timeout` also covers loading the client."""
+        """Wait until the first list has come, failed or hung. `timeout` also covers loading the client."""
         if not self._answered.is_set():
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._answered.wait(), timeout)
 
     async def run(self, api: Api) -> None:
-        """Until cancelled."""
+        """Watch until cancelled."""
         patience = asyncio.get_running_loop().call_later(FIRST_LIST_SECONDS, self._answered.set)
         try:
             await self._cache.run(api)
@@ -98,15 +98,15 @@ class PodWatch:
             self._end_grace()
 
     def report(self, failure: ApiFailure | None) -> None:
-        """The watch is open, or this is why not."""
+        """Report that the watch is open, or why it is not."""
         self._end_grace()
         if failure is None:
-            self._tell(True, f"watching the pods of the node {self._node_name}")
+            self._notify(True, f"watching the pods of the node {self._node_name}")
         elif self._notice and self._notice.ok:
             loop = asyncio.get_running_loop()
-            self._grace = loop.call_later(GRACE_SECONDS, self._tell, False, self._explain(failure))
+            self._grace = loop.call_later(GRACE_SECONDS, self._notify, False, self._explain(failure))
         else:
-            self._tell(False, self._explain(failure))
+            self._notify(False, self._explain(failure))
 
     def _explain(self, failure: ApiFailure) -> str:
         if failure.status == 403:
@@ -117,7 +117,7 @@ class PodWatch:
             return f"the watch on pods is lost, so new pods' sizes are inferred from their cgroups: {failure}"
         return f"pods cannot be listed, {_INFERRED}: {failure}"
 
-    def _tell(self, ok: bool, text: str) -> None:
+    def _notify(self, ok: bool, text: str) -> None:
         self._answered.set()
         if (notice := Notice(Topic.PODS, ok, text)) != self._notice:
             self._notice = notice
@@ -145,6 +145,6 @@ def _read(pod: Object) -> _Seen:
 
 
 def _placed_by(seen: _Seen | None) -> PodManifest | None:
-    """Going from Pending to Running changes no placement, and happens while the node is busy."""
+    """Return the part of a pod that bears on placement. Going from Pending to Running is not in it."""
     manifest = seen.manifest if seen else None
     return replace(manifest, phase="") if manifest and not manifest.finished else manifest

@@ -38,7 +38,7 @@ class Fields:
         return list(self.each(key))
 
     def each(self, key: str, skip_empty: bool = False) -> Iterator["Fields"]:
-        """As `sections`, one at a time, for a list that may be long."""
+        """Yield the `sections` one at a time, for a list that may be long."""
         path = self.path_of(key)
         for index, item in enumerate(_expect(self._get(key), list, path)):
             if not (skip_empty and item in (None, {})):
@@ -48,7 +48,7 @@ class Fields:
         return _expect(self._get(key), str, self.path_of(key)).strip()
 
     def texts(self, key: str) -> dict[str, str]:
-        """A mapping of names to single values, such as labels."""
+        """Read a mapping of names to single values, such as labels."""
         inner = self.section(key)
         return {
             name.strip(): _expect(value, str, inner.path_of(name)) for name, value in inner._value.items()

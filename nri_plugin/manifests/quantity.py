@@ -17,7 +17,7 @@ _MOST = 2**63 - 1
 
 @lru_cache(maxsize=256)  # pods repeat a few figures, and fractions are slow
 def parse_thousandths(text: str) -> int:
-    """A resource's quantity in thousandths, rounded up and capped as Kubernetes does. Raises BadInput."""
+    """Parse a quantity into thousandths, rounded up and capped as in Kubernetes. Raises BadInput."""
     match = _QUANTITY.fullmatch(text.strip())
     if not match:
         raise BadInput(f"{quote(text)} is not a quantity such as 2, 500m or 4Gi")
@@ -34,5 +34,5 @@ def parse_thousandths(text: str) -> int:
 
 
 def whole(thousandths: int) -> int:
-    """Whole units, such as bytes, rounded up."""
+    """Round thousandths up to whole units, such as bytes."""
     return -(-thousandths // 1000)

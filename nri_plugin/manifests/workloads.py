@@ -19,7 +19,7 @@ _Reader = Callable[[str, Fields], Iterator[Template]]  # from a workload's name 
 
 
 def is_workload(group: str, kind: str) -> bool:
-    """Both in lower case. Kubernetes' own groups count as the empty one."""
+    """Say whether this kind runs pods. Both are in lower case. Kubernetes' own groups are ""."""
     return (group, kind) in _READERS or (group, kind) == ("", "pod")
 
 

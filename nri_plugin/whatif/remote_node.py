@@ -16,7 +16,7 @@ from nri_plugin.whatif.simulator import PodResult, Simulator
 from nri_plugin.whatif.totals import NodeTotals
 from nri_plugin.whatif.verdict import Candidate, Verdict, judge, unknown
 
-# A node that has written nothing for this long since one of its pods began to run is not being heard from.
+# A node that has written nothing for this long since one of its pods began to run is stale.
 REPORT_SECONDS = 30.0
 # A pod that we bound and that the API server has not shown us after this long has gone.
 CONFIRM_SECONDS = 60.0
@@ -81,7 +81,7 @@ class RemoteNode:
         self.arrivals: dict[str, Arrival] = {}  # by UID, in the order in which they were bound
         self._namespace_labels = namespace_labels
         self._placement: Placement | None = None
-        self._heard_at = 0.0
+        self._written_at = 0.0
         self._unreadable = ""
         self._ended: set[str] = set()  # pods that have finished, and that the state still lists
         self._view: _View | None = None
@@ -111,18 +111,18 @@ class RemoteNode:
         return self._placement is not None and f'"uid":"{uid}"' in self._placement.text
 
     def refused(self) -> list[PodState]:
-        """The pods that its state, if fresh, has as refused."""
+        """Return the pods that its state, if fresh, has as refused."""
         if not (self._placement and self._placement.refused and self.prepare()):
             return []
         return [pod for pod in self._state().pods if pod.refused]
 
-    # What the API server tells us
+    # Events from the API server
 
     def update(self, placement: Placement | None) -> None:
         before, self._placement, now = self._placement, placement, time.time()
         if placement and not (before and before.updated == placement.updated):
             # A write that we see happen is fresh, whatever the node's clock says.
-            self._heard_at = now if before else min(now, placement.updated)
+            self._written_at = now if before else min(now, placement.updated)
         if not (
             before and placement and (before.version, before.text) == (placement.version, placement.text)
         ):
@@ -133,7 +133,7 @@ class RemoteNode:
         self.review(now)
 
     def count(self, arrival: Arrival) -> None:
-        """Reckon with this pod until the node reports it."""
+        """Count this pod until the node reports it."""
         uid = arrival.manifest.uid
         if uid not in self.arrivals and not self._reported([arrival]):
             self.arrivals[uid] = arrival
@@ -144,13 +144,13 @@ class RemoteNode:
             self._view = None
 
     def end(self, uid: str) -> None:
-        """The pod's containers have exited, so its room is free before the node says so."""
+        """Free the room of a pod whose containers have exited, before the node says so."""
         if self.lists(uid):
             self._ended.add(uid)
             self._view = None
 
     def review(self, now: float) -> bool:
-        """Let time pass. Returns whether the node may now take a pod that it did not."""
+        """Apply the timeouts. Return whether the node may now take a pod that it did not."""
         before, overdue = (self.unusable, len(self.arrivals)), False
         for uid, arrival in list(self.arrivals.items()):
             late = arrival.running_since is not None and now - arrival.running_since > REPORT_SECONDS
@@ -159,12 +159,12 @@ class RemoteNode:
             if lost or (late and (self.lists(uid) or not self._placement)):
                 self.uncount(uid)
             else:
-                overdue |= late and self._heard_at < (arrival.running_since or 0)
+                overdue |= late and self._written_at < (arrival.running_since or 0)
         if not self._placement:
             self.unusable = NO_STATE
         elif self._placement.version > VERSION:
             self.unusable = "the node's NodePlacement has a newer version; upgrade the extender"
-        elif overdue or now - self._heard_at > STALE_SECONDS:
+        elif overdue or now - self._written_at > STALE_SECONDS:
             self.unusable = STALE
         elif self._placement.mode != ACTIVE:
             self.unusable = f"the node places nothing: its mode is {self._placement.mode[:32]}"
@@ -175,14 +175,14 @@ class RemoteNode:
     # What the scheduler asks
 
     def known_verdict(self, candidate: Candidate) -> Verdict | None:
-        """None if it would take a trial."""
+        """Return the cached verdict, or None if it would take a trial."""
         if self.unusable:
             return unknown(candidate, self.unusable)
         view = self._view
         return view.verdicts.get(view.key(candidate)) if view and not self._unstarted else None
 
     def looks_roomy(self, candidate: Candidate) -> bool:
-        """By its published figure alone, which says where to try first."""
+        """Guess from its published figure whether the pod fits, to choose which nodes to try first."""
         return self._placement is not None and self._placement.largest_aligned_cpus >= candidate.largest
 
     def verdict(self, candidate: Candidate) -> Verdict:
@@ -198,7 +198,7 @@ class RemoteNode:
         return verdicts[key]
 
     def trial(self, candidate: Candidate, without: Collection[str] = ()) -> tuple[Verdict, PodResult | None]:
-        """A fresh verdict, as if the pods in `without` had gone. No fit if it cannot be asked."""
+        """Try the pod as if those in `without` had gone. The result is None if the node cannot be asked."""
         if not self.prepare() or not self._view:
             return unknown(candidate, self.unusable), None
         try:
@@ -210,7 +210,7 @@ class RemoteNode:
         return judge(fit, candidate), fit
 
     def takes(self, pods: Iterable[PodManifest], runtime_handler: str = "") -> int:
-        """How many of these it would start, one after another, before one is refused or runs shared."""
+        """Count how many of these it would start in turn before one is refused or runs shared."""
         if not self.prepare() or not self._view:
             return 0
         model = self._view.model.copy()
@@ -241,7 +241,7 @@ class RemoteNode:
         return self._view is not None
 
     def _take_over(self, view: _View) -> bool:
-        """Makes a view its own if no other node has it, which is cheaper than building one."""
+        """Make a view its own if no other node has it, which is cheaper than building one."""
         assert self._placement
         shared = any(other._view is view for other in view.users if other is not self)
         if not shared and not any(map(self.lists, self.arrivals)):
@@ -264,7 +264,7 @@ class RemoteNode:
         return self._placement.state()
 
     def _reported(self, arrivals: Iterable[Arrival]) -> list[str]:
-        """The UIDs of those whose lasting containers are all in the state."""
+        """Return the UIDs of the pods whose lasting containers are all in the state."""
         listed = {each.manifest.uid: each.manifest for each in arrivals if self.lists(each.manifest.uid)}
         try:
             pods = [pod for pod in self._state().pods if pod.uid in listed] if listed else []

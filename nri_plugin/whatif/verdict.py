@@ -22,7 +22,7 @@ _DEFAULTS = Config()
 
 
 class Candidate:
-    """A pod that needs a node. A plan that it brings along is none of ours, and is left out."""
+    """A pod that needs a node. A scheduler hint that it already carries is ignored."""
 
     def __init__(self, manifest: PodManifest, runtime_handler: str = "") -> None:
         ours = concerning_us(manifest.annotations)
@@ -31,7 +31,7 @@ class Candidate:
         }
         self.manifest = replace(manifest, annotations=steering)
         self.runtime_handler = runtime_handler
-        self.brought_plan = HINT_KEY in manifest.annotations
+        self.brought_hint = HINT_KEY in manifest.annotations
 
     @cached_property
     def plain(self) -> bool:
@@ -45,12 +45,12 @@ class Candidate:
 
     @cached_property
     def shape(self) -> bytes:
-        """Equal for pods that every node treats alike, such as a Deployment's replicas."""
+        """A digest that is equal for pods that every node treats alike, such as replicas."""
         return self._digest(self.manifest.labels)
 
     @cached_property
     def unlabelled_shape(self) -> bytes:
-        """The same, for a node on which nothing selects by label. Many more pods then count as alike."""
+        """The shape without labels, for a node on which nothing selects by label."""
         return self.shape if any(each.terms for each in self._requests) else self._digest({})
 
     @cached_property
@@ -64,8 +64,8 @@ class Candidate:
         specs = {each.name for each in self.manifest.spec.containers if each.fixed_cpu}
         return {each.name for each in self._requests if each.mode is Mode.EXCLUSIVE} & specs
 
-    def plan(self, fit: PodResult) -> str:
-        """The value of the plan annotation. Containers with devices are left to the node, which sees them."""
+    def hint(self, fit: PodResult) -> str:
+        """Return the scheduler hint's value. Containers with devices are left to the node."""
         specs = self.manifest.spec.containers
         names = [each.name for each in specs if each.name in fit.plan and not (each.devices or each.claims)]
         return write_hint({name: fit.plan[name] for name in names}) if names else ""
@@ -117,5 +117,5 @@ def judge(fit: PodResult, candidate: Candidate) -> Verdict:
 
 
 def unknown(candidate: Candidate, why: str) -> Verdict:
-    """For a node that cannot be asked: a last resort, and none at all for a pod with a requirement."""
+    """Judge a node that cannot be asked. It is a last resort, and closed to a pod with a requirement."""
     return _shared(0, why, "unknown") if candidate.has_requirement else _shared()

@@ -30,7 +30,7 @@ class EventQueue:
     """A queue of Events, and the job that posts each of them once.
 
     An Event's name is its subject's and a number. So one that an earlier run of the plugin posted, or
-    whose answer was lost, shows up as a conflict, and the server's record then says if there is news.
+    whose answer was lost, shows up as a conflict, and the server's record then shows whether it is a repeat.
     """
 
     def __init__(self, node_name: str) -> None:
@@ -42,13 +42,13 @@ class EventQueue:
         self._warm_at = 0.0
 
     def put(self, event: Event) -> None:
-        """When it is full, the oldest Event goes: the newest say how things are."""
+        """Queue an Event. A full queue drops its oldest, since the newest say how things are."""
         self.dropped += len(self._waiting) == self._waiting.maxlen
         self._waiting.append(event)
         self._filled.set()
 
     async def run(self, api: Api) -> None:
-        """Until cancelled. It waits out a server that is away or busy, and drops what it turns down."""
+        """Post until cancelled. Retry while the server is away or busy, and drop what it rejects."""
         last_refusal = None
         while True:
             while not self._waiting:
@@ -57,7 +57,7 @@ class EventQueue:
             event = self._waiting.popleft()
             await self._take_token()
             try:
-                await keep_trying("post Events", self._may_pass)(self._send, api, event)
+                await keep_trying("post Events", self._worth_retrying)(self._send, api, event)
                 last_refusal = None
             except ApiFailure as failure:
                 self.dropped += 1
@@ -65,7 +65,7 @@ class EventQueue:
                 log.log(level, "an Event about %s was dropped: %s", event.subject.name, failure)
                 last_refusal = failure.status
 
-    def _may_pass(self, failure: ApiFailure) -> bool:
+    def _worth_retrying(self, failure: ApiFailure) -> bool:
         """A server that has just come back forbids everything, until it has loaded its roles."""
         if failure.status == 0:
             self._warm_at = time.monotonic() + WARM_UP_SECONDS
@@ -83,7 +83,7 @@ class EventQueue:
         # dear for the server, so look ahead only for the kinds of Event that every restart brings up again.
         if subject.next_number == 0 and (event.warning or subject.kind == "Node"):
             try:
-                if await _already_told(api, event):
+                if await _already_posted(api, event):
                     return
             except ApiFailure as failure:
                 if failure.status in (0, 429):  # otherwise, better a repeat than silence
@@ -93,7 +93,7 @@ class EventQueue:
         except ApiFailure as failure:
             if failure.status != 409:
                 raise
-            if await _already_told(api, event):
+            if await _already_posted(api, event):
                 return
             await api.create(EVENTS, self._body(event))
         subject.next_number += 1
@@ -120,8 +120,8 @@ class EventQueue:
         }
 
 
-async def _already_told(api: Api, event: Event) -> bool:
-    """Whether the subject's latest Event says the same. Its numbering then goes on from the server's."""
+async def _already_posted(api: Api, event: Event) -> bool:
+    """Return whether the subject's latest Event says the same, and resume its numbering from there."""
     subject = event.subject
     own_name = re.compile(re.escape(_stem(subject)) + "([0-9]{1,9})")
     ours = f"regarding.uid={subject.uid},reportingController={CONTROLLER}"

@@ -53,18 +53,18 @@ class Subject:
     name: str
     uid: str
     part: str
-    state: str = ""  # as last told; empty for a container that was never worth an Event
+    state: str = ""  # as last reported; empty for a container that was never worth an Event
     warned: bool = False
     next_number: int = 0
-    dry_run: bool | None = None  # as last told
+    dry_run: bool | None = None  # as last reported
 
 
 @dataclass(frozen=True, slots=True)
 class Event:
-    """One piece of news about a subject, ready to post."""
+    """One Event about a subject, ready to post."""
 
     subject: Subject
-    state: str  # equal for two Events if the second would be no news
+    state: str  # equal for two Events if the second would be a repeat
     warning: bool
     reason: str
     note: str
@@ -72,7 +72,7 @@ class Event:
 
 
 class EventFilter:
-    """Remembers what has been told, and gives an Event only for a change."""
+    """Remembers what has been reported, and gives an Event only for what differs."""
 
     def __init__(self, node_name: str) -> None:
         # kubelet too gives a node's name as its UID, and `kubectl describe node` looks for that.
@@ -118,7 +118,7 @@ class EventFilter:
 
 
 def _reason(decision: Decision) -> tuple[str, bool]:
-    """The Event's reason, and whether it is a Warning."""
+    """Return the Event's reason, and whether it is a Warning."""
     if decision.class_ is Class.REFUSED:
         return "Refused", True
     if codes := {reason.code for reason in decision.reasons if reason.warning}:
@@ -129,7 +129,7 @@ def _reason(decision: Decision) -> tuple[str, bool]:
 
 
 def _essence(decision: Decision) -> str:
-    """What makes a state differ from another. Figures, and the shared pool's ebb and flow, do not."""
+    """Return what tells two states apart. Figures and the size of the shared pool are left out."""
     # A refusal mentions the node's free CPUs whenever that figure dips below the request.
     codes = sorted({each.code.value for each in decision.reasons if each.warning} - {Code.NO_CPUS.value})
     codes += sorted(each.text for each in decision.reasons if each.code in TOLD_BY_TEXT)
@@ -143,7 +143,7 @@ def _digest(text: str) -> str:
 
 
 def fit_note(lead: str, texts: Sequence[str]) -> str:
-    """All of the texts in one note. If they do not fit, the longest are cut, so that each still shows."""
+    """Join the texts into one note. If they do not fit, the longest are cut, so that each still shows."""
     lead = _cut(_printable(lead), MAX_NOTE_BYTES // 4)
     parts = [_printable(text[: MAX_NOTE_BYTES + 1]) for text in texts]
     room = MAX_NOTE_BYTES - len(lead.encode()) - len("; ") * (len(parts) - 1)

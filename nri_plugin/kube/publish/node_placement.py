@@ -53,7 +53,7 @@ class Publisher(Listener):
         self._runtime.noticed(notice)
 
     async def run(self, api: Api) -> None:
-        """Until cancelled. The object outlives the daemon, so that a restart does not hold up scheduling."""
+        """Write until cancelled. The object outlives the daemon, so a restart does not hold up scheduling."""
         while True:
             if self._view.config.publish_state:
                 what = "publish the NodePlacement (are its CRD and this Node there?)"

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from msgspec import UNSET, Meta, Struct, UnsetType
 
 from nri_plugin.model.pod import Pod
-from nri_plugin.model.selectors import Expression
+from nri_plugin.model.selectors import Expression, selects
 from nri_plugin.support.documents import load_document
 from nri_plugin.support.schema import convert
 from nri_plugin.support.text import BadInput, quote
@@ -36,8 +36,7 @@ class Term:
     def selects(self, pod: Pod, owner: Pod) -> bool:
         return (
             (pod.namespace in self.namespaces if self.namespaces else pod.namespace == owner.namespace)
-            and self.labels.items() <= pod.labels.items()
-            and all(expression.holds(pod.labels) for expression in self.expressions)
+            and selects(pod.labels, self.labels, self.expressions)
             and all(owner.labels.get(key) in (None, pod.labels.get(key)) for key in self.same_keys)
             and all(
                 key not in owner.labels or owner.labels[key] != pod.labels.get(key)
