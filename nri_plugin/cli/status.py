@@ -59,9 +59,10 @@ def status(
     node = replace(node, containers=tuple(sorted(node.containers, key=_listing_order)))
     checks = []
     if verify:
+        from nri_plugin.daemon.reload import Sources
         from nri_plugin.host.cgroup.verify import verify as check_all
 
-        checks = check_all(node.containers, host_root)
+        checks = check_all(node.containers, host_root, Sources(None, host_root).kubelet().runtime_cpus)
     if output is Output.JSON:
         print_json(snapshot_document(node) | ({"checks": checks} if verify else {}))
     else:

@@ -14,12 +14,14 @@ from typing import Any
 from nri_plugin.daemon.reload import Sources
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import Abilities, Probes
+from nri_plugin.host.cgroup.reader import CgroupKernel
 from nri_plugin.host.cgroup.tree import HOST_FAULTS, HostError
 from nri_plugin.host.cgroup.writer import Undoing
 from nri_plugin.host.footprint import Footprint, RuntimeAddress
 from nri_plugin.host.linux import reset_host
 from nri_plugin.host.lock import node_lock
 from nri_plugin.model.config import Config
+from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Notice, Topic
 from nri_plugin.model.reasons import Code
 from nri_plugin.runtime.cri.endpoint import Endpoint, UpdateSocket
@@ -62,9 +64,12 @@ async def reset(host_root: Path, sockets: Sockets, wait: float = 0) -> Undoing:
         async with node_lock(host_root, give_up_in_time):
             last = footprint.runtime()
             footprint.mark(last)  # the notes are about to go, and this may have to be run again
+            sources = Sources(None, host_root)
+            kubelet = sources.kubelet()  # while kubepods still lists the CPUs of former partitions
             # The host comes first: a partition's CPUs cannot be given to other containers.
             result = await reset_host(host_root)
-            if released := await _release_containers(host_root, sockets, last):
+            ways = _ways_to_runtime(host_root, sockets, last)
+            if released := await _release_containers(sources, kubelet, ways):
                 result.done.append(f"{counted(released, 'container')} got back what kubelet had given")
             footprint.unmark()
     except HOST_FAULTS as error:
@@ -86,19 +91,22 @@ async def keep_footprint(service: Service, footprint: Footprint, runtime: Runtim
         await next_tick(2 * _POLL)
 
 
-async def _release_containers(host_root: Path, sockets: Sockets, last: RuntimeAddress) -> int:
+async def _release_containers(
+    sources: Sources, kubelet: KubeletSettings, ways: list[tuple[_Serve, bool]]
+) -> int:
     """Return how many were updated. Raises HostError."""
-    sources, causes = Sources(None, host_root), []
-    for serve, through_nri in _ways_to_runtime(host_root, sockets, last):
+    causes, cgroups = [], sys.platform != "win32"
+    kernel = CgroupKernel(sources.host_root) if cgroups else Kernel()  # CRI-O may have forgotten our updates
+    for serve, through_nri in ways:
         engine = Engine(
             sources.machine(),
             Config(dry_run=True),
-            sources.kubelet(),
-            abilities=Abilities(intercept=through_nri, cgroups=sys.platform != "win32"),
+            kubelet,
+            abilities=Abilities(intercept=through_nri, cgroups=cgroups),
             probes=Probes(has_acted=lambda: True),
         )
         try:
-            return await _dry_run(engine, serve)
+            return await _dry_run(engine, kernel, serve)
         except ConnectionError as error:
             causes.append(str(error))
     raise HostError(
@@ -145,10 +153,10 @@ class _Progress(Listener):
         self.updates += containers
 
 
-async def _dry_run(engine: Engine, serve: _Serve) -> int:
+async def _dry_run(engine: Engine, kernel: Kernel, serve: _Serve) -> int:
     """Serve until every update has landed, and return their number. Raises ConnectionError or HostError."""
     progress, started = _Progress(), time.monotonic()
-    service = Service(engine, Host(), DeviceLookup(), [progress], Kernel())
+    service = Service(engine, Host(), DeviceLookup(), [progress], kernel)
     serving = asyncio.create_task(serve(service))
     try:
         settled_polls = 0

@@ -25,7 +25,7 @@ class KernelView:
     memory: int = 0
     own_mems: CpuSet = EMPTY
 
-    def other_cpus(self, expected: CpuSet, tolerated: CpuSet = EMPTY) -> str:
+    def other_cpus(self, expected: CpuSet, tolerated: CpuSet) -> str:
         """Describe where it runs, if that is not on the expected CPUs, give or take the tolerated ones."""
         if not self.cpus or self.cpus - (tolerated - expected) == expected:
             return ""

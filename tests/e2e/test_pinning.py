@@ -81,6 +81,8 @@ def test_a_resize_keeps_its_cpus_and_stays_unthrottled(node, cluster, plugin):
         db = running["db", "main"]
         assert (db.id, len(db.cpus), db.quota, db.pod_quota) == (before.id, count, "max", "max")
         assert running["web", "main"].cpus == ALL_CPUS - db.cpus
+        limit = "jsonpath={.status.containerStatuses[0].resources.limits.cpu}"
+        assert cluster.kubectl("get", "pod", "db", "-o", limit).strip() == str(count)
         return db.cpus
 
     cluster.resize("db", 3)

@@ -467,7 +467,7 @@ def test_whenever_the_plugin_is_killed_all_comes_back(tmp_path, on_write, seed):
         quiet = dice.sample(quiet, dice.randrange(4))
         if outcomes := run(DesiredHost(CGROUPFS, quiet=tuple(quiet))):
             taken = CpuSet.union(each.cpus for each in quiet)
-            assert not any(each.failed or each.stuck for each in outcomes.values())
+            assert not any(each.not_quiet or each.failures for each in outcomes.values())
             for irq, now in kernel.irqs.items():
                 now, left = CpuSet.parse(now), CpuSet.parse(before[irq]) - taken
                 assert now == left or (now and not left and not now & taken)

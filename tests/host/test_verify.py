@@ -8,7 +8,7 @@ import pytest
 from nri_plugin.formats.status import ContainerView
 from nri_plugin.host.cgroup import verify
 from nri_plugin.model.outputs import Class
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from tests.support.machines import write_files
 
 ID = "c0ffee" * 10
@@ -19,11 +19,11 @@ FAR_CPU = CpuSet.of([9000])
 def check(tmp_path, monkeypatch):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as child:
 
-        def run(cgroup, record):
+        def run(cgroup, record, tolerated=EMPTY):
             own = str(child.pid)
             monkeypatch.setattr(verify, "read_text", lambda path: f"0::{cgroup}" * (path.parent.name == own))
             view = ContainerView("ns", "pod", "main", Class.EXCLUSIVE, record, id=ID)
-            (result,) = verify.verify([view], tmp_path)
+            (result,) = verify.verify([view], tmp_path, tolerated)
             return result.outcome, result.processes
 
         yield run
@@ -46,6 +46,11 @@ def allowed():
 def test_processes_are_found_by_their_cgroup(check, allowed, cgroup):
     assert check(cgroup, allowed) == ("match", 1)
     assert check(cgroup, FAR_CPU) == ("mismatch", 1)
+
+
+def test_the_cpus_that_cri_o_adds_are_no_mismatch(check, allowed, tmp_path):
+    write_files(tmp_path, {f"sys/fs/cgroup/kubepods/pod1/{ID}/cpuset.cpus.effective": allowed | FAR_CPU})
+    assert check(f"/kubepods/pod1/{ID}", FAR_CPU, tolerated=allowed) == ("match", 1)
 
 
 def test_crios_monitor_is_not_the_container(check):

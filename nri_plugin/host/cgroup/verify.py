@@ -38,23 +38,26 @@ class Check(Struct, frozen=True):
     text: str
 
 
-def verify(containers: Iterable[ContainerView], host_root: Path) -> list[Check]:
-    """Return a check for each container whose CPUs we set."""
+def verify(containers: Iterable[ContainerView], host_root: Path, tolerated: CpuSet) -> list[Check]:
+    """Return a check for each container whose CPUs we set. CRI-O may add the `tolerated` CPUs to any."""
     ours = [view for view in containers if view.class_ not in (Class.UNTOUCHED, Class.REFUSED)]
     ids = {view.id for view in ours}
     processes, cgroups = _find_processes(ids), _find_cgroups(host_root, ids)
-    return [_check(view, processes.get(view.id, []), cgroups.get(view.id, KernelView())) for view in ours]
+    return [
+        _check(view, processes.get(view.id, []), cgroups.get(view.id, KernelView()), tolerated)
+        for view in ours
+    ]
 
 
-def _check(view: ContainerView, processes: Sequence[CpuSet], cgroup: KernelView) -> Check:
+def _check(view: ContainerView, processes: Sequence[CpuSet], cgroup: KernelView, tolerated: CpuSet) -> Check:
     allowed = CpuSet.union(processes)
     # Programs such as DPDK narrow their own affinity, which harms nobody else.
-    if not allowed <= view.cpus:
+    if not allowed <= view.cpus | tolerated:
         outcome, text = (
             Agreement.MISMATCH,
             f"its processes may run on {allowed}, but our record is {view.cpus}",
         )
-    elif difference := cgroup.other_cpus(view.cpus):
+    elif difference := cgroup.other_cpus(view.cpus, tolerated):
         outcome, text = Agreement.MISMATCH, difference
     elif processes:
         outcome, text = Agreement.MATCH, f"its processes may run on {allowed}"

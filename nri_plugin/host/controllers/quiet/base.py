@@ -10,6 +10,7 @@ from typing import Annotated, Literal, Protocol
 from msgspec import Meta, Struct, structs
 
 from nri_plugin.host.cgroup.tree import HostError
+from nri_plugin.host.cgroup.writer import Undoing
 from nri_plugin.host.files import read_file, write_file
 from nri_plugin.host.note_file import CgroupPath, NoteFile
 from nri_plugin.model.outputs import DesiredHost, QuietCpus
@@ -22,12 +23,10 @@ _Interrupt = Annotated[str, Meta(pattern=r"\A([0-9]+|default)\Z")]
 
 
 @dataclass
-class Outcome:
-    """What one pass over one kind of quiet came to."""
+class Outcome(Undoing):
+    """The result of one pass over one kind of quiet: what it undid, and what it could not apply."""
 
-    failed: dict[str, str] = field(default_factory=dict)  # by container id: what it did not get, and why
-    stuck: list[str] = field(default_factory=list)  # why something could not be put back
-    undone: list[str] = field(default_factory=list)  # what was put back
+    not_quiet: dict[str, str] = field(default_factory=dict)  # by container id: what it did not get, and why
     waiting: bool = False  # for the runtime or the kernel, so the next pass should come soon
 
 

@@ -24,7 +24,7 @@ class SleepStates:
             try:
                 self._keep_awake(container.cpus)
             except HostError as error:
-                outcome.failed[container.container_id] = f"its CPUs may still sleep deeply: {error}"
+                outcome.not_quiet[container.container_id] = f"its CPUs may still sleep deeply: {error}"
 
         awake = CpuSet.union(container.cpus for container in containers)
         noted, freed = dict(self._notes.content.latencies), []
@@ -35,10 +35,10 @@ class SleepStates:
                     freed.append(cpu)
                 del noted[cpu]
             except HostError as error:
-                outcome.stuck = outcome.stuck or [str(error)]
+                outcome.failures = outcome.failures or [str(error)]
         self._notes.update(latencies=noted)
         if freed:
-            outcome.undone.append(f"{listed('CPU', CpuSet.of(freed))} may sleep as before")
+            outcome.done.append(f"{listed('CPU', CpuSet.of(freed))} may sleep as before")
         return outcome
 
     def _keep_awake(self, cpus: CpuSet) -> None:

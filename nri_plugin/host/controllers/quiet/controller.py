@@ -47,7 +47,7 @@ class QuietController(Controller):
     async def reset(self) -> Undoing:
         result = Undoing()
         for outcome in self._kinds.apply(None, QUIET_KINDS).values():
-            result.add(Undoing(outcome.undone, outcome.stuck))
+            result.add(outcome)
         return result
 
     def close(self) -> None:
@@ -80,7 +80,7 @@ class QuietController(Controller):
     def _is_idle(self, desired: DesiredHost) -> bool:
         """Return whether there is nothing to do, as on most nodes, which then need no thread."""
         if desired.quiet or any(
-            each.failed or each.stuck or each.waiting for each in self._outcomes.values()
+            each.not_quiet or each.failures or each.waiting for each in self._outcomes.values()
         ):
             return False
         with suppress(*HOST_FAULTS):
@@ -95,14 +95,14 @@ class QuietController(Controller):
     def _report(self) -> None:
         causes: dict[str, list[str]] = {}
         for outcome in self._outcomes.values():
-            for container_id, cause in outcome.failed.items():
+            for container_id, cause in outcome.not_quiet.items():
                 causes.setdefault(container_id, []).append(cause)
         reasons = {
             id_: Reason(Code.NOT_QUIET, f"not wholly quiet: {'; '.join(each)}")
             for id_, each in causes.items()
         }
         self._reports.on_containers("quiet", reasons)
-        stuck = [cause for outcome in self._outcomes.values() for cause in outcome.stuck]
+        stuck = [cause for outcome in self._outcomes.values() for cause in outcome.failures]
         self._reports.on_node("quiet", [("undo what quiet CPUs changed", cause) for cause in stuck])
 
 
@@ -141,4 +141,4 @@ class QuietKinds:
         except Exception as error:
             cause = describe_failure(error)
         failed = {each.container_id: f"{kind} could not be applied: {cause}" for each in containers}
-        return Outcome(failed, stuck=[] if containers else [cause])
+        return Outcome(not_quiet=failed, failures=[] if containers else [cause])

@@ -44,7 +44,7 @@ class Interrupts:
             self._irqbalance.ban(quiet)
         except HostError as error:
             not_banned = f"irqbalance may move interrupts back: {error}"
-            outcome.stuck += [] if quiet else [f"irqbalance still bans CPUs: {error}"]
+            outcome.failures += [] if quiet else [f"irqbalance still bans CPUs: {error}"]
         if desired is None and not not_banned:
             self._notes.update(irqbalance={})  # `reset` does not stay to see irqbalance's next scan
 
@@ -56,9 +56,9 @@ class Interrupts:
                 if not containers:
                     raise
                 cause = f"interrupts are not moved off its CPUs: {error}"
-                return Outcome({container.container_id: cause for container in containers})
+                return Outcome(not_quiet={container.container_id: cause for container in containers})
         if not quiet:
-            outcome.stuck += [
+            outcome.failures += [
                 f"the kernel refused interrupt {irq}'s earlier CPUs: {refused[irq]}" for irq in refused
             ]
             return outcome
@@ -66,7 +66,7 @@ class Interrupts:
         for container in containers:
             staying = [irq for irq, cpus in targets.items() if cpus & container.cpus]
             if texts := [text for text in (staying and self._describe(staying), not_banned) if text]:
-                outcome.failed[container.container_id] = "; ".join(texts)
+                outcome.not_quiet[container.container_id] = "; ".join(texts)
         return outcome
 
     def _move(self, quiet: CpuSet, shared: CpuSet, outcome: Outcome) -> dict[str, str]:
@@ -108,9 +108,9 @@ class Interrupts:
         if not quiet:
             self._notes.update(interrupts={irq: notes[irq] for irq in refused})
             if restored := len(set(due) - refused.keys() - {_DEFAULT}):
-                outcome.undone.append(f"{counted(restored, 'interrupt')} may use the same CPUs as before")
+                outcome.done.append(f"{counted(restored, 'interrupt')} may use the same CPUs as before")
             if _DEFAULT in due:
-                outcome.undone.append(f"new interrupts may use CPUs {wanted[_DEFAULT]} again")
+                outcome.done.append(f"new interrupts may use CPUs {wanted[_DEFAULT]} again")
         return refused
 
     def _affinities(self) -> dict[str, CpuSet]:

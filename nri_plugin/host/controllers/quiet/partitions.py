@@ -61,7 +61,7 @@ class Partitions:
                         waits[each.container_id] = "no process runs in its cgroup"
             except HOST_FAULTS as error:
                 if self._tree.exists(cgroup):  # or else it has just ended
-                    outcome.failed[each.container_id] = f"its CPUs are still load-balanced: {error}"
+                    outcome.not_quiet[each.container_id] = f"its CPUs are still load-balanced: {error}"
             if not cgroup:
                 waits[each.container_id] = f"its cgroup is not under {self._tree.path(each.pod_cgroup)}"
             elif missing := each.cpus - ready[cgroup]:
@@ -69,9 +69,9 @@ class Partitions:
         self._wait(waits, outcome)
         try:
             if freed := self._workqueues.give_back(all_but=self.taken):
-                outcome.undone.append(f"unbound kernel work may use {listed('CPU', freed)} again")
+                outcome.done.append(f"unbound kernel work may use {listed('CPU', freed)} again")
         except HOST_FAULTS as error:
-            outcome.stuck.append(str(error))
+            outcome.failures.append(str(error))
         return outcome
 
     def _find(self, container: QuietCpus) -> str:
@@ -125,10 +125,10 @@ class Partitions:
             try:
                 if not kept and self._tree.read(cgroup, _PARTITION) not in ("", "member"):
                     self._write(cgroup, _PARTITION, "member")
-                    outcome.undone.append(f"{cgroup} is load-balanced again")
+                    outcome.done.append(f"{cgroup} is load-balanced again")
             except HOST_FAULTS as error:
                 if self._tree.exists(cgroup):
-                    outcome.stuck.append(str(error))
+                    outcome.failures.append(str(error))
                     continue
             partitions[cgroup] = kept
             returning[str(PurePosixPath(cgroup).parent.parent)] |= cpus - kept
@@ -152,11 +152,11 @@ class Partitions:
                 surplus = added[cgroup] - needed[cgroup]
                 if surplus and (now := self._cpus(cgroup, _EXCLUSIVE)) & surplus:
                     self._write(cgroup, _EXCLUSIVE, str(now - surplus))
-                    outcome.undone.append(f"{cgroup}/{_EXCLUSIVE} is {now - surplus or 'unset'} again")
+                    outcome.done.append(f"{cgroup}/{_EXCLUSIVE} is {now - surplus or 'unset'} again")
                 added[cgroup] -= surplus
             except HOST_FAULTS as error:
-                if self._tree.exists(cgroup) and str(error) not in outcome.stuck:
-                    outcome.stuck.append(str(error))
+                if self._tree.exists(cgroup) and str(error) not in outcome.failures:
+                    outcome.failures.append(str(error))
         self._notes.update(exclusive=_as_notes(added))
 
     def _missing(self, kubepods: str, cpus: CpuSet) -> CpuSet:
@@ -175,12 +175,12 @@ class Partitions:
         overdue = {key for key, start in since.items() if now - start >= PATIENCE}
         outcome.waiting = len(overdue) < len(since)
         for container_id in overdue & containers.keys():
-            outcome.failed.setdefault(
+            outcome.not_quiet.setdefault(
                 container_id, f"its CPUs are still load-balanced: {containers[container_id]}"
             )
         for cgroup, cpus in returning.items():
             if cpus in overdue:
-                outcome.stuck.append(
+                outcome.failures.append(
                     f"{cgroup} has not got CPUs {cpus} back, so no container is pinned there"
                 )
 
