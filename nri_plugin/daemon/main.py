@@ -117,7 +117,7 @@ async def serve(options: Options) -> None:
     memory = MemoryWatch(
         engine.view, partial(memory_by_node, CgroupTree(root)), partial(available_memory, root)
     )
-    listeners: list[Listener] = [memory, places, DecisionLog(), cluster, publisher]
+    listeners: list[Listener] = [memory, places, devices, DecisionLog(), cluster, publisher]
     jobs: list[Job] = [partial(serve_admin, options.admin_socket, engine.view, memory.local_shares)]
     if options.listen:
         listeners.append(metrics := Metrics(engine.view, lambda: cluster.dropped_events, memory.local_shares))

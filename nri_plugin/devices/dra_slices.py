@@ -84,9 +84,9 @@ class Slices:
         # A device outlives its slice here, as kubelet deletes them all whenever it or a driver restarts.
         self._devices: dict[tuple[str, str, str], Attributes] = {}
         self._trouble = "the ResourceSlices have not been listed yet" if api_is_configured() else NO_API
-        self.heard = asyncio.Event()  # set once there is no first answer to wait for
+        self.listed = asyncio.Event()  # set once there is no first answer to wait for
         if not api_is_configured():
-            self.heard.set()
+            self.listed.set()
 
     def node_of(self, device: ClaimedDevice) -> int | str:
         """Its NUMA node, or why that cannot be told."""
@@ -107,7 +107,7 @@ class Slices:
                 self.version = version
                 await self._watch_while_served(api, node_name)
             self._trouble = "the API server has no ResourceSlices"
-            self.heard.set()
+            self.listed.set()
             await asyncio.sleep(UNSERVED_SECONDS)
 
     async def _watch_while_served(self, api: Api, node_name: str) -> None:
@@ -118,7 +118,7 @@ class Slices:
             if failure and failure.status == 404:
                 unserved.set()
                 return
-            self.heard.set()
+            self.listed.set()
             if failure:
                 log.warning("DRA devices cannot be found while %s", self._trouble)
 

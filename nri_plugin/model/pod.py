@@ -115,3 +115,5 @@ class DeviceReport:
 
 
 NO_DEVICES = DeviceReport()
+# The value of `unlocated` while it is not even known whether the container has any device.
+UNLISTED_DEVICES = ("any devices that it has (kubelet has not answered yet)",)

@@ -108,7 +108,7 @@ async def test_an_annotation_at_its_limits_is_obeyed_to_the_last_term(boot, key)
     other = await node.start("other", 2, labels={"app": "other"})
     terms = "- {matchLabels: {app: absent}, required: false}\n" * 63 + "- {matchLabels: {app: other}}"
     container = await node.start("a", 2, wants={key: terms.rjust(16 << 10, "\n")})
-    assert (container.mems == other.mems) == (key == "affinity")
+    assert (container.cpus.first // 8 == other.cpus.first // 8) == (key == "affinity")
 
 
 @pytest.mark.parametrize("handler", ["kata-qemu", "runsc"])

@@ -33,7 +33,7 @@ async def test_a_devices_node_is_found_by_its_attributes(tmp_path, monkeypatch, 
     server.put({"kind": "ResourceSlice", "metadata": {"name": "gpus"}, "spec": spec})
     slices = Slices(tmp_path, lambda: None)
     async with running(slices.run(api := Api(), "node-a")):
-        await eventually(slices.heard.is_set)
+        await eventually(slices.listed.is_set)
         found = slices.node_of(ClaimedDevice("gpu.test", "node-a", "gpu-0"))
     await api.aclose()
     server.stop()

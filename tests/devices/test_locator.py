@@ -36,10 +36,14 @@ def listing(*nodes_of_each_device, names=("db",)):
     return Listing(pods=pods).SerializeToString()
 
 
+def locator(root, manifest=lambda uid: None):
+    return DeviceLocator(root, manifest, lambda uid: None)
+
+
 async def look_up(devices, pod=POD):
     devices.start(pod)
     await devices.wait(pod, 30)
-    return str(devices.nodes(pod, MAIN))
+    return str(devices.report(pod, MAIN).nodes)
 
 
 @pytest.mark.parametrize(
@@ -57,18 +61,18 @@ async def look_up(devices, pod=POD):
 )
 async def test_kubelet_says_where_devices_are(root, devices, nodes):
     with stand_in_kubelet(root, lambda context: listing(*devices)):
-        assert await look_up(DeviceLocator(root)) == nodes
+        assert await look_up(locator(root)) == nodes
 
 
 async def test_pods_that_start_together_share_a_call_and_their_containers_make_none(root):
     calls, names = [], [f"pod-{number}" for number in range(50)]
     with stand_in_kubelet(root, lambda context: calls.append(1) or listing([1], names=names)):
-        devices = DeviceLocator(root)
+        devices = locator(root)
         for name in names:
             devices.start(make_pod(name))
         for name in names:
             await devices.wait(make_pod(name), 30)
-            assert str(devices.nodes(make_pod(name), MAIN)) == "1"
+            assert str(devices.report(make_pod(name), MAIN).nodes) == "1"
     assert len(calls) == 1
 
 
@@ -81,21 +85,21 @@ async def test_a_pod_does_not_inherit_its_namesakes_devices_from_a_call_under_wa
         return answers.pop(0)
 
     with stand_in_kubelet(root, answer):
-        devices = DeviceLocator(root)
+        devices = locator(root)
         devices.start(POD)
         await eventually(asked.is_set)
         devices.start(make_pod(uid="new"))
         go.set()
         await devices.wait(POD, 30)
-        assert str(devices.nodes(POD, MAIN)) == "1"
+        assert str(devices.report(POD, MAIN).nodes) == "1"
 
 
 async def test_running_pods_are_looked_up_for_adoption_and_ended_ones_forgotten(root):
     answers = [listing([1]), listing(names=())]
     with stand_in_kubelet(root, lambda context: answers.pop(0)):
-        devices = DeviceLocator(root)
+        devices = locator(root)
         await devices.refresh(30)
-        assert str(devices.nodes(POD, MAIN)) == "1"
+        assert str(devices.report(POD, MAIN).nodes) == "1"
         await devices.refresh(30)
     assert not (devices._listing or devices._awaited)
 
@@ -109,25 +113,25 @@ async def test_kubelets_rate_limit_is_waited_out(root):
         return listing([1])
 
     with stand_in_kubelet(root, answer):
-        assert await look_up(DeviceLocator(root)) == "1"
+        assert await look_up(locator(root)) == "1"
 
 
 async def test_a_hung_kubelet_is_not_waited_for_until_it_answers_again(root, monkeypatch, caplog):
     monkeypatch.setattr(module, "CALL_SECONDS", 0.1)
     go = threading.Event()
     with stand_in_kubelet(root, lambda context: go.wait() and listing([1])):
-        devices = DeviceLocator(root)
+        devices = locator(root)
         assert await look_up(devices) == ""
         assert "did not say where devices are" in caplog.text
         monkeypatch.setattr(module, "CALL_SECONDS", 60)
         await devices.wait(POD, 3600)
         go.set()
-        await eventually(lambda: devices.nodes(POD, MAIN))
+        await eventually(lambda: devices.report(POD, MAIN).nodes)
 
 
 async def test_a_restarted_kubelet_is_heard_at_once(root):
     write_files(root, {"var/lib/kubelet/pod-resources/kubelet.sock": "nobody listens"})
-    devices = DeviceLocator(root)
+    devices = locator(root)
     assert await look_up(devices) == ""
     (root / "var/lib/kubelet/pod-resources/kubelet.sock").unlink()
     with stand_in_kubelet(root, lambda context: listing([1])):
@@ -136,8 +140,9 @@ async def test_a_restarted_kubelet_is_heard_at_once(root):
 
 def test_without_kubelets_socket_grpc_is_not_loaded(root):
     script = (
-        "import asyncio, pathlib, sys; from nri_plugin.kube.devices import Devices\n"
-        "asyncio.run(Devices(pathlib.Path(sys.argv[1])).refresh(30)); assert 'grpc' not in sys.modules"
+        "import asyncio, pathlib, sys; from nri_plugin.devices.locator import DeviceLocator\n"
+        "asyncio.run(DeviceLocator(pathlib.Path(sys.argv[1]), print, print).refresh(30))\n"
+        "assert 'grpc' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, root], check=True)
 
@@ -201,7 +206,7 @@ NULL = DeviceNode("/dev/null", "c", 1, 3)
 def test_device_files_are_traced_through_sysfs(sysfs, files, nodes):
     assert str(CpuSet.of(count_by_node(sysfs, files))) == nodes
     assert (
-        str(DeviceLocator(sysfs).nodes(POD, Container("id", POD.id, "main", devices=tuple(files)))) == nodes
+        str(locator(sysfs).report(POD, Container("id", POD.id, "main", devices=tuple(files))).nodes) == nodes
     )
 
 
@@ -214,10 +219,10 @@ def without_devices(uid):
 async def test_kubelet_is_not_asked_about_a_pod_whose_spec_has_no_devices(root):
     calls, plain = [], replace(POD, uid="plain")
     with stand_in_kubelet(root, lambda context: calls.append(1) or listing([1])):
-        devices = DeviceLocator(root, without_devices)
+        devices = locator(root, without_devices)
         assert (await look_up(devices, plain), calls) == ("", [])
         assert await look_up(devices) == "1"
-        assert str(devices.nodes(plain, MAIN)) == ""  # what is listed under its name is another pod's
+        assert str(devices.report(plain, MAIN).nodes) == ""  # what is listed under its name is another pod's
 
 
 async def test_any_pods_start_tries_a_failed_call_again(root):
@@ -228,7 +233,7 @@ async def test_any_pods_start_tries_a_failed_call_again(root):
         return listing([1]) if len(calls) > 1 else context.abort(grpc.StatusCode.INTERNAL, "not yet")
 
     with stand_in_kubelet(root, answer):
-        devices = DeviceLocator(root, without_devices)
+        devices = locator(root, without_devices)
         assert await look_up(devices) == ""
         devices.start(replace(POD, uid="plain", name="other"))
-        await eventually(lambda: str(devices.nodes(POD, MAIN)) == "1")
+        await eventually(lambda: str(devices.report(POD, MAIN).nodes) == "1")

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from nri_plugin.model.annotation_keys import OURS
+from nri_plugin.model.pod import UNLISTED_DEVICES
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
@@ -96,7 +97,11 @@ class BesideDevices(Rule):
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
         request, domains = grant.request, ledger.domains
         if request.unlocated_devices and len(domains.numa) > 1:
-            yield Reason(Code.UNKNOWN, f"it may be far from its devices: {_unknown(request)}")
+            serious = request.align or request.unlocated_devices != UNLISTED_DEVICES
+            yield Reason(
+                Code.UNKNOWN if serious else Code.DETAIL,
+                f"it may be far from its devices: {_unknown(request)}",
+            )
         if not (beside := domains.cpus_near(request.devices)):
             return
         nodes = listed("NUMA node", request.devices)
@@ -155,7 +160,8 @@ def _is_lopsided(grant: Grant, ledger: Ledger) -> bool:
 def _unknown_and_needed(context: Context) -> bool:
     request = context.request
     matters = request.align and len(context.ledger.domains.numa) > 1 and not context.previous
-    return bool(request.unlocated_devices and matters)
+    # One that may have no devices at all is placed now, and moved if kubelet lists some.
+    return bool(matters) and request.unlocated_devices not in ((), UNLISTED_DEVICES)
 
 
 def _unknown(request: Request) -> str:

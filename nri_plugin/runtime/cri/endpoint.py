@@ -20,6 +20,8 @@ _TCP = re.compile(r"(?:tcp://)?((?:[\w.-]+|\[[0-9a-f:]+\]):\d{1,5})", re.IGNOREC
 
 _CONTAINERD = "run/containerd/containerd.sock"
 _K3S = "run/k3s/containerd/containerd.sock"  # RKE2's too
+_K0S = "run/k0s/containerd.sock"
+_MICROK8S = "var/snap/microk8s/common/run/containerd.sock"
 _CRI_O = "run/crio/crio.sock"
 
 
@@ -85,7 +87,9 @@ class UpdateSocket:
             usual = [_CONTAINERD, _K3S, _CRI_O]
         # /var/run is mostly a link to /run, which would lead out of the host's root.
         under = ("",) if os.path.islink(self.host_root / "var/run") else ("", "var")  # noqa: PTH114
-        return [self.host_root / parent / path for path in usual for parent in under]
+        paths = [self.host_root / parent / path for path in usual for parent in under]
+        own = [] if runtime.is_a(CRI_O) else [self.host_root / _K0S, self.host_root / _MICROK8S]
+        return [path for path in own if os.access(path, os.F_OK)] + paths
 
     def found(self, runtime: Version) -> list[Path]:
         return [path for path in self.candidates(runtime) if os.access(path, os.F_OK)]
