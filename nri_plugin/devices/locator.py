@@ -246,7 +246,9 @@ class DeviceLocator(DeviceLookup, Listener):
                 self._failure = error
             else:
                 self._failure, self._answered = None, self._sent
-                self._awaited = {name: each for name, each in self._awaited.items() if each.number > self._sent}
+                self._awaited = {
+                    name: each for name, each in self._awaited.items() if each.number > self._sent
+                }
                 self._listing = {name: found for name, found in listing.items() if name not in self._awaited}
             self._look_again()
             for uid, pod in list(self._followed.items()):

@@ -95,7 +95,7 @@ def test_no_arguments_mean_run_only_under_containerd(started, monkeypatch):
 
 def test_run_loads_no_heavy_library(tmp_path):
     script = (
-        "import sys; from nri_plugin import daemon; from nri_plugin.cli.main import main;"
+        "import sys; from nri_plugin.daemon import main as daemon; from nri_plugin.cli.main import main;"
         "heavy = {'rich', 'psutil', 'grpc', 'httpx2'};"
         "daemon.run = lambda _: print(*heavy & set(sys.modules), 'ran'); main()"
     )
