@@ -1,22 +1,18 @@
 """The cluster as the API server has it. Nothing else is kept, so a restart loses nothing."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nri_plugin.formats.kinds import NAMESPACES, PODS, RUNTIME_CLASSES, Object, labels_of
 from nri_plugin.formats.node_placement import PLACEMENTS, Placement, read_placement
+from nri_plugin.kube.client import Api
 from nri_plugin.kube.informer import Informer, by_uid
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.whatif.remote_node import Arrival, RemoteNode
 from nri_plugin.whatif.verdict import PREFIX, Candidate
-
-if TYPE_CHECKING:
-    from nri_plugin.kube.client import Api
 
 REVIEW_SECONDS = 1.0
 

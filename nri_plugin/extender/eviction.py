@@ -1,29 +1,24 @@
 """Evicts a pod that its node has long refused, so that its controller makes one that is scheduled anew."""
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import socket
 import time
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from datetime import datetime
 
 from nri_plugin.extender.cluster import Fleet
 from nri_plugin.formats.kinds import EVENTS, NODES, PODS, Object, Resource
 from nri_plugin.formats.node_state import PodState
 from nri_plugin.kube.access import ApiFailure
-from nri_plugin.kube.publish.event_queue import CONTROLLER
-from nri_plugin.kube.publish.events import fit_note
+from nri_plugin.kube.client import Api
+from nri_plugin.kube.publish.event_queue import event_object
+from nri_plugin.kube.publish.events import Event, Subject, fit_note
 from nri_plugin.manifests.fields import Fields
 from nri_plugin.manifests.node_filter import NodeFilter
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.pod_spec import requests_of
 from nri_plugin.support.text import BadInput
-
-if TYPE_CHECKING:
-    from nri_plugin.kube.client import Api
 
 # Of one controller's pods that were made after an eviction, and were refused in their turn.
 MAX_FRUITLESS = 2
@@ -152,22 +147,11 @@ class Evictor:
         reasons = [text for notes in state.refused.values() for _, text in notes]
         note = fit_note(f"Evicted, as {node} refuses it and {elsewhere} would not: ", reasons)
         log.info("%s/%s: %s", state.namespace, state.name, note)
-        regarding = {"apiVersion": "v1", "kind": "Pod", "namespace": state.namespace, "name": state.name}
-        event = {
-            "metadata": {
-                "namespace": state.namespace,
-                "name": f"{state.name[:200].rstrip('.-')}.{state.uid}",
-            },
-            "eventTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
-            "type": "Warning",
-            "reason": "EvictedAsRefused",
-            "action": "Evict",
-            "note": note,
-            "regarding": regarding | {"uid": state.uid},
-            "reportingController": CONTROLLER,
-            "reportingInstance": socket.gethostname()[:128],
-        }
+        event = Event(
+            Subject("Pod", state.namespace, state.name, state.uid, ""), "", True, "EvictedAsRefused", note
+        )
+        name = f"{state.name[:200].rstrip('.-')}.{state.uid}"
         try:
-            await self._api.create(EVENTS, event)
+            await self._api.create(EVENTS, event_object(event, name, "Evict", socket.gethostname()))
         except ApiFailure as failure:
             log.warning("the eviction has no Event: %s", failure)

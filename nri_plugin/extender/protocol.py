@@ -36,7 +36,7 @@ class _Metadata(Struct):
     name: Name
 
 
-class _Node(Struct):
+class _OfferedNode(Struct):
     metadata: _Metadata
 
 
@@ -52,7 +52,9 @@ class _Args(_Message):
             return dict.fromkeys(self.node_names)
         if self.nodes is None:
             raise BadInput("it needs NodeNames or Nodes")
-        return {msgspec.json.decode(raw, type=_Node).metadata.name: raw for raw in self.nodes.items or ()}
+        return {
+            msgspec.json.decode(raw, type=_OfferedNode).metadata.name: raw for raw in self.nodes.items or ()
+        }
 
 
 class _Victims(_Message):

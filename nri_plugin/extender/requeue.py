@@ -4,24 +4,19 @@ kube-scheduler tries a pod again when a pod or a Node changes, or else after fiv
 nothing of NodePlacements, so we change an annotation on the pod itself.
 """
 
-from __future__ import annotations
-
 import asyncio
 import logging
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
 
 from nri_plugin.extender.cluster import Fleet
 from nri_plugin.formats.kinds import Resource
 from nri_plugin.formats.scheduler_hint import RETRY_KEY
 from nri_plugin.kube.access import ApiFailure
+from nri_plugin.kube.client import Api
 from nri_plugin.whatif.verdict import Candidate
-
-if TYPE_CHECKING:
-    from nri_plugin.kube.client import Api
 
 TICK_SECONDS = 0.25
 # Between searches of the nodes that were not offered. The pause doubles from the first to the second.

@@ -1,26 +1,22 @@
 """The answers to kube-scheduler's four questions: filter, prioritize, preempt and bind."""
 
-from __future__ import annotations
-
 import asyncio
 import time
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nri_plugin.extender.cluster import Fleet
 from nri_plugin.extender.requeue import Requeuer
 from nri_plugin.formats.kinds import BINDINGS, PODS, Object
 from nri_plugin.formats.scheduler_hint import HINT_KEY
 from nri_plugin.kube.access import ApiFailure
+from nri_plugin.kube.client import Api
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.whatif.remote_node import Arrival
 from nri_plugin.whatif.verdict import BEST_SCORE, PREFIX, Candidate, Verdict
-
-if TYPE_CHECKING:
-    from nri_plugin.kube.client import Api
 
 # Up to this many nodes, kube-scheduler offers all that pass its own filters, and we try all. Beyond it, each
 # looks at a sample: we stop trying new nodes once enough are as good as can be, or when time is up.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential, wait_random
@@ -28,13 +29,14 @@ def api_is_configured() -> bool:
 
 
 def open_api() -> Api:
-    """Load the client. It blocks, so call it outside any event loop. Raises ApiFailure."""
+    """Load the client. It blocks, so the daemon calls it in a thread. Raises ApiFailure."""
     import anyio
 
     from nri_plugin.kube.client import Api
 
     # httpx would load anyio's backend at its first request, on the loop that answers the runtime.
-    anyio.run(anyio.sleep, 0)
+    with suppress(RuntimeError):  # this thread has a loop already
+        anyio.run(anyio.sleep, 0)
     return Api()
 
 

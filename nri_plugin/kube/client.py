@@ -69,24 +69,13 @@ class Api:
         return [each async for page, _ in self.pages(resource, namespace, fields, labels) for each in page]
 
     async def watch(
-        self,
-        resource: Resource,
-        version: str,
-        fields: str = "",
-        labels: str = "",
-        on_open: Callable[[], None] = lambda: None,
-        patience: float | None = None,
+        self, resource: Resource, version: str, fields: str, on_open: Callable[[], None], patience: float
     ) -> AsyncGenerator[tuple[str, Object], None]:
         """Yield each change: ADDED, MODIFIED or DELETED, and the object.
 
         It carries on over a new connection when the server ends one, or is silent for `patience` seconds.
         """
-        query = {
-            "watch": "true",
-            "allowWatchBookmarks": "true",
-            "fieldSelector": fields,
-            "labelSelector": labels,
-        }
+        query = {"watch": "true", "allowWatchBookmarks": "true", "fieldSelector": fields}
         with _failures():
             while True:
                 await asyncio.sleep(self._next_watch.get(resource, 0) - time.monotonic())

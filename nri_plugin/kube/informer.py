@@ -52,7 +52,6 @@ class Informer(Generic[T]):
         *,
         key: Callable[[Object], str] = by_name,
         fields: str = "",
-        labels: str = "",
         stale: bool = False,
         on_change: Callable[[str, T | None, T | None], None] = lambda key, old, new: None,
         on_state: Callable[[ApiFailure | None], None] | None = None,
@@ -61,7 +60,7 @@ class Informer(Generic[T]):
         self.listed = asyncio.Event()  # set once `items` has been filled
         self.failure: ApiFailure | None = None
         self._resource, self._read, self._key = resource, read, key
-        self._fields, self._labels, self._stale = fields, labels, stale
+        self._fields, self._stale = fields, stale
         self._on_change, self._on_state = on_change, on_state or self._log
         self._state = ""
         self._pause = 0.0
@@ -84,9 +83,7 @@ class Informer(Generic[T]):
     async def _list(self, api: Api) -> str:
         listed: dict[str, T] = {}
         version = ""
-        async for page, page_version in api.pages(
-            self._resource, "", self._fields, self._labels, self._stale
-        ):
+        async for page, page_version in api.pages(self._resource, fields=self._fields, stale=self._stale):
             version = page_version
             for key, item in map(self._entry, page):
                 if item is not None:
@@ -110,7 +107,7 @@ class Informer(Generic[T]):
             opened, self._pause = True, 0.0
             self._report(None)
 
-        watch = api.watch(self._resource, version, self._fields, self._labels, on_open, WATCH_SECONDS)
+        watch = api.watch(self._resource, version, self._fields, on_open, WATCH_SECONDS)
         try:
             async with aclosing(watch):
                 async for change, found in watch:

@@ -38,7 +38,7 @@ def create_pod(server, name, **annotations):
 async def settled(server, ours, marker):
     """Events go in order, so once this one has arrived all before it have been dealt with."""
     ours.decided(decision(pod=make_pod(marker)))
-    await eventually(lambda: not ours._outbox._waiting, PATIENCE)
+    await eventually(lambda: not ours._events._waiting, PATIENCE)
     async with asyncio.timeout(PATIENCE):
         while not await asyncio.to_thread(server.reasons, marker):
             await asyncio.sleep(0.1)

@@ -69,3 +69,24 @@ async def test_each_change_is_told_once_through_retries_a_restart_and_an_outage(
     assert server.reasons("waiting") == ["Refused", "Pinned"]
     assert "PlacementEnabled" in of_node
     assert server.reasons("node-d") == of_node
+
+
+async def test_the_node_placement_follows_the_runtimes_socket(cluster_plane, root, monkeypatch):
+    monkeypatch.setenv("KUBECONFIG", str(cluster_plane.admin))
+    monkeypatch.setenv("NODE_NAME", "node-e")
+    cluster_plane.apply({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node-e"}})
+    (config := root / "config.yaml").write_text("publishState: true")
+    options = daemon.Options(config, root / "nri.sock", None, root, root / "admin.sock", None)
+
+    async def becomes(mode):
+        async with asyncio.timeout(60):
+            while True:
+                found = await asyncio.to_thread(cluster_plane.get, "nodeplacement", "node-e")
+                if found and found["status"]["mode"] == mode:
+                    return found["status"]["freeCPUs"]
+
+    async with running(daemon.serve(options)):
+        for _ in range(2):
+            assert await becomes("disconnected") == 0
+            async with Runtime(options.socket, timeout=30):
+                assert await becomes("active") > 0

@@ -1,6 +1,5 @@
 """Can we reach the Kubernetes API, and may we do what the config asks?"""
 
-import asyncio
 import os
 from contextlib import aclosing
 from typing import TYPE_CHECKING
@@ -35,7 +34,7 @@ async def check_api(config: Config) -> list[Finding]:
             )
         ]
     try:
-        async with aclosing(await asyncio.to_thread(open_api)) as api:
+        async with aclosing(open_api()) as api:
             findings = [await _check_permissions(api, config)]
             if findings[0].status is Status.OK and not await _allows(api, "watch", "", "pods"):
                 text = "we may not watch pods, so their sizes are inferred and their stops are not foreseen"

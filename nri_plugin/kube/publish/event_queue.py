@@ -7,9 +7,9 @@ import logging
 import re
 import time
 from collections import deque
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from nri_plugin.formats.kinds import EVENTS
+from nri_plugin.formats.kinds import EVENTS, Object
 from nri_plugin.kube.access import ApiFailure, keep_trying
 from nri_plugin.kube.publish.events import Event, Subject
 
@@ -89,35 +89,43 @@ class EventQueue:
                 if failure.status in (0, 429):  # otherwise, better a repeat than silence
                     raise
         try:
-            await api.create(EVENTS, self._body(event))
+            await self._post(api, event)
         except ApiFailure as failure:
             if failure.status != 409:
                 raise
             if await _already_posted(api, event):
                 return
-            await api.create(EVENTS, self._body(event))
+            await self._post(api, event)
         subject.next_number += 1
 
-    def _body(self, event: Event) -> dict[str, Any]:
+    async def _post(self, api: Api, event: Event) -> None:
         subject = event.subject
-        regarding = {"apiVersion": "v1", "kind": subject.kind, "name": subject.name, "uid": subject.uid}
-        if subject.kind == "Pod":
-            regarding |= {"namespace": subject.namespace, "fieldPath": f"spec.containers{{{subject.part}}}"}
-        return {
-            "metadata": {
-                "name": f"{_stem(subject)}{subject.next_number}",
-                "namespace": _namespace(subject),
-                "annotations": {STATE_KEY: event.state},
-            },
-            "eventTime": event.time.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
-            "type": "Warning" if event.warning else "Normal",
-            "reason": event.reason,
-            "action": "Place" if subject.kind == "Pod" else "Configure",
-            "note": event.note,
-            "regarding": regarding,
-            "reportingController": CONTROLLER,
-            "reportingInstance": self._node_name[:128],
-        }
+        name, action = (
+            f"{_stem(subject)}{subject.next_number}",
+            "Place" if subject.kind == "Pod" else "Configure",
+        )
+        await api.create(EVENTS, event_object(event, name, action, self._node_name))
+
+
+def event_object(event: Event, name: str, action: str, reporter: str) -> Object:
+    """Return the Event as the API server takes it."""
+    subject = event.subject
+    regarding = {"apiVersion": "v1", "kind": subject.kind, "name": subject.name, "uid": subject.uid}
+    if subject.kind == "Pod":
+        regarding["namespace"] = subject.namespace
+        if subject.part:
+            regarding["fieldPath"] = f"spec.containers{{{subject.part}}}"
+    return {
+        "metadata": {"name": name, "namespace": _namespace(subject), "annotations": {STATE_KEY: event.state}},
+        "eventTime": event.time.strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
+        "type": "Warning" if event.warning else "Normal",
+        "reason": event.reason,
+        "action": action,
+        "note": event.note,
+        "regarding": regarding,
+        "reportingController": CONTROLLER,
+        "reportingInstance": reporter[:128],
+    }
 
 
 async def _already_posted(api: Api, event: Event) -> bool:
