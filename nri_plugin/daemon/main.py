@@ -82,7 +82,7 @@ def run(options: Options) -> None:
 
 
 async def serve(options: Options) -> None:
-    """Until cancelled or, if the runtime started us, until it is gone."""
+    """Serve until cancelled or, if the runtime started us, until it is gone."""
     root = options.host_root
     sources = Sources(options.config, root, options.machine)
     machine = sources.machine()
@@ -193,7 +193,7 @@ async def _serve_runtime(options: Options, service: Service, watch: Reloader, po
 
 
 async def _keep_running(job: Job, service: Service) -> None:
-    """A bug beside the start path must not take placement down with it."""
+    """Run a job, and again after a bug, which must not take placement down with it."""
     while True:
         try:
             return await job()

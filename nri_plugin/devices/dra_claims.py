@@ -33,7 +33,7 @@ def read_claim(found: Object) -> Answer:
 
 
 class ResourceClaims:
-    """Answers by pod UID, since a claim that outlives one pod may have other devices for the next."""
+    """Fetches claims for each pod anew: one that outlives a pod may have other devices for the next."""
 
     def __init__(self, version: Callable[[], str], on_change: Callable[[], None]) -> None:
         self.api: Api | None = None
@@ -46,7 +46,7 @@ class ResourceClaims:
         return self._answers.get(pod.uid, {}).get(claim, self._unanswered)
 
     def fetch(self, pod: Pod, claims: Iterable[str]) -> asyncio.Task[None] | None:
-        """The call that is asking for those of these claims that are not known, if any."""
+        """Start fetching those of these claims that are not known, and return the call, if any."""
         missing = [claim for claim in claims if isinstance(self.devices(pod, claim), str)]
         if not (missing and self.api):
             return None

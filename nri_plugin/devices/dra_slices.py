@@ -89,7 +89,7 @@ class Slices:
             self.listed.set()
 
     def node_of(self, device: ClaimedDevice) -> int | str:
-        """Its NUMA node, or why that cannot be told."""
+        """Return a device's NUMA node, or why that cannot be told."""
         attributes = self._devices.get((device.driver, device.pool, device.name))
         if attributes is None:
             return self._trouble or "no ResourceSlice of this node lists it"
@@ -101,7 +101,7 @@ class Slices:
         return "its ResourceSlice gives no NUMA node or PCI address"
 
     async def run(self, api: Api, node_name: str) -> None:
-        """Until cancelled."""
+        """Watch the slices, in whichever version the cluster serves, until cancelled."""
         while True:
             for version in VERSIONS:
                 self.version = version

@@ -56,7 +56,7 @@ class Evidence:
         return self._own(container)
 
     def claims(self) -> set[str]:
-        """The names of all of the pod's ResourceClaims."""
+        """Return the names of all of the pod's ResourceClaims."""
         listed = {claim for each in (self.listed or {}).values() for claim in each.claims}
         return listed | set(filter(None, self.manifest.claims.values() if self.manifest else ()))
 
@@ -67,7 +67,7 @@ class Evidence:
         return self.manifest.spec.container(container) if self.manifest else None
 
     def _of_unseen_init(self, container: str) -> set[Device]:
-        """An init container may use any of its pod's devices, which is no matter if they are all together."""
+        """Return an unlisted init container's devices. It may have any of its pod's, if on one node."""
         possible = {device for name in self.listed or () for device in self._from_claims(name)}
         if self.checkpoint is None:
             possible |= {device for name in self.listed or () for device in self._from_plugins(name)}
@@ -87,7 +87,7 @@ class Evidence:
                     yield from self._reused(resource, count)
 
     def _reused(self, resource: str, count: int) -> Iterable[Device]:
-        """kubelet hands an init container's devices on to later containers, which it does list."""
+        """Infer an init container's devices from the later containers, to which kubelet hands them on."""
         assert self.manifest
         if self.listed is None:
             return [Device(f"its {resource} devices", "", self.silence(), number=count)]
@@ -101,7 +101,7 @@ class Evidence:
         return [Device(f"its {resource} devices", "", why, number=count)]
 
     def _located(self, devices: Iterable[PluginDevice]) -> Iterator[Device]:
-        """One that names several nodes is as near to one as to another, so it decides nothing."""
+        """Yield the devices with their nodes, but none that is equally near to several."""
         for resource, id_, nodes in devices:
             if len(nodes) == 1 or not (nodes or _SOFTWARE.fullmatch(resource)):
                 name = id_.partition("::")[0]  # NVIDIA numbers the time slices of one GPU after it
@@ -121,7 +121,7 @@ class Evidence:
                     yield Device(f"{each.driver} device", each.name, self.node_of_claimed(each), each.pool)
 
     def _references(self, container: str) -> set[tuple[str, str]]:
-        """The ResourceClaims that it uses, each with the one request that it takes, or "" for all."""
+        """Return a container's ResourceClaims, each with the one request that it takes, or "" for all."""
         listed = self.listed[container].claims if self.listed and container in self.listed else {}
         if not (self.manifest and self.manifest.claims and (spec := self._spec(container))):
             return {(claim, "") for claim in listed}
@@ -142,7 +142,7 @@ class Evidence:
 
 
 def summarise(devices: set[Device], host_root: Path, files: Sequence[DeviceNode]) -> DeviceReport:
-    """The devices behind a container's files are mostly those that are listed, so the two are not added."""
+    """Count a container's devices by node. Those behind its files are mostly the same, so none are added."""
     counts = Counter(device.node for device in devices if isinstance(device.node, int))
     lost = [device for device in devices if isinstance(device.node, str)]
     if lost and all(device.number for device in lost):

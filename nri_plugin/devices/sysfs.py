@@ -19,7 +19,7 @@ _MAX_STACKING = 8
 
 
 def count_by_node(host_root: Path, files: Sequence[DeviceNode]) -> Counter[int]:
-    """How many devices are behind these files on each node. One device often has several files."""
+    """Count the devices behind these files, by node. One device often has several files."""
     if not files or _looks_privileged(files):
         return Counter()
     sysfs = (host_root / "sys").resolve()
@@ -44,7 +44,7 @@ def _hardware_of(sysfs: Path, file: DeviceNode) -> Iterator[Path]:
 
 
 def _beneath(device: Path, depth: int) -> Iterator[Path]:
-    """A device, and the disks that it is built on if it is LVM, RAID or multipath."""
+    """Yield a device, and the disks that it is built on if it is LVM, RAID or multipath."""
     yield device / "device" if (device / "device/numa_node").exists() else device
     if depth:
         for lower in (*device.glob("slaves/*"), *device.glob("multipath/*")):
@@ -52,7 +52,7 @@ def _beneath(device: Path, depth: int) -> Iterator[Path]:
 
 
 def _on_bus(sysfs: Path, device: Path) -> tuple[Path, int] | None:
-    """The bus device above it, and its node. -1 means that the firmware did not say."""
+    """Return the nearest bus device above a device for which the firmware names a node, and that node."""
     device = device.resolve()
     for directory in (device, *device.parents):
         if not directory.is_relative_to(sysfs):

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable
-from functools import lru_cache
 from typing import Protocol
 
 from nri_plugin.model.pod import DEFAULT_PERIOD, Resources, millicpu_from_cgroup
@@ -21,21 +20,14 @@ class HugepageLimit(Protocol):
 def from_cgroup(
     shares: int, quota: int, period: int, memory: int, hugepages: Iterable[HugepageLimit]
 ) -> Resources:
-    """Raises ValueError."""
-    pages = tuple([(each.page_size, each.limit) for each in hugepages if each.limit])
-    return _resources(shares, quota, period or DEFAULT_PERIOD, memory, pages)
-
-
-@lru_cache(maxsize=256)  # few sizes differ
-def _resources(
-    shares: int, quota: int, period: int, memory: int, pages: tuple[tuple[str, int], ...]
-) -> Resources:
+    """Return the resources that these cgroup settings stand for. Raises ValueError."""
+    period = period or DEFAULT_PERIOD
     return Resources(
         millicpu=millicpu_from_cgroup(shares, quota, period),
         quota=quota,
         period=period,
         memory=max(memory, 0),
-        hugepages={_bytes_of(size): limit for size, limit in pages},
+        hugepages={_bytes_of(each.page_size): each.limit for each in hugepages if each.limit},
     )
 
 

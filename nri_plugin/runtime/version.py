@@ -18,7 +18,7 @@ class Version:
 
     @property
     def number(self) -> tuple[int, ...]:
-        """Empty if the version is not a number."""
+        """The version's three numbers, or none if it has another form."""
         match = re.match(r"v?([0-9]{1,9})\.([0-9]{1,9})(?:\.([0-9]{1,9}))?", self.version)
         return tuple(map(int, match.groups("0"))) if match else ()
 
@@ -31,7 +31,7 @@ class Version:
 
     @property
     def can_deadlock(self) -> bool:
-        """When a plugin registers (containerd#10085)."""
+        """Whether the runtime can deadlock when a plugin registers (containerd#10085)."""
         return self.is_a(CONTAINERD) and self.number < (1, 7, 16)
 
     @property

@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 class Listeners(Listener):
-    """Several listeners as one."""
+    """Passes each event to every listener, and remembers the last notice on each topic."""
 
     def __init__(self, listeners: Iterable[Listener]) -> None:
         self._listeners = list(listeners)
@@ -43,9 +43,9 @@ class Listeners(Listener):
     def failed(self, where: str) -> None:
         self._each(lambda listener: listener.failed(where))
 
-    def _each(self, tell: Callable[[Listener], None]) -> None:
+    def _each(self, notify: Callable[[Listener], None]) -> None:
         for listener in self._listeners:
             try:
-                tell(listener)
+                notify(listener)
             except Exception:
                 log.exception("a bug in %s", type(listener).__name__)

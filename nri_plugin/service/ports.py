@@ -1,4 +1,4 @@
-"""What the placer needs of the world: the host, the kernel, devices, and listeners."""
+"""What the service needs of the world: the host, the kernel, devices, and listeners."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Kernel:
     """Reads containers' cgroups. Every method may raise KernelError."""
 
     def look(self, cgroups_path: str) -> KernelView:
-        """`cgroups_path` is as the runtime spells it."""
+        """Read a container's settings. `cgroups_path` is as the runtime spells it."""
         return KernelView()
 
     async def lift_quota(self, cgroups_path: str) -> None:
@@ -47,37 +47,37 @@ class Kernel:
 
 
 class Host:
-    """Keeps the host's cgroups as planned."""
+    """Keeps the host's cgroups as the engine desires them."""
 
-    async def enforce(self, plan: DesiredHost, timeout: float) -> bool:
-        """Start making the host match `plan`, and say within `timeout` whether its fence is known to hold.
+    async def enforce(self, desired: DesiredHost, timeout: float) -> bool:
+        """Start making the host match `desired`. Return within `timeout` whether its fence holds.
 
-        Called around every reply, so an unchanged plan costs next to nothing. Never raises.
+        This is called around every reply, so it must be cheap when nothing has changed. It never raises.
         """
         return False
 
     async def run(self, on_fence: Callable[[bool], None]) -> None:
-        """Repair drift until cancelled. `on_fence` hears when `enforce`'s last answer stops being true."""
+        """Repair drift until cancelled. Call `on_fence` when `enforce`'s last answer stops being true."""
 
     def recheck(self, pod_cgroup: str) -> None:
-        """kubelet has resized this pod, and may have put its quota back."""
+        """Look at the quota of a pod that kubelet has resized, as that may have put it back."""
 
 
 class DeviceLookup:
-    """Fetches ahead of time what `Probes.device_nodes` will need. Never raises."""
+    """Fetches ahead of time what `Probes.devices` will need. Never raises."""
 
     def start(self, pod: Pod) -> None:
-        """The pod's sandbox has started."""
+        """Start looking up the devices of a pod whose sandbox has started."""
 
     async def wait(self, pod: Pod, timeout: float) -> None:
-        """A container of this pod is about to be placed."""
+        """Wait for a pod's lookup, as one of its containers is about to be placed."""
 
     async def refresh(self, timeout: float) -> None:
-        """Running containers of any pod are about to be adopted."""
+        """Look up every pod's devices, as running containers are about to be adopted."""
 
 
 class Listener:
-    """Hears what happened, after the reply has gone. Must not block."""
+    """Is notified of what has happened. No method may block."""
 
     def decided(self, decision: Decision) -> None:
         pass
@@ -86,16 +86,16 @@ class Listener:
         pass
 
     def noticed(self, notice: Notice) -> None:
-        """Only changes arrive, and each topic's first state."""
+        """Take a topic's first state, or a change in it."""
 
     def replied(self, method: str, seconds: float) -> None:
         pass
 
     def updated(self, containers: int) -> None:
-        """This many running containers were updated for the sake of others."""
+        """Count running containers that were updated for the sake of others."""
 
     def drifted(self, mended: bool) -> None:
-        """The kernel was found not to have a pinned container's settings."""
+        """Count a time that the kernel was found not to have a container's settings."""
 
     def failed(self, where: str) -> None:
-        """A bug of ours was caught and logged."""
+        """Count a bug of ours that was caught and logged."""

@@ -23,7 +23,7 @@ def write_host_root(root: Path, machine: Machine) -> None:
 
 
 def write_sysfs(root: Path, machine: Machine) -> None:
-    """Writing another machine over the first is a hotplug."""
+    """Write a machine's sysfs. To write another over it is a hotplug."""
     cpus = root / "sys/devices/system/cpu"
     for socket in machine.sockets:
         _write_each(cpus, socket, "topology/package_cpus_list", socket)
@@ -50,7 +50,7 @@ def write_files(directory: Path, values: Mapping[str, object]) -> None:
 
 
 def _write_each(directory: Path, cpus: CpuSet, name: str, value: object) -> None:
-    """One file under many names, since thousands of CPUs would otherwise take a page each."""
+    """Link one file under many names, since thousands of CPUs would otherwise take a page each."""
     first, *others = (directory / f"cpu{cpu}/{name}" for cpu in cpus)
     for path in first, *others:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""Starts, resizes and deletes pods on the embedded runtime as kubelet would, and shows where they run."""
+"""Starts, resizes and deletes pods on the simulated runtime as kubelet would, and shows where they run."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ class Size:
 
 
 class Kubelet:
-    """`root` is filled by `write_host_root`. Without `pod_cgroups`, pods get no files there."""
+    """A kubelet whose `root` comes from `write_host_root`. With `pod_cgroups`, pods get files there."""
 
     def __init__(self, runtime: Runtime, machine: Machine, root: Path, *, pod_cgroups: bool = True) -> None:
         self.runtime, self.machine, self.root, self.pod_cgroups = runtime, machine, root, pod_cgroups
@@ -116,7 +116,7 @@ class Kubelet:
         return pod
 
     def new_id(self) -> tuple[str, int]:
-        """An id that looks random but is the same in every run, and its serial number."""
+        """Return an id that looks random but is the same in every run, and its serial number."""
         serial = next(self._serial)
         return sha256(str(serial).encode()).hexdigest(), serial
 
@@ -124,7 +124,7 @@ class Kubelet:
         return self.root / CGROUPS / path.lstrip("/")
 
     def effective_cpus(self, cgroup: str, own: CpuSet) -> CpuSet:
-        """As the kernel has it: each level narrows the one above, unless that would leave nothing."""
+        """Return a cgroup's CPUs: each level narrows the one above, unless that would leave nothing."""
         cpus = self.machine.online
         for level in reversed(PurePosixPath(cgroup).parents):
             file = self.cgroup(str(level)) / "cpuset.cpus"
@@ -135,7 +135,7 @@ class Kubelet:
 
 @dataclass
 class SimPod:
-    """A pod on the embedded runtime."""
+    """A pod on the simulated runtime."""
 
     kubelet: Kubelet
     sandbox: api.PodSandbox
@@ -147,7 +147,7 @@ class SimPod:
         return self.kubelet.cgroup(self.sandbox.linux.cgroup_parent)
 
     async def start(self, name: str, size: Size) -> SimContainer:
-        """Raises Rejected. As under kubelet, each attempt has a new id."""
+        """Start a container, with a new id for each attempt. Raises Rejected."""
         id_, serial = self.kubelet.new_id()
         container = api.Container(
             id=id_,
@@ -183,7 +183,7 @@ class SimPod:
 
 @dataclass(eq=False)
 class SimContainer:
-    """A container on the embedded runtime."""
+    """A container on the simulated runtime."""
 
     pod: SimPod
     spec: api.Container  # the runtime's own record
@@ -209,7 +209,7 @@ class SimContainer:
         return dict(each.decode().split("=", 1) for each in self.spec.env)
 
     async def resize(self, cpus: float) -> None:
-        """Raises Rejected."""
+        """Resize the container in place. Raises Rejected."""
         pod, size = self.pod, replace(self.size, cpus=cpus)
         running = [each for each in pod.containers if each.spec.state == api.CONTAINER_RUNNING]
         total = sum(
@@ -229,7 +229,7 @@ class SimContainer:
         await self.pod.kubelet.runtime.stop(self.spec.id)
 
     async def restart(self) -> SimContainer:
-        """Returns the replacement. This one stays, stopped, until it is removed."""
+        """Stop the container, and return its replacement. This one stays, stopped, until it is removed."""
         await self.stop()
         return await self.pod.start(self.spec.name, self.size)
 

@@ -80,7 +80,7 @@ class Link:
         return response.update
 
     async def send(self, event: api.Event, request: api.EventRequest) -> bytes:
-        """Raises CallFailed if the plugin answers with an error, or PluginLost."""
+        """Call the plugin. Raises CallFailed if it answers with an error, or PluginLost."""
         if not self._events >> (event - 1) & 1:
             return b""
         if event in _ANSWERED or self._release.nri_version:
@@ -107,7 +107,7 @@ class Link:
 def _split(
     pods: Sequence[api.PodSandbox], containers: Sequence[api.Container]
 ) -> Iterator[api.SynchronizeRequest]:
-    """Each part has its share of both lists, so a container can come before its pod."""
+    """Split a Synchronize. Each part has a share of both lists, so a container can precede its pod."""
     whole = api.SynchronizeRequest(pods=pods, containers=containers)
     size = whole.ByteSize()
     count = 1 if size < MAX_MESSAGE * 0.9 else size // (MAX_MESSAGE // 2) + 1

@@ -73,7 +73,7 @@ class SimNode:
 async def sim_node(
     machine: Machine, release: Release = CONTAINERD_2_1, timeout: float = 30, *, listen: bool = True
 ) -> AsyncIterator[SimNode]:
-    """The long default timeout keeps a busy machine from passing for a slow plugin."""
+    """Make a simulated node. The long timeout keeps a busy machine from passing for a slow plugin."""
     with TemporaryDirectory(prefix="nri-") as directory:
         node = SimNode(Path(directory), machine, release, timeout)
         try:

@@ -54,7 +54,7 @@ class Runtime:
         await asyncio.gather(*self._attending, return_exceptions=True)
 
     async def hand_over(self, config: str = "") -> sockets.socket:
-        """A connected socket, as a plugin in the runtime's plugin folder gets in NRI_PLUGIN_SOCKET."""
+        """Return a connected socket, as a plugin in the runtime's plugin folder gets in NRI_PLUGIN_SOCKET."""
         ours, theirs = sockets.socketpair()
         await asyncio.get_running_loop().create_connection(lambda: self._accept(config), sock=ours)
         return theirs
@@ -83,7 +83,7 @@ class Runtime:
             del self.pods[pod_id]
 
     async def create(self, container: api.Container, *, start: bool = True) -> None:
-        """Create it, adjusted in place. Raises Rejected."""
+        """Create a container, adjusting its message in place. Raises Rejected."""
         async with self._turn:
             pod_id = container.pod_sandbox_id
             try:
@@ -106,7 +106,7 @@ class Runtime:
             await self._start(self.containers[container_id])
 
     async def update(self, container_id: str, resources: api.LinuxResources) -> list[api.ContainerUpdate]:
-        """Resize it, and return the plugin's updates. Raises Rejected."""
+        """Resize a container, and return the plugin's updates. Raises Rejected."""
         async with self._turn:
             container = self.containers[container_id]
             reply = await self._send(api.UPDATE_CONTAINER, container.pod_sandbox_id, container, resources)

@@ -1,4 +1,4 @@
-"""Can we reach the container runtime, and is it new enough?"""
+"""Checks that the container runtime can be reached, and is new enough."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ _ENABLE_NRI = (
 )
 
 
-async def check_nri(socket: Path, updates: UpdateSocket | None = None) -> list[Finding]:
+async def check_nri(socket: Path, updates: UpdateSocket) -> list[Finding]:
     connection = nri.Connection(serves=nri.PLUGIN, calls=nri.RUNTIME)
     try:
         await asyncio.get_running_loop().create_unix_connection(lambda: connection, str(socket))
@@ -50,8 +50,8 @@ async def check_nri(socket: Path, updates: UpdateSocket | None = None) -> list[F
     finally:
         connection.close()
     runtime = Version(request.runtime_name, request.runtime_version)
-    findings = [Finding("nri", Status.OK, f"NRI answers at {socket}"), _check_version(runtime)]
-    return [*findings, await _check_updates(updates, runtime)] if updates else findings
+    answers = Finding("nri", Status.OK, f"NRI answers at {socket}")
+    return [answers, _check_version(runtime), await _check_updates(updates, runtime)]
 
 
 async def _introduce(connection: nri.Connection) -> api.ConfigureRequest:

@@ -19,10 +19,10 @@ class CriError(Exception):
 
 
 class Channel(Protocol):
-    """A gRPC connection that carries bytes."""
+    """A gRPC connection to the runtime."""
 
     async def call(self, method: str, request: Message, response: type[Response], timeout: float) -> Response:
-        """Raises CriError."""
+        """Make one call. Raises CriError."""
 
     async def follow(self, method: str, on_message: Callable[[], None]) -> None:
         """Read a stream to its end. Raises CriError."""

@@ -19,12 +19,12 @@ class CriVersion(Version):
 
     @property
     def shares_events(self) -> bool:
-        """Earlier releases give each event to one subscriber only, so we would take kubelet's."""
+        """Whether every subscriber gets every event. In earlier releases we would take kubelet's."""
         return self.is_a(CONTAINERD, (2,)) or self.is_a(CRI_O, (1, 28))
 
     @property
     def ignores_affinity(self) -> bool:
-        """containerd 2.3.0 stores `affinity_cpus`, but the shim that acts on it came with 2.3.3."""
+        """Whether `affinity_cpus` does nothing. containerd stores it from 2.3.0, and acts from 2.3.3."""
         return self.is_a(CONTAINERD) and self.number < (2, 3, 3)
 
     def drop_harmful_echoes(self, resources: cri.LinuxContainerResources) -> None:

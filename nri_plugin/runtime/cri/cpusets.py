@@ -1,4 +1,4 @@
-"""Reading and setting one container's CPUs, on Linux and on Windows."""
+"""Reads and sets one container's CPUs, on Linux and on Windows."""
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -42,7 +42,7 @@ class Cpusets:
         self._adjusted: dict[str, cri.LinuxContainerResources] = {}  # by id, what its status leaves out
 
     async def look(self, container: Container, *, whole: bool = False) -> Observed:
-        """`whole` also asks for what never changes: its cgroup, and our record on it."""
+        """Read a container. `whole` also asks for what never changes: its cgroup, and our record."""
         answer = await self._client.container_status(container.id, verbose=whole and self._jobs is None)
         status = answer.status
         if answer.info:
@@ -67,7 +67,7 @@ class Cpusets:
         return Observed(container, translate.linux_qos(linux), running, sized)
 
     async def apply(self, update: Update) -> None:
-        """Its other resources go back as they are now, in case the runtime replaces them all."""
+        """Send an update. The other resources go along unchanged, in case the runtime replaces all."""
         status = await self._client.container(update.container_id)
         if status.state == cri.CONTAINER_EXITED:
             return
@@ -126,7 +126,7 @@ class Cpusets:
         _expect(cpus, self._windows_affinity(id_, after.resources.windows))
 
     def _windows_affinity(self, id_: str, windows: cri.WindowsContainerResources) -> CpuSet:
-        """The job object says what is in force. The runtime says only what it was asked for."""
+        """Return a container's CPUs, if possible from its job object: the runtime only echoes requests."""
         if self._jobs is not None:
             with suppress(OSError):
                 return self._jobs.affinity(id_)

@@ -41,7 +41,7 @@ class Endpoint:
 
     @classmethod
     def parse(cls, text: str) -> "Endpoint":
-        """Raises ValueError."""
+        """Read an endpoint from the command line. Raises ValueError."""
         text = text.strip()
         if match := _PIPE.fullmatch(text.replace("\\", "/")):
             if sys.platform != "win32":

@@ -31,7 +31,7 @@ class Inventory:
         self._failing: dict[str, tuple[int, float]] = {}  # id -> failures in a row, when to try again
 
     async def look(self, containers: Iterable[Container]) -> list[Observed]:
-        """Ask after these containers, and their pods if new. Those that cannot be read now are left out."""
+        """Read these containers, and their pods if new. Those that cannot be read now are left out."""
         now = time.monotonic()
         due = [each for each in containers if self._failing.get(each.id, (0, now))[1] <= now]
         return [seen for seen in await asyncio.gather(*map(self._look, due)) if seen]
@@ -65,7 +65,7 @@ class Inventory:
         return ended
 
     def record(self, update: Update) -> Observed:
-        """Count a change of ours as made, so as not to take it for someone else's."""
+        """Count an update of ours as applied, so as not to take it for someone else's."""
         seen = self.containers[update.container_id]
         seen = self.containers[update.container_id] = replace(
             seen, container=update.applied_to(seen.container)
@@ -73,7 +73,7 @@ class Inventory:
         return seen
 
     def settle_qos(self, pod_ids: Iterable[str]) -> set[str]:
-        """Class the pods that show no cgroup by their containers. Returns those whose class has changed."""
+        """Infer the QoS class of pods that show no cgroup. Return the ids of those whose class changed."""
         members: dict[str, list[Observed]] = {id_: [] for id_ in pod_ids if not self.pods[id_].cgroup_parent}
         for seen in self.containers.values():
             members.get(seen.container.pod_id, []).append(seen)

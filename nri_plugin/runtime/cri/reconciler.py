@@ -1,4 +1,4 @@
-"""Keeps the engine abreast of the runtime, and the runtime's containers where the engine wants them."""
+"""Turns CRI's lists of containers into the placer's events, and sends the updates that follow."""
 
 from collections import deque
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""CRI's messages in the engine's terms."""
+"""Translates CRI's messages into the engine's terms."""
 
 import json
 from collections.abc import Iterable
@@ -20,7 +20,7 @@ _BEST_EFFORT_OOM_SCORE = 1000
 
 
 def read_pod(answer: cri.PodSandboxStatusResponse) -> Pod:
-    """Without a `cgroup_parent`, its `qos` is still to be told from its containers."""
+    """Return the pod. If it shows no `cgroup_parent`, the caller infers `qos` from its containers."""
     status, metadata = answer.status, answer.status.metadata
     info = _verbose_info(answer)
     cgroup_parent = _cgroup_parent(info)
@@ -40,14 +40,14 @@ def read_pod(answer: cri.PodSandboxStatusResponse) -> Pod:
 
 
 def with_spec(container: Container, answer: cri.ContainerStatusResponse) -> Container:
-    """Adds what only the container's OCI spec shows."""
+    """Return the container with what only the container's OCI spec shows."""
     spec = _dig(_verbose_info(answer), "runtimeSpec")
     path, record = _dig(spec, "linux", "cgroupsPath"), _dig(spec, "annotations", RECORD_KEY)
     return replace(container, cgroup_path=str(path or ""), record=str(record or ""))
 
 
 def adjusted_by_nri(answer: cri.ContainerStatusResponse) -> cri.LinuxContainerResources | None:
-    """The cpuset and quota that a plugin set at creation. containerd's status lacks them until an update."""
+    """Return the cpuset and quota set at creation, which containerd's status lacks until an update."""
     if answer.status.resources.linux.cpuset_cpus:
         return None
     cpu = _dig(_verbose_info(answer), "runtimeSpec", "linux", "resources", "cpu")
@@ -61,7 +61,7 @@ def adjusted_by_nri(answer: cri.ContainerStatusResponse) -> cri.LinuxContainerRe
 
 
 def _verbose_info(answer: cri.PodSandboxStatusResponse | cri.ContainerStatusResponse) -> Any:
-    """CRI leaves its content to each runtime, so what cannot be understood counts as not shown."""
+    """Read from a verbose status. Its content is up to the runtime, so what is odd counts as absent."""
     try:
         return json.loads(answer.info.get("info", ""))
     except (ValueError, RecursionError):
@@ -83,7 +83,7 @@ def _dig(document: Any, *keys: str) -> Any:
 
 
 def _cgroup_parent(info: Any) -> str:
-    """CRI has no field for it. containerd shows kubelet's request, and CRI-O the sandbox's own cgroup."""
+    """Return a pod's cgroup: containerd shows kubelet's request, and CRI-O the sandbox's own cgroup."""
     if requested := _dig(info, "config", "linux", "cgroup_parent"):
         return str(requested)
     own = str(_dig(info, "runtimeSpec", "linux", "cgroupsPath") or "")
@@ -115,7 +115,7 @@ def linux_resources(linux: cri.LinuxContainerResources) -> Resources:
 
 
 def linux_qos(linux: cri.LinuxContainerResources) -> QoS:
-    """Each class has its own OOM scores, but node-critical pods of any class get Guaranteed's."""
+    """Infer a QoS class from the OOM score. Node-critical pods of any class get Guaranteed's."""
     resources = linux_resources(linux)
     limit = resources.quota * 1000 // resources.period
     cpu_fixed = resources.millicpu > 0 and (resources.quota <= 0 or limit == resources.millicpu)
@@ -125,7 +125,7 @@ def linux_qos(linux: cri.LinuxContainerResources) -> QoS:
 
 
 def windows_resources(windows: cri.WindowsContainerResources, machine_cpus: int) -> Resources:
-    """kubelet sends no requests on Windows. Limits stand in for them where the container has both."""
+    """Return a Windows container's size. kubelet sends no requests, so two limits stand in for them."""
     limit = windows.cpu_count * 1000 or _millicpu_from_rate(windows.cpu_maximum, machine_cpus)
     return Resources(
         millicpu=limit if windows_qos(windows) is QoS.GUARANTEED else 0,
@@ -135,7 +135,7 @@ def windows_resources(windows: cri.WindowsContainerResources, machine_cpus: int)
 
 
 def _millicpu_from_rate(rate: int, machine_cpus: int) -> int:
-    """kubelet rounds a limit down to a share of the machine, so prefer a whole one that gives `rate`."""
+    """Return the CPU limit that kubelet rounded down to `rate`, preferring a whole number of CPUs."""
     whole = -(-rate * machine_cpus // _WHOLE_MACHINE)
     if whole * _WHOLE_MACHINE // machine_cpus == rate:
         return whole * 1000

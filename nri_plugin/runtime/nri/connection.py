@@ -1,4 +1,4 @@
-"""Calls in both directions over one NRI socket. The plugin and the embedded runtime each use one end."""
+"""Calls in both directions over one NRI socket. The plugin and the simulated runtime each use one end."""
 
 import asyncio
 import itertools
@@ -24,15 +24,15 @@ from nri_plugin.runtime.nri.frames import (
 STALL_TIMEOUT = 5.0  # seconds of silence in the middle of a message
 
 
-class Service(NamedTuple):
+class TtrpcService(NamedTuple):
     """One of NRI's two ttrpc services, and its channel of the multiplexer."""
 
     name: str
     channel: int
 
 
-PLUGIN = Service("nri.pkg.api.v1alpha1.Plugin", PLUGIN_CHANNEL)
-RUNTIME = Service("nri.pkg.api.v1alpha1.Runtime", RUNTIME_CHANNEL)
+PLUGIN = TtrpcService("nri.pkg.api.v1alpha1.Plugin", PLUGIN_CHANNEL)
+RUNTIME = TtrpcService("nri.pkg.api.v1alpha1.Runtime", RUNTIME_CHANNEL)
 
 
 class StatusCode(IntEnum):
@@ -60,9 +60,9 @@ class Call(NamedTuple):
 
 
 class Connection(asyncio.BufferedProtocol):
-    """Once it has ended, whoever waits on it gets the cause: a ConnectionError or a ProtocolError."""
+    """One end of an NRI socket. When it ends, all who wait get a ConnectionError or a ProtocolError."""
 
-    def __init__(self, *, serves: Service, calls: Service) -> None:
+    def __init__(self, *, serves: TtrpcService, calls: TtrpcService) -> None:
         self._serves, self._calls = serves, calls
         self._loop = asyncio.get_running_loop()
         # A plain Protocol would allocate 256 KiB for every read.
@@ -76,7 +76,7 @@ class Connection(asyncio.BufferedProtocol):
         self._ended: Exception | None = None
 
     async def call(self, method: str, payload: bytes) -> bytes:
-        """Raises CallFailed. The caller sets the deadline."""
+        """Call the peer, and return its answer. Raises CallFailed. The caller sets the deadline."""
         if self._ended:
             raise self._ended
         stream = next(self._streams)

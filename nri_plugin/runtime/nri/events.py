@@ -27,7 +27,7 @@ def mask_of(events: Iterable[int]) -> int:
 
 
 def subscription(runtime: api.ConfigureRequest) -> int:
-    """A runtime drops a plugin that asks for an event that it does not know.
+    """Return the mask of events to ask for. A runtime drops a plugin that asks for one it does not know.
 
     POST_UPDATE_POD_SANDBOX tells us when a resize has put a pod's quota back. containerd sends it
     from 2.3, which is also the first to state its NRI version. CRI-O never sends it.

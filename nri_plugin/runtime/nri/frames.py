@@ -29,7 +29,7 @@ class Message(NamedTuple):
 
 
 def encode(message: Message) -> bytes:
-    """Cut as the runtime cuts: it drops a peer whose first frame is longer, or who sends many at once."""
+    """Cut a message into frames as the runtime does, which drops a peer that cuts them otherwise."""
     channel, stream, kind, body = message
     data = _MESSAGE_HEADER.pack(len(body), stream, kind) + body
     first, rest = data[:_FIRST_FRAME], data[_FIRST_FRAME:]
@@ -38,7 +38,7 @@ def encode(message: Message) -> bytes:
 
 
 class Decoder:
-    """Bytes in, whole messages out. Each header is checked before its body is awaited."""
+    """Turns bytes into whole messages. Each header is checked before its body is awaited."""
 
     def __init__(self) -> None:
         self._unframed = bytearray()
@@ -49,7 +49,7 @@ class Decoder:
         return bool(self._unframed) or any(self._channels.values())
 
     def feed(self, data: bytes | memoryview) -> list[Message]:
-        """Raises ProtocolError."""
+        """Return the messages that these bytes complete. Raises ProtocolError."""
         messages: list[Message] = []
         unframed = self._unframed
         unframed += data

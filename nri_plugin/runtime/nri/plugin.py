@@ -57,7 +57,7 @@ async def serve_nri(
 
 
 class _Link:
-    """The way to the runtime's NRI socket, over one connection after another."""
+    """Connects to the runtime's NRI socket and registers, as often as it takes."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class _Link:
         return connection
 
     async def _watch(self, connection: Connection, session: Session) -> None:
-        """See the handshake through, then return when we want a fresh one."""
+        """Register, then send overdue updates. Return when they need a reconnection."""
         name, index = os.environ.get("NRI_PLUGIN_NAME", NAME), os.environ.get("NRI_PLUGIN_IDX", INDEX)
         request = api.RegisterPluginRequest(plugin_name=name, plugin_idx=index).SerializeToString()
         registering = connection.call("RegisterPlugin", request)
@@ -138,7 +138,7 @@ class _Link:
         log.info("there is no CRI for updates: reconnecting, so that the reply to Synchronize can carry them")
 
     def _report(self, trouble: str) -> None:
-        """Each trouble is told once, however often we retry."""
+        """Report each trouble once, however often we retry."""
         if trouble != self._last_trouble:
             self._last_trouble = trouble
             self._service.listener.noticed(Notice(Topic.RUNTIME, False, trouble))

@@ -38,7 +38,7 @@ class StoppingPods:
         deleting: Callable[[], Mapping[str, str]] = dict,
         listed: Callable[[], Awaitable[None]] = _at_once,
     ) -> None:
-        """`deleting` gives names by UID, and can be believed once `listed` has returned."""
+        """`deleting` names the pods being deleted, by UID. It is right once `listed` has returned."""
         self._service, self._deleting, self._listed = service, deleting, listed
         self._waiting_since: float | None = None
 

@@ -74,11 +74,11 @@ class Session:
         return 0 if self._idle_since is None else time.perf_counter() - self._idle_since
 
     def must_wait(self, container_id: str) -> bool:
-        """CRI-O holds an update of a stopping container until it has stopped, and every NRI call with it."""
+        """Return whether to withhold an update: CRI-O would block all NRI calls until it has stopped."""
         return self.runtime.is_a(CRI_O) and self._stopping.is_stopping(container_id)
 
     async def serve(self) -> None:
-        """Ends only by raising what ended the connection."""
+        """Answer calls until the connection ends, and raise the cause."""
         while True:
             call = await self._connection.next_call()
             self._idle_since = None
@@ -89,7 +89,7 @@ class Session:
                 self._service.listener.replied(method, self._idle_since - call.received)
 
     async def _answer(self, call: Call) -> str | None:
-        """Returns the method's name, unless it is one that we do not know."""
+        """Answer one call, and return its method's name, unless it is one that we do not know."""
         method, reply = call.method, b""
         try:
             if handler := self._requests.get(method):
@@ -157,7 +157,8 @@ class Session:
         self._updates.start(container.id)
         response = api.CreateContainerResponse(update=self._fill_reply(reply.others))
         if reply.own:
-            write_adjustment(reply.own, response.adjust, spec.env)
+            # An environment can be thousands of variables long, and hardly ever has one of ours.
+            write_adjustment(reply.own, response.adjust, spec.env if b"NRI_TOPOLOGY_" in payload else ())
         return response.SerializeToString()
 
     async def _resize(self, payload: bytes) -> bytes:
@@ -226,6 +227,6 @@ class Session:
 
 
 def _updates_response(others: list[api.ContainerUpdate], own: Update | None) -> bytes:
-    """The runtime takes the last update for the container's own."""
+    """Encode a reply. The runtime takes the last update in it for the container's own."""
     last = own and write_update(own, ignore_failure=False)
     return api.UpdatesResponse(update=[*others, last] if last else others).SerializeToString()

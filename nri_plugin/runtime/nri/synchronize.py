@@ -1,4 +1,4 @@
-"""The node as Synchronize lists it, with the two gaps in some runtimes' lists made good."""
+"""Reads the list in Synchronize, corrects it where runtimes err, and expires what they never end."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ class Listing:
 
 
 def read_listing(parts: Sequence[api.SynchronizeRequest], on_bug: Callable[[], None]) -> Listing:
-    """One that cannot be read costs only itself."""
+    """Join the parts of a Synchronize. A pod or container that cannot be read is left out."""
     listing = Listing({}, [], set(), set())
     sandboxes = {sandbox.id: sandbox for part in parts for sandbox in part.pods}
     for id_, sandbox in sandboxes.items():
@@ -61,7 +61,7 @@ def fill_gaps(listing: Listing, runtime: Version, service: Service) -> None:
 
 
 def _as_it_runs(pod: Pod, listed: Container, service: Service) -> Container:
-    """CRI-O forgets updates when it restarts, and lists each container as it was created."""
+    """Return a container as the kernel has it: after a restart, CRI-O lists it as it was created."""
     view = KernelView()
     with suppress(KernelError):  # the audit will say so
         view = service.kernel.look(listed.cgroup_path)
@@ -79,7 +79,7 @@ def _as_it_runs(pod: Pod, listed: Container, service: Service) -> Container:
 
 
 def _size_of_pinned(pod: Pod, listed: Container, runs: Container, service: Service) -> int:
-    """In millicpu. With its quota lifted, the kernel shows its size only in its cpuset."""
+    """Return a pinned container's size in millicpu. With no quota, only its cpuset shows that."""
     view = service.view
     if (known := view.container(runs.id)) and known[1].cpus == runs.cpus:
         return known[1].resources.millicpu
@@ -93,9 +93,9 @@ def _size_of_pinned(pod: Pod, listed: Container, runs: Container, service: Servi
 
 
 class Strays:
-    """The pods and containers that may be gone without a word.
+    """Expires the pods and containers whose end the runtime may never report.
 
-    A pod that is ended too early loses only its claims: its next container brings it back.
+    A pod that is ended too early loses only its reservations: its next container brings it back.
     """
 
     def __init__(self, service: Service) -> None:

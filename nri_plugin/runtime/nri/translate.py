@@ -1,4 +1,4 @@
-"""NRI's messages to the engine's terms, and back."""
+"""Translates NRI's messages into the engine's terms, and back."""
 
 from collections.abc import Iterable
 from functools import lru_cache
@@ -10,7 +10,7 @@ from nri_plugin.model.outputs import Update
 from nri_plugin.model.pod import MIN_SHARES, Container, DeviceNode, Pod, QoS, Resources
 from nri_plugin.runtime.nri import api_pb2 as api
 from nri_plugin.runtime.resources import from_cgroup
-from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.cpuset import CpuSet
 
 # Hundreds of containers in one message can all have the shared pool, whose list may be long.
 _parse_cpulist = lru_cache(maxsize=16)(CpuSet.parse)
@@ -41,19 +41,16 @@ def read_container(container: api.Container, pod: api.PodSandbox) -> Container:
 
 def read_new_container(container: api.Container, pod_id: str, record: str = "") -> Container:
     linux = container.linux
-    resources, devices = linux.resources, linux.devices
-    cpu = resources.cpu
-    cpus, mems = cpu.cpus, cpu.mems
     return Container(
         container.id,
         pod_id,
         container.name,
-        _read_resources(resources) if cpus else _parse_resources(resources.SerializeToString()),
-        _parse_cpulist(cpus) if cpus else EMPTY,
-        _parse_cpulist(mems) if mems else EMPTY,
+        _read_resources(linux.resources),
+        _parse_cpulist(linux.resources.cpu.cpus),
+        _parse_cpulist(linux.resources.cpu.mems),
         linux.cgroups_path,
         record,
-        tuple(map(_read_device, devices)) if devices else (),
+        tuple(DeviceNode(node.path, node.type, node.major, node.minor) for node in linux.devices),
     )
 
 
@@ -67,45 +64,41 @@ def overlay(resources: api.LinuxResources, update: api.LinuxResources) -> None:
 
 
 def names_a_size(update: api.LinuxResources) -> bool:
-    """kubelet's updates do, and ours never."""
+    """Return whether an update sets shares or memory, as kubelet's do and ours never."""
     return bool(update.cpu.shares.value or update.memory.limit.value)
 
 
 def forgets_cpus(update: api.LinuxResources, pod: Pod) -> bool:
-    """A kubelet that has lost its note of a container's size sends the memory with no CPUs, then both.
+    """Return whether this is kubelet's update with no CPUs, sent when it has lost a container's size.
 
-    No Guaranteed container is without a limit. Where there is no period, quotas are off, and this
-    cannot be told from a resize to 1m.
+    The whole size follows in a second update. No Guaranteed container is without a limit, but where there
+    is no period, quotas are off, and this cannot be told from a resize to 1m.
     """
     cpu = update.cpu
     no_limit = cpu.period.value > 0 and cpu.quota.value <= 0
     return pod.qos is QoS.GUARANTEED and cpu.shares.value == MIN_SHARES and no_limit
 
 
-def write_adjustment(change: Update, adjustment: api.ContainerAdjustment, env: Iterable[bytes] = ()) -> None:
-    """`env` is the container's own environment, which wins over ours."""
-    _write_resources(change, adjustment.linux.resources)
-    if change.cgroup_path:
-        adjustment.linux.cgroups_path = change.cgroup_path
-    if change.record:
-        adjustment.annotations[RECORD_KEY] = change.record
-    own = {each.partition(b"=")[0].decode(errors="replace") for each in env} if env else ()
-    for name, value in change.env.items():
+def write_adjustment(update: Update, adjustment: api.ContainerAdjustment, env: Iterable[bytes] = ()) -> None:
+    """Write a new container's settings. `env` is its own environment, which wins over ours."""
+    _write_resources(update, adjustment.linux.resources)
+    if update.cgroup_path:
+        adjustment.linux.cgroups_path = update.cgroup_path
+    if update.record:
+        adjustment.annotations[RECORD_KEY] = update.record
+    own = {each.partition(b"=")[0].decode(errors="replace") for each in env}
+    for name, value in update.env.items():
         if name not in own:
             adjustment.env.add(key=name, value=value)
 
 
-def write_update(change: Update, *, ignore_failure: bool) -> api.ContainerUpdate | None:
-    """None if nothing would change: even a blank update costs the runtime a call to runc."""
-    if not change.sets_resources:
+def write_update(update: Update, *, ignore_failure: bool) -> api.ContainerUpdate | None:
+    """Return the message, or None if it would be blank: even that costs the runtime a call to runc."""
+    if not update.sets_resources:
         return None
-    update = api.ContainerUpdate(container_id=change.container_id, ignore_failure=ignore_failure)
-    _write_resources(change, update.linux.resources)
-    return update
-
-
-def _read_device(node: api.LinuxDevice) -> DeviceNode:
-    return DeviceNode(node.path, node.type, node.major, node.minor)
+    message = api.ContainerUpdate(container_id=update.container_id, ignore_failure=ignore_failure)
+    _write_resources(update, message.linux.resources)
+    return message
 
 
 def _read_resources(resources: api.LinuxResources) -> Resources:
@@ -113,16 +106,11 @@ def _read_resources(resources: api.LinuxResources) -> Resources:
     return from_cgroup(cpu.shares.value, cpu.quota.value, cpu.period.value, memory, resources.hugepage_limits)
 
 
-@lru_cache(maxsize=64)  # until they have cpusets, few containers' resources differ
-def _parse_resources(message: bytes) -> Resources:
-    return _read_resources(api.LinuxResources.FromString(message))
-
-
-def _write_resources(change: Update, resources: api.LinuxResources) -> None:
+def _write_resources(update: Update, resources: api.LinuxResources) -> None:
     cpu = resources.cpu
-    if cpus := str(change.cpus):
+    if cpus := str(update.cpus):
         cpu.cpus = cpus
-    if mems := str(change.mems):
+    if mems := str(update.mems):
         cpu.mems = mems
-    if change.quota is not None:
-        cpu.quota.value = change.quota
+    if update.quota is not None:
+        cpu.quota.value = update.quota
