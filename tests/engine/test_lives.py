@@ -239,11 +239,14 @@ class Lives(RuleBasedStateMachine):
             Lives.seen["not comparable"] += 1
             return
         assert list(map(summary, found.values())) == list(map(summary, oracle.told.values()))
+        # Unbound memory nodes are known from the record, so those of a moved container are chosen anew.
+        chosen_anew = [id_ for id_ in found if found[id_].mems != oracle.told[id_].mems]
+        assert not any(oracle.told[id_].memory_bound or oracle.counted(id_) for id_ in chosen_anew)
         # Only its record shows that a container has its quota because it was resized.
         unrecorded = [id_ for id_, each in self.rig.containers.items() if '"exclusive"' not in each.record]
         lifts = [Update(id_, quota=-1) for id_ in unrecorded if self.rig.engine.view.keeps_quota(id_)]
         assert all(update in lifts for update in fresh.take_updates())
-        assert fresh.view.memory_room() == self.rig.engine.view.memory_room()
+        assert chosen_anew or fresh.view.memory_room() == self.rig.engine.view.memory_room()
 
     def teardown(self):
         if not hasattr(self, "rig"):
@@ -268,7 +271,7 @@ class Lives(RuleBasedStateMachine):
 
 
 def summary(decision):
-    return decision.class_, decision.cpus, decision.held, decision.mems
+    return decision.class_, decision.cpus, decision.held
 
 
 def test_pod_lives():

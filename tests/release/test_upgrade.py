@@ -80,7 +80,7 @@ async def test_a_running_node_is_taken_over(release, rollback):
         assert places_now == places
         assert [each.cpus for each in containers] == [cpus for cpus, _, _ in before]
         # An upgrade widens the memory that a release bound, and a release lifts a resized pod's quota.
-        assert all(len(each.mems) == len(node.kubelet.machine.nodes) for each in containers)
+        assert {len(each.mems) for each in containers} == {len(node.kubelet.machine.nodes)}
         after = [(each.cpus, each.mems, each.quota) for each in containers]
         changed = [index for index, each in enumerate(after) if each != before[index]]
         assert all(after[n][2] == before[n][2] or (rollback and after[n][2] == -1) for n in changed)
