@@ -17,6 +17,7 @@ from nri_plugin.topology.machine import Node
 from tests.support.nri import eventually, grid
 
 cpus = CpuSet.parse
+STRICT = "strictMemory: true"
 PLATFORM = "platform: {pods: [{namespaces: [kube-system]}]}"
 both_fences = pytest.mark.parametrize("fence", ["fence: auto", "fence: per-container"])
 
@@ -89,7 +90,7 @@ async def test_siblings_of_reserved_cpus_are_not_whole_cores(event, boot):
 
 async def test_memory_totals_may_drift_across_a_reboot(boot):
     machine = grid(2, 8, gib=126)
-    node = await boot(machine)
+    node = await boot(machine, STRICT)
     before = await node.start("a", 2)
     await node.stop_daemon()
     await before.pod.stop()
@@ -129,7 +130,7 @@ async def test_memory_past_what_one_node_has_available_spans_two(boot, gb):
 @pytest.mark.parametrize("taken", [0, 1])
 async def test_huge_pages_that_others_took_are_not_free(boot, taken):
     machine = with_nodes(grid(2, 8), hugepages={GIB: 2})
-    node = await boot(machine)
+    node = await boot(machine, STRICT)
     await node.burstable("untracked", hugepages={"1GB": 2 * GIB})
     pages = node.sim.root / f"sys/devices/system/node/node{taken}/hugepages/hugepages-1048576kB"
     write_files(pages, {"free_hugepages": 0})
@@ -155,10 +156,10 @@ async def test_a_resize_grows_around_its_cpus_and_shrinks_back(boot, fence):
     original = container.cpus
     await container.resize(3)
     grown = container.cpus
-    assert (len(grown), original <= grown, container.quota) == (3, True, NO_QUOTA)
+    assert (len(grown), original <= grown, container.quota) == (3, True, 300_000)
     assert shared.cpus == cpus("0-7") - grown
     await container.resize(2)
-    assert (len(container.cpus), container.cpus <= grown, container.quota) == (2, True, NO_QUOTA)
+    assert (len(container.cpus), container.cpus <= grown, container.quota) == (2, True, 200_000)
     assert shared.cpus == cpus("0-7") - container.cpus
     await eventually(lambda: (container.pod.cgroup / "cpu.max").read_text().startswith("max"))
 
@@ -187,12 +188,12 @@ async def test_a_resize_to_the_least_request_gives_up_its_cpus(boot, quotas):
 @pytest.mark.parametrize("room", [True, False])
 async def test_withdrawing_a_containers_cpus_does_not_stop_synchronization(event, boot, room):
     machine = grid(2, 4)
-    node = await boot(machine)
+    node = await boot(machine, STRICT)
     container = await node.start("a", 3, memory=100 * 10**6)
     [home] = [each.cpus for each in machine.nodes if container.cpus <= each.cpus]
     withdrawn = home if room else machine.online - CpuSet.of([(machine.online - home).first])
     await node.stop_daemon()
-    node.sim.config.write_text(f"reservedCPUs: {withdrawn}")
+    node.sim.config.write_text(f"reservedCPUs: {withdrawn}\n{STRICT}")
     await node.start_daemon()
     view = await node.view("a")
     if room:
@@ -324,7 +325,7 @@ AVOID_WORKERS = {"anti-affinity": "[{matchLabels: {role: worker}}]"}
 
 @pytest.mark.parametrize("order", [("server", "w1", "w2"), ("w1", "w2", "server")])
 async def test_a_server_and_its_workers_never_share_a_node(boot, order):
-    node = await boot(grid(2, 8))
+    node = await boot(grid(2, 8), STRICT)
     started = {}
     for name in order:
         details = {"wants": AVOID_WORKERS} if name == "server" else {"labels": {"role": "worker"}}

@@ -9,7 +9,7 @@ from tests.support.cri import cgroup_info, linux, until
 
 
 async def test_a_pinned_container_takes_its_cpus_from_the_shared_ones_and_gives_them_back(runtime, plugin):
-    await plugin.start()
+    await plugin.start(strict_memory=True)
     machine = plugin.engine.view.machine
     web = runtime.run("web", linux(0.5), "burstable")
     db = runtime.run("db", linux(4))
@@ -71,7 +71,7 @@ async def test_a_restart_moves_nothing(runtime, plugin):
 async def test_a_container_that_was_pinned_through_nri_stays_where_it_is(runtime, plugin):
     db = runtime.run("db", linux(2))
     db.spec = {"linux": {"resources": {"cpu": {"cpus": "6,14", "mems": "1", "quota": -1}}}}
-    await plugin.start()
+    await plugin.start(strict_memory=True)
     await until(lambda: runtime.calls["ContainerStatus"] > 3)
     assert (str(plugin.engine.view.decision(db.id).cpus), runtime.updates) == ("6,14", [])
 
@@ -92,14 +92,14 @@ async def test_an_update_lost_to_the_containers_start_is_sent_again(runtime, plu
     await until(lambda: db.cpus == recorded)
 
 
-async def test_a_resize_grows_in_place_and_has_its_quota_lifted_again(runtime, plugin):
+async def test_a_resize_grows_in_place_and_leaves_its_new_quota_in_the_record(runtime, plugin):
     db = runtime.run("db", linux(2))
     await plugin.start()
     before = (await plugin.placed(db)).cpus
     db.resources.linux.MergeFrom(linux(3).linux)
     await until(lambda: len(db.cpus) == 3)
     assert before <= db.cpus
-    assert db.resources.linux.cpu_quota == -1
+    assert db.resources.linux.cpu_quota == 300_000
 
 
 async def test_cpus_changed_by_someone_else_are_put_back(runtime, plugin):
