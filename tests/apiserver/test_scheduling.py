@@ -86,7 +86,12 @@ async def test_a_rollout_of_replicas_that_keep_apart_ends(scheduled, cluster_pla
         cluster_plane.kubectl("rollout", "restart", "deployment/db")
         await asyncio.to_thread(cluster_plane.kubectl, "rollout", "status", "deployment/db", "--timeout=120s")
         await until(lambda: not old & found.residents.keys())
-        places = {(each.node, each.containers["main"].mems) for each in found.residents.values()}
+        places = {
+            (each.node, numa.id)
+            for each in found.residents.values()
+            for numa in MACHINE.nodes
+            if each.containers["main"].cpus <= numa.cpus
+        }
         assert len(places) == 4 and not any(each.refused for each in found.residents.values())
 
 
@@ -112,7 +117,12 @@ async def test_scheduling_outlives_the_extender_a_daemon_and_the_api_server(sche
 
         await found.create(pod("too-many", 10, NUMA))
         await until(lambda: "nri-topology: align" in why_pending(found, "too-many"))
-        places = {(each.node, each.containers["main"].mems) for each in found.residents.values()}
+        places = {
+            (each.node, numa.id)
+            for each in found.residents.values()
+            for numa in MACHINE.nodes
+            if each.containers["main"].cpus <= numa.cpus
+        }
         assert len(places) == 4 and not any(each.refused for each in found.residents.values())
 
 
