@@ -1,21 +1,17 @@
-"""Prometheus metrics, health and readiness.
-
-Counting uses plain dictionaries, so a node that nobody scrapes never loads prometheus-client.
-"""
+"""The daemon's Prometheus metrics, health and readiness."""
 
 from __future__ import annotations
 
 import asyncio
-from bisect import bisect_left
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping
 from http import HTTPStatus
-from itertools import accumulate
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from nri_plugin import __version__
 from nri_plugin.formats.status import LocalShares
 from nri_plugin.model.outputs import Class, Decision, DomainRoom, Notice, Topic, Trigger
+from nri_plugin.report.exposition import CONTENT_TYPE, Durations, Family, Labels, render, single
 from nri_plugin.report.http import HttpServer, Response
 from nri_plugin.service.ports import Listener
 
@@ -25,19 +21,8 @@ if TYPE_CHECKING:
 DEFAULT_LISTEN = "127.0.0.1:9847"
 PREFIX = "nri_topology_"
 
-_BUCKETS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0, float("inf"))
+_BUCKETS = (0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.0)
 _ALIGNED = {True: "true", False: "false", None: "n/a"}
-
-Labels = tuple[str, ...]
-
-
-class Family(NamedTuple):
-    """A copy of one metric's values. It is a counter if its name ends in `_total`, else a gauge."""
-
-    name: str
-    help: str
-    labels: Labels
-    values: Mapping[Labels, float]
 
 
 class Metrics(Listener):
@@ -54,8 +39,7 @@ class Metrics(Listener):
         self._drifts: Counter[Labels] = Counter({("true",): 0, ("false",): 0})
         self._updates = 0
         self._connections = 0
-        self._reply_counts: dict[str, list[int]] = defaultdict(lambda: [0] * len(_BUCKETS))
-        self._reply_seconds: dict[str, float] = defaultdict(float)
+        self._replies = Durations(*_BUCKETS)
         self._states: dict[Topic, Notice] = {}
         self._scraping = asyncio.Lock()
 
@@ -77,8 +61,7 @@ class Metrics(Listener):
         self._states[notice.topic] = notice
 
     def replied(self, method: str, seconds: float) -> None:
-        self._reply_counts[method][bisect_left(_BUCKETS, seconds)] += 1
-        self._reply_seconds[method] += seconds
+        self._replies.observe(method, seconds)
 
     def updated(self, containers: int) -> None:
         self._updates += containers
@@ -90,7 +73,7 @@ class Metrics(Listener):
         self._errors[(where,)] += 1
 
     async def serve(self, listen: str) -> None:
-        """Until cancelled."""
+        """Serve until cancelled."""
         pages = {"/metrics": self._scrape, "/healthz": self._health, "/readyz": self._readiness}
         await HttpServer(pages).serve(listen)
 
@@ -111,13 +94,8 @@ class Metrics(Listener):
         """The engine is read on its own loop. Only copies go to the thread."""
         async with self._scraping:
             shares, decisions = await self._local_shares(), await self._decisions()
-            replies = {
-                method: (list(accumulate(counts)), self._reply_seconds[method])
-                for method, counts in self._reply_counts.items()
-            }
-            return await asyncio.to_thread(
-                _render, self._counters() + self._gauges(decisions, shares), replies
-            )
+            families = self._counters() + self._gauges(decisions, shares)
+            return Response(HTTPStatus.OK, await asyncio.to_thread(render, PREFIX, families), CONTENT_TYPE)
 
     async def _decisions(self) -> list[Decision]:
         """Describing thousands of containers takes long, so replies get a turn between any two."""
@@ -130,6 +108,7 @@ class Metrics(Listener):
 
     def _counters(self) -> list[Family]:
         return [
+            self._replies.family("reply_seconds", "Time to answer the runtime.", "method"),
             Family(
                 "placements_total",
                 "Containers placed or moved.",
@@ -145,13 +124,13 @@ class Metrics(Listener):
                 dict(self._drifts),
             ),
             Family("internal_errors_total", "Bugs that were caught.", ("where",), dict(self._errors)),
-            _single("container_updates_total", "Containers updated for the sake of others.", self._updates),
-            _single(
+            single("container_updates_total", "Containers updated for the sake of others.", self._updates),
+            single(
                 "reconnects_total",
                 "Connections to the runtime after the first.",
                 max(self._connections - 1, 0),
             ),
-            _single("dropped_events_total", "Kubernetes Events given up on.", self._dropped_events()),
+            single("dropped_events_total", "Kubernetes Events given up on.", self._dropped_events()),
         ]
 
     def _gauges(self, decisions: list[Decision], shares: Mapping[str, float]) -> list[Family]:
@@ -196,40 +175,8 @@ class Metrics(Listener):
                 },
             ),
             Family("build_info", "Always 1.", ("version",), {(__version__,): 1}),
-            _single(
-                "misaligned_containers", "Exclusive containers looser than on an empty node.", misaligned
-            ),
-            _single("shared_pool_cpus", "CPUs in the shared pool.", len(view.shared_pool)),
-            _single("fenced", "1 while the fence keeps shared containers off pinned CPUs.", view.fenced),
-            _single("dry_run", "1 if decisions are only reported.", view.config.dry_run),
+            single("misaligned_containers", "Exclusive containers looser than on an empty node.", misaligned),
+            single("shared_pool_cpus", "CPUs in the shared pool.", len(view.shared_pool)),
+            single("fenced", "1 while the fence keeps shared containers off pinned CPUs.", view.fenced),
+            single("dry_run", "1 if decisions are only reported.", view.config.dry_run),
         ]
-
-
-def _single(name: str, help: str, value: float) -> Family:
-    return Family(name, help, (), {(): value})
-
-
-def _render(families: list[Family], replies: Mapping[str, tuple[list[int], float]]) -> Response:
-    from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, PROCESS_COLLECTOR, core, generate_latest
-    from prometheus_client.utils import floatToGoString
-
-    latency = core.HistogramMetricFamily(
-        f"{PREFIX}reply_seconds", "Time to answer the runtime.", labels=["method"]
-    )
-    for method, (counts, seconds) in replies.items():
-        latency.add_metric([method], list(zip(map(floatToGoString, _BUCKETS), counts, strict=True)), seconds)
-    metrics = [latency, *PROCESS_COLLECTOR.collect()]
-    for family in families:
-        kind = core.CounterMetricFamily if family.name.endswith("_total") else core.GaugeMetricFamily
-        metric = kind(PREFIX + family.name, family.help, labels=family.labels)
-        for labels, value in family.values.items():
-            metric.add_metric(labels, value)
-        metrics.append(metric)
-
-    class Snapshot:
-        """A collector of metrics that are already gathered."""
-
-        def collect(self) -> list[core.Metric]:
-            return metrics
-
-    return Response(HTTPStatus.OK, generate_latest(Snapshot()), CONTENT_TYPE_PLAIN_0_0_4)
