@@ -42,7 +42,8 @@ def extender(
     log_level: Annotated[LogLevel, typer.Option(case_sensitive=False)] = LogLevel.INFO,
 ) -> None:
     """Tell kube-scheduler which nodes a pod fits on, until stopped."""
-    from nri_plugin.kube.access import ApiFailure, api_is_configured, open_api
+    from nri_plugin.kube.access import ApiFailure, api_is_configured
+    from nri_plugin.kube.loader import open_api
     from nri_plugin.report.log import configure_logging
 
     if sys.platform == "win32":

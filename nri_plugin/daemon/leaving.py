@@ -10,7 +10,8 @@ from pathlib import Path
 
 from nri_plugin.daemon.reset import Sockets, reset
 from nri_plugin.formats.kinds import NODES, Object, Resource
-from nri_plugin.kube.access import ApiFailure, api_is_configured, open_api
+from nri_plugin.kube.access import ApiFailure, api_is_configured
+from nri_plugin.kube.loader import open_api
 from nri_plugin.manifests.fields import Fields
 from nri_plugin.manifests.node_filter import NodeFilter
 from nri_plugin.support.text import BadInput

@@ -1,20 +1,12 @@
-"""The parts of API access that need no HTTP client: failures, retries, and loading the client."""
+"""The parts of API access that need no HTTP client: failures and retries."""
 
 from __future__ import annotations
 
 import logging
 import os
 from collections.abc import Callable
-from contextlib import suppress
-from typing import TYPE_CHECKING
 
 from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, wait_exponential, wait_random
-
-from nri_plugin.formats.kinds import Resource
-
-if TYPE_CHECKING:
-    from nri_plugin.kube.client import Api
-
 
 log = logging.getLogger(__name__)
 
@@ -26,18 +18,6 @@ UNREADABLE = 200  # as a failure's status: the call succeeded, but its answer ca
 
 def api_is_configured() -> bool:
     return bool(os.environ.get("KUBECONFIG") or os.environ.get("KUBERNETES_SERVICE_HOST"))
-
-
-def open_api() -> Api:
-    """Load the client. It blocks, so the daemon calls it in a thread. Raises ApiFailure."""
-    import anyio
-
-    from nri_plugin.kube.client import Api
-
-    # httpx would load anyio's backend at its first request, on the loop that answers the runtime.
-    with suppress(RuntimeError):  # this thread has a loop already
-        anyio.run(anyio.sleep, 0)
-    return Api()
 
 
 def keep_trying(what: str, worth_it: Callable[[ApiFailure], bool] = lambda failure: True) -> AsyncRetrying:
@@ -53,16 +33,6 @@ def keep_trying(what: str, worth_it: Callable[[ApiFailure], bool] = lambda failu
     return AsyncRetrying(
         retry=retry_if_exception(lambda error: isinstance(error, ApiFailure) and worth_it(error)), wait=wait
     )
-
-
-async def withdraw(api: Api, resource: Resource, name: str) -> None:
-    """Delete an object that we no longer publish."""
-    try:
-        delete = keep_trying(f"delete the {resource.kind}", lambda failure: failure.passing)
-        await delete(api.delete, resource, name)
-    except ApiFailure as failure:
-        if failure.status != 404:
-            log.warning("the %s is left behind, out of date: %s", resource.kind, failure)
 
 
 class ApiFailure(Exception):

@@ -1,4 +1,4 @@
-"""The client of the Kubernetes API. Load it with `access.open_api`: it is heavy."""
+"""The client of the Kubernetes API. Load it with `loader.open_api`: it is heavy."""
 
 import asyncio
 import time

@@ -10,13 +10,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from nri_plugin.formats.kinds import TOPOLOGIES
-from nri_plugin.kube.access import ApiFailure, api_is_configured, keep_trying, open_api, withdraw
+from nri_plugin.kube.access import ApiFailure, api_is_configured, keep_trying
+from nri_plugin.kube.loader import open_api
 from nri_plugin.kube.namespaces import Namespaces
 from nri_plugin.kube.pods import PodWatch
 from nri_plugin.kube.publish import resource_topology
 from nri_plugin.kube.publish.event_queue import EventQueue
 from nri_plugin.kube.publish.events import EventFilter
 from nri_plugin.kube.publish.runtime_status import RuntimeStatus
+from nri_plugin.kube.publish.withdrawal import withdraw
 from nri_plugin.model.config import Config
 from nri_plugin.model.outputs import Decision, Notice, Topic
 from nri_plugin.model.pod import Pod

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING
 
 from nri_plugin.cli.doctor.finding import Finding, Status
 from nri_plugin.formats.kinds import REVIEWS, TOPOLOGIES
-from nri_plugin.kube.access import UNREADABLE, ApiFailure, api_is_configured, open_api
+from nri_plugin.kube.access import UNREADABLE, ApiFailure, api_is_configured
 from nri_plugin.kube.jobs import needs_namespaces
+from nri_plugin.kube.loader import open_api
 from nri_plugin.model.config import Config
 
 if TYPE_CHECKING:

@@ -22,8 +22,9 @@ from nri_plugin.formats.node_placement import (
     PlacementStatus,
 )
 from nri_plugin.formats.node_state import VERSION, encode
-from nri_plugin.kube.access import keep_trying, withdraw
+from nri_plugin.kube.access import keep_trying
 from nri_plugin.kube.publish.runtime_status import RuntimeStatus
+from nri_plugin.kube.publish.withdrawal import withdraw
 from nri_plugin.model.outputs import Class, Notice
 from nri_plugin.service.ports import Listener
 from nri_plugin.topology.domains import Level
