@@ -9,7 +9,6 @@ from nri_plugin.model.annotation_keys import KATALYST, NRI_PLUGINS, OURS, concer
 from nri_plugin.model.config import Config, parse_config
 from nri_plugin.model.pod import Pod, QoS, Resources
 from nri_plugin.policy.allocator.read import read_request
-from nri_plugin.policy.request.annotations import KEYS
 from nri_plugin.runtime.nri.frames import REQUEST, RESPONSE, Decoder, Message, ProtocolError, encode
 from nri_plugin.support.text import BadInput
 from nri_plugin.topology.cpuset import CpuSet
@@ -88,7 +87,7 @@ _TERMS = """
 _ANNOTATIONS = [
     *(
         f"{key}{OURS}\0{value}"
-        for key, value in zip(KEYS, ("isolated", "l3", "pod", "whole-cores"), strict=False)
+        for key, value in {"cpus": "isolated", "align": "l3", "scope": "pod", "smt": "whole-cores"}.items()
     ),
     f"l3{OURS}/container.main\0exclusive\0memory{OURS}/pod\0any",
     f"affinity{OURS}\0{_TERMS}",

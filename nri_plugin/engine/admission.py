@@ -6,7 +6,7 @@ from nri_plugin.engine.adoption import Adoption
 from nri_plugin.engine.containers import RunningContainer
 from nri_plugin.engine.environment import OutOfTime, never
 from nri_plugin.engine.presets import honour_preset
-from nri_plugin.engine.requests import copy_devices, find_devices, place_new, place_resized, request_for
+from nri_plugin.engine.requests import find_devices, place_new, place_resized, request_for
 from nri_plugin.engine.state import State
 from nri_plugin.engine.transaction import Transaction
 from nri_plugin.model.outputs import Class, Decision, Trigger, Update
@@ -16,8 +16,8 @@ from nri_plugin.policy.allocator.existing import never_narrow
 from nri_plugin.policy.ledger.reservations import MAX_PENDING
 from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.policy.request.sizing import has_room_to_burst
-from nri_plugin.policy.rules.affinity_room import claim_room_for_replicas
-from nri_plugin.policy.rules.scope import rest_of_pod
+from nri_plugin.policy.rules import rules_of
+from nri_plugin.policy.rules.base import Rule
 from nri_plugin.topology.cpuset import EMPTY
 
 
@@ -30,13 +30,14 @@ def create(state: State, pod: Pod, container: Container, out_of_time: OutOfTime)
     size = state.size_of(pod, container, state.totals.of(pod))
     request = request_for(env, pod, container, size=size)
     _read_neighbours(state, request, out_of_time)
+    expected = EMPTY
     if state.reservations.pending and request.located and not state.adoption.busy:
         find_devices(env, request, container)
-        request.expected = state.lookahead.place_for(request, out_of_time)
+        expected = state.lookahead.place_for(request, out_of_time)
     try:
-        grant = place_new(env, request, container, state.ledger)
+        grant = place_new(env, request, container, state.ledger, expected)
     except Refused as refusal:
-        _record_refusal(state, request, container, refusal)
+        _record_refusal(state, request, container, refusal, was_foreseen=bool(expected))
         raise
     running, path = RunningContainer(container, grant, size=size), ""
     if env.permissions.shape_creation:
@@ -49,6 +50,7 @@ def create(state: State, pod: Pod, container: Container, out_of_time: OutOfTime)
         state.containers.add(running)
         update = state.desired.for_creation(running, path)
         _admit(state, running, Trigger.CREATED)
+        state.lookahead.started(grant, expected)
     return update
 
 
@@ -78,7 +80,7 @@ def _place_again(
     size = state.size_of(pod, container, total)
     request = request_for(env, pod, container, size=size)
     _read_neighbours(state, request, out_of_time)
-    copy_devices(old.request, request)
+    request.devices = old.request.devices
     # What was wrong with it already, when it was adopted, is no reason to refuse the resize.
     could_be_pinned = old.request.mode is Mode.EXCLUSIVE
     request.problems = tuple(p for p in request.problems if could_be_pinned and p.code is Code.NOT_ELIGIBLE)
@@ -95,6 +97,7 @@ def _place_again(
         state.containers.add(resized)
         _admit(state, resized, Trigger.RESIZED)
     state.totals.set(pod, total)
+    state.lookahead.start_over()
     state.room_freed()
 
 
@@ -108,24 +111,22 @@ def _read_neighbours(state: State, request: Request, out_of_time: OutOfTime) -> 
 def _admit(state: State, running: RunningContainer, trigger: Trigger) -> None:
     """Do the bookkeeping for a container that has just been entered. What could fail comes first."""
     grant, request = running.grant, running.grant.request
-    if request.pod_scope:
-        state.reservations.earmark(request.pod.uid, rest_of_pod(grant, state.ledger))
-    if request.terms and grant.cpus:
-        claim_room_for_replicas(grant, state.ledger)
+    for rule in rules_of(request, state.ledger, Rule.reserve):
+        rule.reserve(grant, state.ledger)
     if state.adoption.unread:
         Adoption(state).check_later(running)
     state.started(running, trigger)
-    state.lookahead.started(grant) if trigger is Trigger.CREATED else state.lookahead.start_over()
     state.review_room(running)
 
 
-def _record_refusal(state: State, request: Request, container: Container, refusal: Refused) -> None:
+def _record_refusal(
+    state: State, request: Request, container: Container, refusal: Refused, was_foreseen: bool
+) -> None:
     pod, pending, reasons = request.pod, state.reservations.pending, (*refusal.reasons, *request.warnings)
     state.journal.refused(
         Decision(pod, container.name, container.id, Class.REFUSED, Trigger.CREATED, reasons)
     )
-    changes_the_outlook = request.expected or container.name not in pending.get(pod.uid, ())
-    request.expected = EMPTY
+    changes_the_outlook = was_foreseen or container.name not in pending.get(pod.uid, ())
     state.reservations.add_pending(request)
     if changes_the_outlook and len(pending) <= MAX_PENDING:
         state.lookahead.start_over()

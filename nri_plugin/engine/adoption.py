@@ -16,13 +16,13 @@ from dataclasses import fields, replace
 from nri_plugin.engine.containers import RunningContainer
 from nri_plugin.engine.environment import OutOfTime, never
 from nri_plugin.engine.presets import found_preset, honour_preset
-from nri_plugin.engine.requests import copy_devices, find_devices, place_running, request_for, size_of
+from nri_plugin.engine.requests import find_devices, place_running, request_for, size_of
 from nri_plugin.engine.state import State
 from nri_plugin.engine.transaction import Transaction
 from nri_plugin.formats.record import Record, read_record
 from nri_plugin.model.config import Adopt
 from nri_plugin.model.outputs import Trigger
-from nri_plugin.model.pod import NO_QUOTA, Container, Pod, QoS
+from nri_plugin.model.pod import NO_QUOTA, Container, DeviceReport, Pod, QoS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.allocator.existing import (
     keep_memory,
@@ -74,12 +74,12 @@ class Adoption:
             size = self._size(pod, container, record, alone=sized[pod.uid] == 1)
             request = request_for(self._env, pod, container, terms=False, size=size)
             old, grant = earlier.get(container.id), None
-            if record.devices_unlocated or (old and old.grant.request.unlocated_devices):
+            if record.devices_unlocated or (old and old.grant.request.devices.unlocated):
                 find_devices(self._env, request, container)
             elif old:
-                copy_devices(old.grant.request, request)
+                request.devices = old.grant.request.devices
             elif record.devices:
-                request.devices, request.device_counts = record.device_nodes, record.device_counts
+                request.devices = DeviceReport(record.device_counts)
             if request.mode is Mode.EXCLUSIVE and container.id not in known_shared:
                 grant = recognise(request, self._ledger, container.cpus, record.exclusive, in_use)
             if grant:
@@ -186,13 +186,13 @@ class Adoption:
         )
         if request.terms_unread:
             whole = request_for(self._env, running.pod, container, size=running.size)
-            copy_devices(request, whole)
+            whole.devices = request.devices
             request = whole
         if request.problems:
             request.warnings, request.problems = request.lenient_warnings, ()
         old = running.grant
         grant = (
-            Grant(request, old.mode, old.cpus, old.taken, old.held, old.mems)
+            Grant(request, old.mode, old.cpus, old.taken, old.held, old.idle_siblings, old.mems)
             if old.held
             else run_shared(request)
         )
@@ -205,7 +205,7 @@ class Adoption:
             grant.cpus = recorded if there or not request.resources.millicpu else EMPTY
 
         were_unknown = (
-            running.earlier.request.unlocated_devices if running.earlier else record.devices_unlocated
+            running.earlier.request.devices.unlocated if running.earlier else record.devices_unlocated
         )
         if were_unknown and grant.cpus and self._move_beside_devices(running, grant):
             return
@@ -281,7 +281,7 @@ class Adoption:
 
     def _move_beside_devices(self, running: RunningContainer, grant: Grant) -> bool:
         """Move one that was placed before its devices were found, if it can be nearer to them."""
-        beside, container = self._ledger.domains.cpus_near(grant.request.devices), running.container
+        beside, container = self._ledger.domains.cpus_near(grant.request.devices.nodes), running.container
         if not beside or grant.cpus <= beside:
             return False
         self._containers.remove(running)
@@ -340,7 +340,13 @@ class Adoption:
             and (running.earlier.mode, running.earlier.cpus) == (grant.mode, grant.cpus)
         ):
             # It has not moved, so all that was noted when it was placed still explains it.
-            grant = replace(running.earlier, request=grant.request, taken=grant.taken, held=grant.held)
+            grant = replace(
+                running.earlier,
+                request=grant.request,
+                taken=grant.taken,
+                held=grant.held,
+                idle_siblings=grant.idle_siblings,
+            )
             chosen = grant.mems
         if grant.cpus and self._env.abilities.cgroups:
             running.notes = keep_memory(grant, running.container.mems, chosen, self._ledger)

@@ -11,6 +11,7 @@ from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Mode
 from nri_plugin.policy.request.sizing import CountedSize
+from nri_plugin.policy.rules.quiet import Quiet
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 _OFF_THE_POOL = Mode.EXCLUSIVE, Mode.UNTOUCHED  # whose cpusets do not follow the shared pool
@@ -84,7 +85,7 @@ class ContainerIndex:
         elif grant.mode not in _OFF_THE_POOL:
             self.outside_fence[running] = None
         if grant.held.mask:
-            if request.quiet:
+            if Quiet.of(request):
                 self.quiet[running] = None
         elif grant.confined:
             self.confined[running] = None

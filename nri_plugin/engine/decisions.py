@@ -11,7 +11,7 @@ from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.explain.describe import describe
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Mode
-from nri_plugin.policy.rules.quiet import spelled
+from nri_plugin.policy.rules.quiet import Quiet, spelled
 from nri_plugin.support.text import quote
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -67,8 +67,8 @@ def remarks_on(running: RunningContainer, env: Environment) -> Iterator[Reason]:
     yield from grant.request.warnings
     if grant.mode is Mode.PLATFORM:
         yield from _platform_remarks(running, env)
-    elif grant.held and grant.request.quiet:
-        yield Reason(Code.DETAIL, f"asks for quiet CPUs: {spelled(grant.request.quiet)}")
+    elif grant.held and (kinds := Quiet.of(grant.request)):
+        yield Reason(Code.DETAIL, f"asks for quiet CPUs: {spelled(kinds)}")
     elif running.preset and grant.mode is Mode.SHARED:
         yield Reason(Code.DETAIL, f"kept inside CPUs {running.preset}, which the runtime gave it")
     if grant.held and not parse_pod_cgroup(pod.cgroup_parent) and env.abilities.intercept:

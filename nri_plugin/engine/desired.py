@@ -204,9 +204,9 @@ def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
         exclusive=len(grant.taken),
         fell_back=not grant.cpus,
         domain=str(grant.cpus) if grant.mode is Mode.SHARED else "",
-        devices=str(request.devices),
-        devices_on={node: count for node, count in request.device_counts.items() if count != 1},
-        devices_unlocated=bool(request.unlocated_devices),
+        devices=str(request.devices.nodes),
+        devices_on={node: count for node, count in request.devices.counts.items() if count != 1},
+        devices_unlocated=bool(request.devices.unlocated),
         mems=str(grant.mems),
         memory_bound=grant.memory_bound,
     )

@@ -6,6 +6,7 @@ from nri_plugin.model.cgroup_names import parse_pod_cgroup
 from nri_plugin.model.config import Fence
 from nri_plugin.model.outputs import DesiredHost, DesiredPlatform, QuietCpus
 from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.rules.quiet import Quiet
 
 
 def desired_host(state: State) -> DesiredHost:
@@ -37,4 +38,6 @@ def _quiet_cpus(running: RunningContainer, ledger: Ledger) -> QuietCpus:
     container, grant, cgroup = running.container, running.grant, parse_pod_cgroup(running.pod.cgroup_parent)
     path = cgroup.path if cgroup else ""
     idle = (ledger.domains.cores.around(grant.cpus) & grant.held) - grant.cpus
-    return QuietCpus(container.id, path, container.cgroup_path, grant.cpus, grant.request.quiet, idle)
+    return QuietCpus(
+        container.id, path, container.cgroup_path, grant.cpus, Quiet.of(grant.request) or frozenset(), idle
+    )

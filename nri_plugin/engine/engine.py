@@ -28,6 +28,8 @@ from nri_plugin.model.pod import Container, Pod
 from nri_plugin.model.reasons import Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.reservations import Reservations
+from nri_plugin.policy.rules import rules_of
+from nri_plugin.policy.rules.holds import pinned_grant
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
@@ -140,7 +142,7 @@ class Engine:
                 state.withdraw_refused_resize(running)
             size = manifest and running.size and size_of(state.env, running.pod, running.container)
             resized = size and running.size and not size.counts_like(running.size)
-            if resized or running.grant.request.unlocated_devices:
+            if resized or running.grant.request.devices.unlocated:
                 self.found(state.sandboxes.by_id[running.pod.id], running.container)
 
     def set_fenced(self, holds: bool) -> None:
@@ -176,7 +178,12 @@ class Engine:
 
     def install(self, container: Container, grant: Grant, preset: CpuSet) -> None:
         """Enter a grant as it is, unjudged, as one from a node's published state."""
-        self.run_pod(grant.request.pod)
+        request, ledger = grant.request, self._state.ledger
+        if grant.held:
+            grant.idle_siblings = pinned_grant(
+                rules_of(request, ledger), request, ledger, grant.cpus
+            ).idle_siblings
+        self.run_pod(request.pod)
         self._state.containers.add(RunningContainer(container, grant, preset=preset))
 
     def install_reservations(

@@ -70,6 +70,7 @@ def export(node: State) -> NodeState:
         {id_: dict(pages) for id_, pages in free_pages.items()},
         list(pods.values()),
         _requested(node),
+        node.env.runtime,
     )
 
 
@@ -107,9 +108,9 @@ def _running(running: RunningContainer, node: State) -> ContainerState:
         held="" if grant.held == grant.taken else str(grant.held),
         mems=str(grant.mems or running.container.mems),
         free_before=None if grant.free_before is None else str(grant.free_before),
-        devices={id_: request.device_counts.get(id_, 0) for id_ in request.devices},
+        devices=dict(sorted(request.devices.counts.items())),
         notes=_notes(notes),
-        unlocated_devices=request.unlocated_devices,
+        unlocated_devices=request.devices.unlocated,
         memory_bound=grant.memory_bound,
         preset=str(running.preset),
         runs_on=str(unmanaged_cpus(running, node.ledger, node.env, node.desired.fenced)),

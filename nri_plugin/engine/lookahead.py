@@ -6,7 +6,6 @@ time, and are only hints: each container is still placed by its rules, on the re
 
 from collections.abc import Generator, Iterator
 from copy import copy
-from dataclasses import replace
 
 from nri_plugin.engine.environment import OutOfTime
 from nri_plugin.policy.allocator.place import find
@@ -55,17 +54,17 @@ class Lookahead:
             return EMPTY
         if own := self._expected.pop(_key(request), None):
             future.remove(own)
-            if (own.request.devices, own.request.resources.millicpu) == (
-                request.devices,
+            if (own.request.devices.nodes, own.request.resources.millicpu) == (
+                request.devices.nodes,
                 request.resources.millicpu,
             ):
                 return own.place
         if not (first_choice := find(request, self._ledger)):
             return EMPTY
-        considerate = find(replace(request, expected=first_choice.place), future)
+        considerate = find(request, future, first_choice.place)
         return considerate.place if considerate else EMPTY
 
-    def started(self, grant: Grant) -> None:
+    def started(self, grant: Grant, expected: CpuSet) -> None:
         request, future = grant.request, self._future
         if not (future or self._ledger.reservations.pending):
             return
@@ -74,7 +73,7 @@ class Lookahead:
         )
         if any(_drawn_to(each, request) for each in unplanned) or self.busy:
             self.start_over()
-        elif future and grant.cpus and grant.place == request.expected:
+        elif future and grant.cpus and grant.place == expected:
             future.add(copy(grant))
         elif future and grant.cpus:
             self.start_over()
@@ -106,7 +105,7 @@ class Lookahead:
             order = [*first, *(each for each in order if not any(each is one for one in first))]
 
     def _urgency(self, request: Request) -> tuple[int, ...]:
-        returning = self._ledger.reservations.former(*_key(request)).place or request.planned
+        returning = self._ledger.reservations.former(*_key(request)).place or request.hint
         return not returning, _FINEST_FIRST.index(request.align), -request.resources.millicpu
 
 
@@ -119,7 +118,7 @@ def _place_all(
     while queue:
         request = queue.pop(0)
         earlier = before.get(_key(request))
-        grant = find(replace(request, expected=earlier.place) if earlier else request, future)
+        grant = find(request, future, earlier.place if earlier else EMPTY)
         yield
         if not grant:
             stuck.append(request)
@@ -138,7 +137,7 @@ def _key(request: Request) -> _Key:
 
 def _can_be_refused(request: Request, ledger: Ledger) -> bool:
     return (
-        request.demands_place
+        request.requires_place
         or request.insists
         or request.node_insists
         or bool(find_bounds(request, ledger).rules)

@@ -14,10 +14,9 @@ from nri_plugin.policy.allocator.read import is_sandboxed, read_request
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.ledger.memory import UNSEEN, FreeMemory
-from nri_plugin.policy.request.annotations import is_steered
 from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.policy.request.sizing import CountedSize, by_spec, inferred, looks_ephemeral
-from nri_plugin.policy.rules.quiet import crio_takes_it_as_pinned, not_exclusive, read_quiet
+from nri_plugin.policy.rules.scope import PodScope
 from nri_plugin.support.text import quote
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
@@ -58,7 +57,9 @@ def request_for(
     return _as_platform(env, request, container) if env.config.platform.pods else request
 
 
-def place_new(env: Environment, request: Request, container: Container, ledger: Ledger) -> Grant:
+def place_new(
+    env: Environment, request: Request, container: Container, ledger: Ledger, expected: CpuSet
+) -> Grant:
     """For a new container. Raises Refused, where we can refuse."""
     wants_pages = any(request.resources.hugepages.values()) and request.located
     has_choice = request.located and request.local_memory and len(env.domains.numa) > 1
@@ -66,7 +67,7 @@ def place_new(env: Environment, request: Request, container: Container, ledger: 
         env.probes.free_hugepages() if wants_pages else {},
         env.probes.available_memory(env.domains.memory_nodes) if has_choice else {},
     )
-    return _place(env, request, container, env.abilities.intercept, ledger, free_memory)
+    return _place(env, request, container, env.abilities.intercept, ledger, free_memory, expected=expected)
 
 
 # The kernel counts a running container's own huge pages as taken, so the next two do not ask it.
@@ -76,7 +77,7 @@ def place_resized(
     env: Environment, request: Request, container: Container, ledger: Ledger, previous: CpuSet
 ) -> Grant:
     """Raises Refused, where we can refuse."""
-    return _place(env, request, container, env.abilities.intercept, ledger, UNSEEN, previous)
+    return _place(env, request, container, env.abilities.intercept, ledger, UNSEEN, previous=previous)
 
 
 def place_running(
@@ -84,17 +85,15 @@ def place_running(
 ) -> Grant:
     bound = container.mems != ledger.domains.memory_nodes
     near = ledger.domains.cpus_near(container.mems) if bound else EMPTY
-    return _place(env, request, container, False, ledger, UNSEEN, previous, near)
+    return _place(env, request, container, False, ledger, UNSEEN, previous=previous, near=near)
 
 
 def find_devices(env: Environment, request: Request, container: Container) -> None:
     pod = request.pod
-    report = env.probes.devices(pod, container)
-    if request.pod_scope and not report.counts:
+    request.devices = env.probes.devices(pod, container)
+    if PodScope.of(request) and not request.devices.counts:
         # It may be the one that picks the domain for its whole pod, which has no name of its own.
-        report = env.probes.devices(pod, Container("", pod.id, ""))
-    request.devices, request.device_counts = report.nodes, report.counts
-    request.unlocated_devices = report.unlocated
+        request.devices = env.probes.devices(pod, Container("", pod.id, ""))
 
 
 def _class_is_known(env: Environment, pod: Pod) -> bool:
@@ -104,27 +103,23 @@ def _class_is_known(env: Environment, pod: Pod) -> bool:
 
 
 def _read(env: Environment, pod: Pod, name: str, size: CountedSize, terms: bool) -> Request:
-    names = None
-    if manifest := env.probes.manifest(pod.uid):
-        pod, names = _with_spec(pod, manifest.spec), [each.name for each in manifest.spec.containers]
+    manifest = env.probes.manifest(pod.uid)
+    spec = manifest.spec if manifest else None
+    pod = _with_spec(pod, spec) if spec else pod
     request = read_request(
-        pod, name, size.resources, env.config, terms=terms, obstacle=size.obstacle, containers=names
+        pod,
+        name,
+        size.resources,
+        env.config,
+        terms=terms,
+        obstacle=size.obstacle,
+        spec=spec,
+        runtime=env.runtime,
     )
-    if manifest and request.pod_scope:
-        request.lasting = manifest.spec.lasting_from(name)
     if size.notes:
         # What is only a detail of its place is noise for a container that has none.
         relevant = request.located or request.terms_unread
         request.warnings += tuple(note for note in size.notes if note.warning or relevant)
-    if is_steered(pod):
-        quiet = read_quiet(pod, name, env.config, env.runtime)
-        request.warnings += quiet.warnings
-        request.problems += quiet.problems
-        if request.mode is Mode.EXCLUSIVE:
-            request.quiet = quiet.kinds
-            request.insists |= crio_takes_it_as_pinned(pod, env.runtime)
-        elif quiet.kinds:
-            request.warnings += (not_exclusive(quiet.kinds),)
     return request
 
 
@@ -135,13 +130,12 @@ def _place(
     may_refuse: bool,
     ledger: Ledger,
     free_memory: FreeMemory,
-    previous: CpuSet = EMPTY,
-    near: CpuSet = EMPTY,
+    **leanings: CpuSet,
 ) -> Grant:
-    if request.located and not request.devices.mask:
+    if request.located and not request.devices.counts:
         find_devices(env, request, container)
     try:
-        return place(request, ledger, free_memory, previous, near)
+        return place(request, ledger, free_memory, **leanings)
     except Refused as refusal:
         if may_refuse:
             raise
@@ -166,12 +160,6 @@ def _as_platform(env: Environment, request: Request, container: Container) -> Re
     in_tree = env.abilities.cgroups and parse_pod_cgroup(pod.cgroup_parent)
     why = f"it matches platform.pods{', so it belongs in the platform cgroup' if in_tree else ''}"
     return Request(pod, request.name, request.resources, Mode.PLATFORM, why, warnings=warnings)
-
-
-def copy_devices(source: Request, target: Request) -> None:
-    """A running container's devices never change."""
-    target.devices, target.device_counts = source.devices, source.device_counts
-    target.unlocated_devices = source.unlocated_devices
 
 
 def _with_spec(pod: Pod, spec: PodSpec) -> Pod:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from nri_plugin.model.outputs import DomainRoom, MemoryRoom
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.ledger.memory import UNKNOWN_BYTES, capacity
-from nri_plugin.policy.rules.supply import held_back
+from nri_plugin.policy.rules.holds import held_back
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Level
 

@@ -82,6 +82,7 @@ class NodeState(_Data):
     free_hugepages: dict[int, dict[int, int]] = {}
     pods: list[PodState] = []
     requested: dict[str, int] = {}  # by all its pods together, as `requests_of` names the resources
+    runtime: str = ""  # its name, in lower case
 
     def without(self, uids: Collection[str]) -> "NodeState":
         return msgspec.structs.replace(self, pods=[pod for pod in self.pods if pod.uid not in uids])

@@ -18,7 +18,7 @@ from nri_plugin.formats.node_state import (
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Class, Decision, LastPlace, Trigger
-from nri_plugin.model.pod import Container, Pod, QoS, Resources
+from nri_plugin.model.pod import Container, DeviceReport, Pod, QoS, Resources
 from nri_plugin.model.pod_spec import cgroup_parent
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.allocator.read import read_request
@@ -52,8 +52,9 @@ def restore(
             abilities=Abilities(cgroups=state.cgroups),
             probes=Probes(lambda: free_pages, namespace_labels),
         )
+        model.engine.introduce(state.runtime)
         for pod in state.pods if whole is None else _merge_shared(state.pods, whole):
-            _install(model.engine, pod)
+            _install(model.engine, pod, state.runtime)
         if state.withheld:
             model.engine.withhold(_cpus(state.withheld))
     except (ValueError, LookupError, ArithmeticError) as error:
@@ -83,7 +84,7 @@ def _merge_shared(pods: list[PodState], whole: Collection[str]) -> Iterator[PodS
         )
 
 
-def _install(engine: Engine, state: PodState) -> None:
+def _install(engine: Engine, state: PodState, runtime: str) -> None:
     uid, config = state.uid, engine.view.config
     total = _resources(state.total or SizeState())
     parent = cgroup_parent(uid, state.qos)
@@ -91,7 +92,7 @@ def _install(engine: Engine, state: PodState) -> None:
     pod = Pod(*names, state.qos, state.labels, state.annotations, parent, state.handler, total)
     engine.run_pod(pod)
     for each in state.containers:
-        request = _request(pod, each, config)
+        request = _request(pod, each, config, runtime)
         id_, cpus, mems = container_id(uid, each.name), _cpus(each.runs_on or each.cpus), _cpus(each.mems)
         # One that is not in the platform cgroup, and should be, has a note that says so.
         path = f"/{config.platform.name}/{id_}" if request.mode is Mode.PLATFORM else ""
@@ -104,18 +105,17 @@ def _install(engine: Engine, state: PodState) -> None:
         engine.install_refusal(Decision(pod, name, id_, Class.REFUSED, Trigger.CREATED, _reasons(notes)))
 
 
-def _request(pod: Pod, state: ContainerState, config: Config) -> Request:
+def _request(pod: Pod, state: ContainerState, config: Config, runtime: str) -> Request:
     resources, mode = _resources(state.size), Mode[state.mode.upper()]
     if mode is Mode.EXCLUSIVE or (mode is Mode.SHARED and pod.annotations):
-        request = read_request(pod, state.name, resources, config)
+        request = read_request(pod, state.name, resources, config, runtime=runtime)
         request.warnings, request.problems = request.lenient_warnings if request.located else (), ()
     else:
         request = Request(pod, state.name, resources)
     request.mode, request.why = mode, state.why
-    request.unlocated_devices = state.unlocated_devices
-    if state.devices:
-        request.devices = CpuSet.of(state.devices)
-        request.device_counts = {node: count for node, count in state.devices.items() if count}
+    if state.devices or state.unlocated_devices:
+        counts = {node: max(1, count) for node, count in state.devices.items()}
+        request.devices = DeviceReport(counts, state.unlocated_devices)
     return request
 
 

@@ -41,7 +41,7 @@ class Candidate:
     @cached_property
     def has_requirement(self) -> bool:
         """Whether it would rather wait than run with no place of its own."""
-        return any(each.insists or each.demands_place or each.problems for each in self._requests)
+        return any(each.insists or each.requires_place or each.problems for each in self._requests)
 
     @cached_property
     def shape(self) -> bytes:

@@ -1,21 +1,25 @@
+from collections import namedtuple
 from itertools import count
 
 import pytest
 
 from nri_plugin.model.config import Config
-from nri_plugin.model.pod import Pod, QoS
+from nri_plugin.model.pod import Pod, QoS, Resources
 from nri_plugin.model.reasons import Code
-from nri_plugin.policy.rules.quiet import KEY, read_quiet
+from nri_plugin.policy.allocator.read import read_request
+from nri_plugin.policy.rules.quiet import KEY, Quiet
 
 ALL = {"interrupts", "balancing", "c-states"}
 IRQ, LOAD, SLEEP = "irq-load-balancing.crio.io", "cpu-load-balancing.crio.io", "cpu-c-states.crio.io"
 CRIO = dict.fromkeys((IRQ, LOAD, SLEEP), "disable")
+Asked = namedtuple("Asked", "kinds warnings problems")
 _ids = map(str, count())
 
 
 def read(annotations, namespace="kube-system", runtime="containerd"):
     pod = Pod(next(_ids), "uid", namespace, "pod", QoS.GUARANTEED, annotations=annotations)
-    return read_quiet(pod, "main", Config(), runtime)
+    request = read_request(pod, "main", Resources(2000), Config(), runtime=runtime)
+    return Asked(Quiet.of(request) or set(), request.warnings, request.problems)
 
 
 @pytest.mark.parametrize(
@@ -28,7 +32,6 @@ def read(annotations, namespace="kube-system", runtime="containerd"):
         ({KEY: "all", f"{KEY}/container.main": "balancing"}, {"balancing"}),
         ({f"{KEY}/pod": "all", f"{KEY}/container.main": "none"}, set()),
         ({f"{KEY}/container.other": "all"}, set()),
-        ({KEY: "all", "unknown.topology.nri.io": "warned of elsewhere"}, ALL),
         (CRIO, ALL),
         (CRIO | {KEY: "none"}, set()),
         (CRIO | {KEY: "interrupts"}, {"interrupts"}),

@@ -2,14 +2,15 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.memory import MemoryNeed
-from nri_plugin.policy.request.request import Mode, Smt
-from nri_plugin.policy.rules import supply
-from nri_plugin.policy.rules.base import Rank, Rule
-from nri_plugin.policy.rules.context import Context
+from nri_plugin.policy.request.request import Isolation
+from nri_plugin.policy.rules.base import Context, Criterion, Rule
+from nri_plugin.policy.rules.devices import sides_of
+from nri_plugin.policy.rules.holds import held_back, held_by, pinned_grant, suitable, usable
+from nri_plugin.policy.rules.memory import memory_in
 from nri_plugin.policy.search.covers import fewest
 from nri_plugin.policy.search.ideal import shape_of
 from nri_plugin.policy.search.tightest import Fit, Search, Spans
@@ -17,33 +18,32 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 # Meeting the heaviest set of preferred terms is NP-hard, so only this many sets are followed at a time.
 _PREFERENCE_SETS = 16
+_NO_MARKS: list[float] = [0] * (Criterion.CORES + 1)
 
 
 class _Option(NamedTuple):
     """The best fit in one region."""
 
-    rank: Rank
+    rank: list[float]  # by criterion
     fit: Fit
     memory: MemoryNeed | None
     region: CpuSet
 
 
-def pin(context: Context, previous: CpuSet = EMPTY) -> Grant | None:
+def pin(context: Context) -> Grant | None:
     """The best grant, with as many of `previous` as it can keep; None if no CPUs meet its requirements."""
-    request, ledger = context.request, context.ledger
-    context = context if context.previous is previous else replace(context, previous=previous)
-    pools = [ledger.pools.isolated if request.isolated else ledger.pools.allocatable]
-    if request.isolated and not request.only_isolated:
-        pools = sorted([*pools, ledger.pools.allocatable], key=lambda pool: not pool & previous)
-    claim = ledger.reservations.former(request.pod.uid, request.name).place
+    request, ledger, previous, pools = context.request, context.ledger, context.previous, [context.pool]
+    if request.isolation is Isolation.PREFERRED:
+        pools = sorted([ledger.pools.isolated, *pools], key=lambda pool: not pool & previous)
+    before = ledger.reservations.former(request.pod.uid, request.name).place
 
     for pool in pools:
         free = ledger.free(pool, previous)
         former = None
-        if claim.mask and len(claim) == request.count and claim <= free and not previous:
-            grant = _Chooser(replace(context, previous=claim), running=False).grant(free)
-            former = grant if grant and grant.taken == claim else None
-            if former and not any(_remoteness(context, claim)):
+        if before.mask and len(before) == request.count and before <= free and not previous:
+            grant = _Chooser(replace(context, previous=before), running=False).grant(free)
+            former = grant if grant and grant.taken == before else None
+            if former and not any(_remoteness(context, before)):
                 return former
         grant = _Chooser(context, running=True).grant(free)
         if former and grant:
@@ -55,8 +55,8 @@ def pin(context: Context, previous: CpuSet = EMPTY) -> Grant | None:
 
 def _remoteness(context: Context, cpus: CpuSet) -> tuple[int, int]:
     """How many of these are not beside its devices, and how many of the devices' nodes have none of them."""
-    away = len(cpus - context.devices) if context.devices else 0
-    return away, sum([not cpus & side for side in context.device_sides])
+    away = len(cpus - context.beside_devices) if context.beside_devices else 0
+    return away, sum([not cpus & side for side in sides_of(context)])
 
 
 class _Chooser:
@@ -67,79 +67,76 @@ class _Chooser:
         self._request, self._ledger, self._domains = context.request, context.ledger, context.ledger.domains
         self._previous, self._own = context.previous, context.previous if running else EMPTY
         self._count = context.request.count
-        # Devices, kinds of cores and preferred terms each make some CPUs better than others.
-        self._has_regions = bool(
-            context.devices.mask or self._domains.machine.kinds or context.bounds.own_preferences
-        )
+        self._holders = [rule for rule in context.rules if not rule.hooks.isdisjoint(("holds", "takes"))]
+        self._dividers = context.rules_with(Rule.divide)
+        self._scores = [each for each in context.scores() if each[0] <= Criterion.CORES]
+        # Scores and kinds of cores make some CPUs better than others.
+        self._has_regions = bool(self._scores or self._domains.machine.kinds)
         self._search = self._search_for(self._count)
         self._taken: tuple[_Option | None, CpuSet] = None, EMPTY  # the last answer of `_take`
 
     def grant(self, free: CpuSet) -> Grant | None:
-        expected = self._request.expected
-        option = (expected.mask and self._at(expected, free)) or self._choose(free)
-        if not option:
+        expected, ledger = self._context.expected, self._ledger
+        if not (option := (expected.mask and self._at(expected, free)) or self._choose(free)):
             return None
-        cpus, taken, held = self._footprint(self._take(option))
+        grant = self._grant_of(self._take(option))
         # One that only shrinks takes nothing new, however short the shared pool may be of its requests.
-        too_many = (held.mask & self._ledger.pools.shareable.mask).bit_count() > self._ledger.spare
-        if too_many and not (taken <= self._own and not self._ledger.shared <= held):
+        too_many = (grant.held.mask & ledger.pools.shareable.mask).bit_count() > ledger.spare
+        if too_many and not (grant.taken <= self._own and not ledger.shared <= grant.held):
             return None
         memory = option.memory or self._context.memory
-        mems = self._ledger.memory.mems(cpus, memory) if memory else EMPTY
-        return Grant(self._request, Mode.EXCLUSIVE, cpus, taken, held, mems, free_before=free)
+        grant.mems, grant.free_before = ledger.memory.mems(grant.cpus, memory) if memory else EMPTY, free
+        return grant
 
     def _choose(self, free: CpuSet) -> _Option | None:
         if not (option := self._best(free)):
             return None
-        for rule in self._context.rules_that(Rule.alternatives):
+        for rule in self._context.rules_with(Rule.alternatives):
             for fewer in rule.alternatives(self._context, free, self._take(option)):
                 if (other := self._best(fewer)) and self._no_worse(other, option, rule.gives_way_to):
                     option, free = other, fewer
                     break
-        # Anyone can write a plan, so it is followed only where it is as good as our own choice.
-        planned = self._request.planned.mask and self._at(self._request.planned, free)
-        if not (planned and self._no_worse(planned, option)):
+        # Anyone can write a hint, so it is followed only where it is as good as our own choice.
+        hinted = self._request.hint.mask and self._at(self._request.hint, free)
+        if not (hinted and self._no_worse(hinted, option)):
             return option
         cores = self._domains.cores.count  # shares are dealt in whole cores, so split ones can look more even
-        return option if cores(self._take(option)) < cores(self._take(planned)) else planned
+        return option if cores(self._take(option)) < cores(self._take(hinted)) else hinted
 
     def _at(self, cpus: CpuSet, free: CpuSet) -> _Option | None:
         """Just these CPUs, if they will do."""
         if cpus.mask.bit_count() != self._count or self._previous or not cpus <= free:
             return None
-        needed = self._domains.cores.around(cpus) if self._request.smt is not Smt.AUTO else cpus
-        return self._best(supply.holds(self._request, self._domains, needed) & free)
+        needed = self._domains.cores.around(cpus) if self._context.rules_with(Rule.takes) else cpus
+        return self._best(held_by(self._holders, self._request, self._domains, needed) & free)
 
-    def _no_worse(self, other: _Option, own: _Option, up_to: str = Rank._fields[-1]) -> bool:
-        """In this field of `Rank` and those before it."""
-        depth = Rank._fields.index(up_to) + 1
-        return self._standing(other)[:depth] <= self._standing(own)[:depth]
+    def _no_worse(self, other: _Option, own: _Option, up_to: Criterion = Criterion.CORES) -> bool:
+        """Return whether `other` is as good by this criterion and those before it."""
+        return self._standing(other)[: up_to + 1] <= self._standing(own)[: up_to + 1]
 
-    def _standing(self, option: _Option) -> tuple[object, ...]:
-        """Its rank, which is the tightest fit's; or, where rules share CPUs out, that of what it takes."""
-        context = self._context
-        if not (dividers := context.rules_that(Rule.divide)):
+    def _standing(self, option: _Option) -> list[Any]:
+        """Return the tightest fit's rank or, where rules share CPUs out, that of what it takes."""
+        if not self._dividers:
             return option.rank
         cpus = self._take(option)
-        shape = shape_of(self._domains, cpus)
-        shape = shape._replace(nodes=max(shape.nodes, option.rank.nodes))  # its memory may need more
-        rank = self._rank(cpus, shape, option.rank.given_up, option.rank.core_kind)
-        return tuple(
-            (*(rule.unevenness(context, cpus) for rule in dividers if rule.divides == field), value)
-            for field, value in rank._asdict().items()
-        )
+        spans = shape_of(self._domains, cpus)
+        spans = spans._replace(nodes=max(spans.nodes, option.fit.shape.nodes))  # its memory may need more
+        rank = self._rank(cpus, spans, option.rank[Criterion.MOVED], option.rank[Criterion.CORE_KIND])
+        return [
+            (*(rule.unevenness(self._context, cpus) for rule in self._dividers if rule.divides == at), mark)
+            for at, mark in enumerate(rank)
+        ]
 
     def _take(self, option: _Option) -> CpuSet:
         if self._taken[0] is not option:
             tightest = self._search.take(option.fit)
-            dividers = self._context.rules_that(Rule.divide)
-            if dividers and tightest != self._previous:
-                region = supply.usable(self._request, self._ledger, option.region, self._own)
-                tightest = self._divided(region | tightest, tightest, dividers)
+            if self._dividers and tightest != self._previous:
+                region = usable(self._context, option.region, self._own)
+                tightest = self._divided(region | tightest, tightest, self._dividers)
             self._taken = option, tightest
         return self._taken[1]
 
-    def _divided(self, free: CpuSet, tightest: CpuSet, rules: Sequence[Rule]) -> CpuSet:
+    def _divided(self, free: CpuSet, tightest: CpuSet, rules: Sequence[Rule[Any]]) -> CpuSet:
         """As many CPUs as `tightest`, shared out by each of `rules` in turn, as far as that can be done."""
         if not rules:
             return tightest
@@ -149,8 +146,8 @@ class _Chooser:
                 self._divided(region, part, rules[1:])
                 for (region, _), part in zip(shares, parts, strict=True)
             )
-            held = supply.holds(self._request, self._domains, cpus)
-            starves = supply.held_back(self._ledger, held, len(held)) or len(held) > self._ledger.spare
+            held = held_by(self._holders, self._request, self._domains, cpus)
+            starves = held_back(self._ledger, held, len(held)) or len(held) > self._ledger.spare
             if len(cpus) == len(tightest) and not starves:
                 return cpus
         return self._divided(free, tightest, rules[1:])
@@ -167,23 +164,20 @@ class _Chooser:
             self._domains, count, context.budget, self._ledger.fragmentation, context.near, preferences
         )
 
-    def _footprint(self, chosen: CpuSet) -> tuple[CpuSet, CpuSet, CpuSet]:
-        """What it would run on, take and hold."""
-        if self._request.smt is Smt.AUTO and not self._request.own_l3:
-            return chosen, chosen, chosen
-        cpus = supply.threads_used(self._request, self._domains, chosen)
-        taken = supply.takes(self._request, self._domains, cpus)
-        return cpus, taken, supply.holds(self._request, self._domains, taken)
+    def _grant_of(self, chosen: CpuSet) -> Grant:
+        for rule in self._holders:
+            chosen = rule.runs_on(self._request, self._domains, chosen)
+        return pinned_grant(self._holders, self._request, self._ledger, chosen)
 
     def _best(self, free: CpuSet) -> _Option | None:
         context, best = self._context, None
-        allowed, judges = context.narrow(free), context.rules_that(Rule.accepts)
+        allowed, judges = context.narrow(free), context.rules_with(Rule.accepts)
         if not (judges or context.aligned_levels or self._has_regions):
             return self._option(allowed, EMPTY, 0, self._loose_memory())
         for cell, memory in self._cells(allowed):
             for option in self._options(cell, memory):
                 better = not best or (option.rank, option.fit.ties) < (best.rank, best.fit.ties)
-                if better and all(rule.accepts(context, option.rank) for rule in judges):
+                if better and all(rule.accepts(context, option.fit.shape) for rule in judges):
                     best = option
         return best
 
@@ -198,12 +192,12 @@ class _Chooser:
         if not context.aligned_levels:
             yield allowed, self._loose_memory()
             return
-        for cell, part in self._domains.cells(context.aligned_levels).split(allowed.mask):
+        for cell, part in context.cells.split(allowed.mask):
             if part.bit_count() >= self._count and context.admits(cell.cpus):
-                yield CpuSet(part), context.memory_in(cell.cpus)
+                yield CpuSet(part), memory_in(context, cell.cpus)
 
     def _options(self, cell: CpuSet, memory: MemoryNeed | None) -> Iterator[_Option]:
-        devices, kinds = self._context.devices, self._domains.machine.kinds
+        devices, kinds = self._context.beside_devices, self._domains.machine.kinds
         for kind, of_kind in enumerate([*(cell & cpus for cpus in kinds), cell] if kinds else [cell]):
             near = of_kind & devices if devices else EMPTY
             # If it cannot be wholly beside its devices, it takes all that they have and the rest elsewhere.
@@ -228,39 +222,35 @@ class _Chooser:
         cpus = self._search.take(fit) if self._has_regions else EMPTY
         return _Option(self._rank(cpus, fit.shape, given_up, kind), fit, memory, region)
 
-    def _rank(self, cpus: CpuSet, shape: Spans, given_up: int, kind: int) -> Rank:
-        devices, preferences = self._context.devices, self._context.bounds.own_preferences
-        return Rank(
-            given_up,
-            len(cpus - devices) if devices.mask else 0,
-            kind,
-            shape.nodes,
-            sum(weight for wanted, weight in preferences.items() if not cpus <= wanted) if preferences else 0,
-            *shape[1:],
-        )
+    def _rank(self, cpus: CpuSet, spans: Spans, given_up: float, kind: float) -> list[float]:
+        rank = _NO_MARKS.copy()
+        rank[Criterion.MOVED], rank[Criterion.CORE_KIND] = given_up, kind
+        rank[Criterion.NODES], rank[Criterion.SOCKETS], rank[Criterion.L3S], rank[Criterion.CORES] = spans
+        for criterion, score in self._scores:
+            rank[criterion] += score(cpus)
+        return rank
 
     def _fit(self, region: CpuSet, kept: CpuSet, memory: MemoryNeed | None) -> tuple[CpuSet, Fit | None]:
         """Which CPUs to hold back for confined containers is a guess, so it is made only if it must be."""
-        request, ledger = self._request, self._ledger
-        wide = supply.suitable(request, ledger, region, self._previous)
+        ledger, wide = self._ledger, suitable(self._context, region) if self._holders else region
         fit = self._search.best(wide.mask, kept.mask & wide.mask, memory)
         if not fit or not ledger.confined_load:
             return wide, fit
-        *_, held = self._footprint(self._search.take(fit))
-        if not supply.held_back(ledger, held, len(held)):
+        held = self._grant_of(self._search.take(fit)).held
+        if not held_back(ledger, held, len(held)):
             return wide, fit
-        narrow = supply.usable(request, ledger, region, self._own)
+        narrow = usable(self._context, region, self._own)
         return narrow, self._search.best(narrow.mask, (kept & narrow).mask, memory)
 
     def _preferred_parts(self, region: CpuSet, plain: _Option) -> list[CpuSet]:
         """Parts of `region` that meet the most preferred terms and still have room on as few nodes."""
-        if not plain.rank.preferences_missed:
+        if not plain.rank[Criterion.OWN_TERMS]:
             return []
         weights = {region.mask: 0}
         for wanted, weight in self._context.bounds.own_preferences.most_common():
             for mask, total in list(weights.items()):
                 inner = mask & wanted.mask
-                if inner in weights or self._has_room(inner, plain.rank.nodes):
+                if inner in weights or self._has_room(inner, plain.fit.shape.nodes):
                     weights[inner] = max(weights.get(inner, 0), total + weight)
             heaviest = sorted(weights, key=weights.__getitem__, reverse=True)[:_PREFERENCE_SETS]
             weights = {mask: weights[mask] for mask in (*heaviest, region.mask)}

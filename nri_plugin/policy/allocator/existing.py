@@ -6,15 +6,17 @@ from nri_plugin.model.pod import CAPPED_MILLICPU
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
-from nri_plugin.policy.request.request import Mode, Request
-from nri_plugin.policy.rules import RULES, supply
+from nri_plugin.policy.request.request import Isolation, Request
+from nri_plugin.policy.rules import rules_of
+from nri_plugin.policy.rules.holds import pinned_grant
+from nri_plugin.policy.rules.memory import LocalMemory
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, listed
 
 
 def recognise(
     request: Request, ledger: Ledger, cpus: CpuSet, recorded_count: int, in_use: CpuSet
 ) -> Grant | None:
-    """The exclusive grant that a cpuset amounts to, if any. Its idle spares are never among `in_use`."""
+    """The exclusive grant that a cpuset amounts to, if any. Its idle siblings are never among `in_use`."""
     if request.resources.millicpu == CAPPED_MILLICPU and request.resources.quota <= 0:
         # With its shares at their cap and its quota lifted, only the cpuset still shows its size.
         for count in sorted({len(cpus), recorded_count}, reverse=True):
@@ -25,18 +27,15 @@ def recognise(
 
 
 def _as_grant(request: Request, ledger: Ledger, cpus: CpuSet, in_use: CpuSet) -> Grant | None:
-    domains, pools = ledger.domains, ledger.pools
-    isolated = request.only_isolated or (request.isolated and cpus & pools.isolated)
     if not 0 < len(cpus) <= request.count:
         return None
-    taken = supply.takes(request, domains, cpus)
-    in_pool = taken <= (pools.isolated if isolated else pools.allocatable)
-    if len(taken) != request.count or not in_pool or taken & ledger.held:
+    pools, grant = ledger.pools, pinned_grant(rules_of(request, ledger), request, ledger, cpus)
+    preferred = request.isolation is Isolation.PREFERRED and cpus & pools.isolated
+    pool = pools.isolated if preferred or request.isolation is Isolation.REQUIRED else pools.allocatable
+    if len(grant.taken) != request.count or not grant.taken <= pool - ledger.held:
         return None
-    held = supply.holds(request, domains, taken)
-    if held is not taken:
-        held = taken | (held & (pools.allocatable | pools.isolated)) - ledger.held - in_use
-    return None if ledger.shared <= held else Grant(request, Mode.EXCLUSIVE, cpus, taken, held)
+    grant.held = grant.taken | (grant.held & (pools.allocatable | pools.isolated)) - ledger.held - in_use
+    return None if ledger.shared <= grant.held else grant
 
 
 def sole_domain(request: Request, ledger: Ledger, cpus: CpuSet) -> CpuSet:
@@ -48,7 +47,7 @@ def sole_domain(request: Request, ledger: Ledger, cpus: CpuSet) -> CpuSet:
 
 def meets_requirements(grant: Grant, ledger: Ledger) -> bool:
     """Whether its rules allow it to stay where it is."""
-    return all(rule.is_met(grant, ledger) for rule in RULES if rule.applies(grant.request, ledger))
+    return all(rule.is_met(grant, ledger) for rule in rules_of(grant.request, ledger))
 
 
 def keep_memory(grant: Grant, actual: CpuSet, chosen: CpuSet, ledger: Ledger) -> tuple[Reason, ...]:
@@ -57,7 +56,7 @@ def keep_memory(grant: Grant, actual: CpuSet, chosen: CpuSet, ledger: Ledger) ->
     `actual` is its container's `cpuset.mems`, and `chosen` is what we know of our earlier choice.
     """
     domains, request = ledger.domains, grant.request
-    grant.mems, grant.memory_bound = EMPTY, request.strict_memory
+    grant.mems, grant.memory_bound = EMPTY, bool(LocalMemory.of(request))
     if not request.local_memory:
         return ()
     local = CpuSet.union(domains.mems_of[node.index] for node in domains.numa.touching(grant.cpus))

@@ -1,18 +1,18 @@
 """What a container asks for, once its resources, its annotations and the config are all counted."""
 
-from collections.abc import Collection
-
 from nri_plugin.model.annotation_keys import OURS
-from nri_plugin.model.config import Alignment, Config, Exclusive, matches_any
+from nri_plugin.model.config import Config, Exclusive, matches_any
 from nri_plugin.model.pod import Pod, QoS, Resources
+from nri_plugin.model.pod_spec import PodSpec
 from nri_plugin.model.reasons import Code, Reason
-from nri_plugin.policy.request.annotations import Annotations, ExclusiveAsk, is_steered
-from nri_plugin.policy.request.request import Mode, Request, Smt
-from nri_plugin.policy.rules import RULES
-from nri_plugin.policy.rules.quiet import KEY as _QUIET
+from nri_plugin.policy.request.annotations import Annotations, ExclusiveAsk
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.rules import RULES, rules_with
+from nri_plugin.policy.rules.base import Rule
+from nri_plugin.policy.rules.pool import Pool
 from nri_plugin.support.text import quote
 
-_KEYS = (*dict.fromkeys(rule.key for rule in RULES if rule.key), _QUIET.removesuffix(OURS))
+KEYS = tuple(dict.fromkeys(rule.key for rule in RULES if rule.key))
 
 
 def is_sandboxed(pod: Pod, config: Config) -> bool:
@@ -27,47 +27,41 @@ def read_request(
     *,
     terms: bool = True,
     obstacle: str = "",
-    containers: Collection[str] | None = None,
+    spec: PodSpec | None = None,
+    runtime: str = "",
 ) -> Request:
-    """Never raises: what is wrong ends up in `problems`. Terms are the one slow part, and can be left out."""
-    request = Request(pod, name, resources, smt=Smt.WHOLE_CORES if config.whole_cores else Smt.AUTO)
-    request.strict_memory = config.strict_memory
-    if not (obstacle := obstacle or _obstacle(request, config)) and not is_steered(pod):
-        return _make_exclusive(request, config)
-    annotations = Annotations(pod, name, config, _KEYS)
-    request.planned = annotations.planned
-    if annotations:
-        request.terms_unread = annotations.may_have_terms and not terms
-        for rule in RULES:
-            rule.read(request, annotations)
-        annotations.check_containers(containers, alone=resources.millicpu >= pod.total.millicpu)
-    cpus, asks = request.options.get("cpus", "auto"), [ask for ask in annotations.asks if ask.insists]
+    """Return what a container asks for. What is wrong ends up in `problems`, so this never raises.
 
-    if not obstacle and cpus == "shared":
-        obstacle = "its annotations ask for shared CPUs"
-    if cpus in ("untouched", "reserved"):
-        request.mode = Mode[cpus.upper()]
-        request.why = "its annotations ask for that"
-    elif obstacle:
-        request.why = obstacle
-        _cannot_be_exclusive(request, annotations, config)
-    else:
-        _make_exclusive(request, config, asked=bool(annotations.asks) or cpus != "auto")
-        request.insists = bool(asks)
-
-    request.warnings, request.problems = tuple(annotations.warnings), tuple(annotations.problems)
+    Terms are the one slow part, and can be left out. `obstacle` is why it cannot be pinned, if that is known.
+    """
+    annotations = Annotations(pod, name, config, KEYS, runtime, spec)
+    request = Request(pod, name, resources, hint=annotations.hint)
+    request.terms_unread = annotations.may_have_terms and not terms
+    for rule in rules_with(Rule.read):
+        if (setting := rule.read(request, annotations)) is not None:
+            request.settings[type(rule)] = setting
+    annotations.check_containers(alone=resources.millicpu >= pod.total.millicpu)
+    _choose_mode(request, annotations, obstacle or _obstacle(request, config))
+    for rule in rules_with(Rule.settle):
+        rule.settle(request, annotations)
+    if annotations.warnings or annotations.problems:
+        # Rules that share a key each find the same fault in its value.
+        request.warnings = tuple(dict.fromkeys(annotations.warnings))
+        request.problems = tuple(dict.fromkeys(annotations.problems))
     return request
 
 
-def _make_exclusive(request: Request, config: Config, asked: bool = False) -> Request:
-    """For one that could be pinned. The config may still want it to have `asked`."""
-    if config.exclusive is Exclusive.ANNOTATED and not asked:
+def _choose_mode(request: Request, annotations: Annotations, obstacle: str) -> None:
+    cpus, config = Pool.of(request), annotations.config
+    if cpus in ("untouched", "reserved"):
+        request.mode, request.why = Mode[cpus.upper()], "its annotations ask for that"
+    elif obstacle or cpus == "shared":
+        request.why = obstacle or "its annotations ask for shared CPUs"
+        _cannot_be_exclusive(request, annotations, config)
+    elif config.exclusive is Exclusive.ANNOTATED and cpus == "auto" and not annotations.asks:
         request.why = f"this node pins only containers that ask, with cpus{OURS}: exclusive"
     else:
-        request.mode, request.alignment = Mode.EXCLUSIVE, config.alignment
-        strict = config.whole_cores and request.smt is Smt.WHOLE_CORES
-        request.node_insists = strict or config.alignment is not Alignment.BEST_EFFORT
-    return request
+        request.mode, request.insists = Mode.EXCLUSIVE, any(ask.insists for ask in annotations.asks)
 
 
 def _obstacle(request: Request, config: Config) -> str:
@@ -87,7 +81,7 @@ def _cannot_be_exclusive(request: Request, annotations: Annotations, config: Con
     sandboxed, asks = is_sandboxed(request.pod, config), annotations.asks
     if sandboxed and (request.align or request.terms):
         asks = (
-            [*asks, ExclusiveAsk("align or an affinity term", True, True)] if request.demands_place else asks
+            [*asks, ExclusiveAsk("align or an affinity term", True, True)] if request.requires_place else asks
         )
         request.align, request.terms = None, ()
     for ask in asks:

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.allocator.confined import confine
 from nri_plugin.policy.allocator.exclusive import pin
 from nri_plugin.policy.request.request import Mode
 from nri_plugin.policy.rules import POOL
-from nri_plugin.policy.rules.base import Rule
-from nri_plugin.policy.rules.context import Context
+from nri_plugin.policy.rules.base import Context, Rule
 from nri_plugin.policy.rules.wording import on_offer
 from nri_plugin.policy.search.tightest import Budget
 from nri_plugin.topology.cpuset import CpuSet
@@ -41,7 +41,7 @@ def diagnose(context: Context) -> list[Reason]:
     return reasons
 
 
-def _conflict(context: Context, rules: Sequence[Rule]) -> list[Rule]:
+def _conflict(context: Context, rules: Sequence[Rule[Any]]) -> list[Rule[Any]]:
     """Some of `rules` that cannot all be met, though all but any one of them can."""
     conflict = list(rules)
     for rule in reversed(rules):
@@ -51,7 +51,7 @@ def _conflict(context: Context, rules: Sequence[Rule]) -> list[Rule]:
     return conflict
 
 
-def _with_only(context: Context, kept: Sequence[Rule]) -> Context:
+def _with_only(context: Context, kept: Sequence[Rule[Any]]) -> Context:
     for rule in context.rules:
         if rule not in kept:
             context = rule.lift(context) or context
@@ -61,13 +61,11 @@ def _with_only(context: Context, kept: Sequence[Rule]) -> Context:
 def _fits(context: Context) -> bool:
     request, context = context.request, replace(context, budget=Budget(_STEPS))
     if request.mode is Mode.EXCLUSIVE:
-        return pin(context, context.previous) is not None
-    return (
-        not (request.demands_place or context.bounds.rules) or confine(context, context.previous) is not None
-    )
+        return pin(context) is not None
+    return not (request.requires_place or context.bounds.rules) or confine(context) is not None
 
 
-def _left(context: Context, rules: Sequence[Rule], but: Rule | None = None) -> CpuSet:
+def _left(context: Context, rules: Sequence[Rule[Any]], but: Rule[Any] | None = None) -> CpuSet:
     """The free CPUs that the other rules leave, or all of them if those leave none."""
     free = context.free
     for rule in rules:
@@ -75,8 +73,8 @@ def _left(context: Context, rules: Sequence[Rule], but: Rule | None = None) -> C
     return free or context.free
 
 
-def _together(context: Context, rules: Sequence[Rule]) -> Reason:
-    settings = "; ".join(rule.setting(context, context.free) for rule in rules)
+def _together(context: Context, rules: Sequence[Rule[Any]]) -> Reason:
+    settings = "; ".join(rule.name(context, context.free) for rule in rules)
     what = f"all of these at once: {settings}" if rules else "the requests of confined containers"
     text = f"no set of free CPUs ({on_offer(context.request, context.free)}) suits {what}"
     return Reason(Code.ALIGNMENT, f"{text}; ask for less, or relax its annotations")

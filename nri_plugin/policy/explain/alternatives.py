@@ -1,12 +1,15 @@
 """Why a container is not in each of the other places that could have held it."""
 
+from typing import Any
+
 from nri_plugin.policy.explain.describe import is_confined_at
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
-from nri_plugin.policy.ledger.memory import UNSEEN
 from nri_plugin.policy.request.request import Mode
+from nri_plugin.policy.rules import context_for
 from nri_plugin.policy.rules.base import Rule
-from nri_plugin.policy.rules.context import Context
+from nri_plugin.policy.rules.devices import sides_of
+from nri_plugin.policy.rules.memory import fits_memory_beside
 from nri_plugin.support.text import counted
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domain, Level
@@ -49,7 +52,7 @@ class _Judge:
 
     def __init__(self, grant: Grant, ledger: Ledger, count: int) -> None:
         self._grant, self._ledger, self._count = grant, ledger, max(1, count)
-        self._context = Context.of(grant.request, ledger, UNSEEN)
+        self._context = context_for(grant.request, ledger)
         self._free = self._context.free if grant.free_before is None else grant.free_before
 
     def verdict(self, domain: Domain) -> str:
@@ -57,10 +60,10 @@ class _Judge:
         if len(free) < self._count:
             return f"had {counted(len(free), 'free CPU')} for the {self._count} needed"
         if rule := self._ruled_out_by(domain.cpus):
-            return f"ruled out by {rule.setting(self._context, free)}"
+            return f"ruled out by {rule.name(self._context, free)}"
         return self._worse(free)
 
-    def _ruled_out_by(self, domain: CpuSet) -> Rule | None:
+    def _ruled_out_by(self, domain: CpuSet) -> Rule[Any] | None:
         context, free = self._context, self._free
         for rule in context.rules:
             free = rule.narrow(context, free)
@@ -72,17 +75,15 @@ class _Judge:
 
     def _worse(self, free: CpuSet) -> str:
         grant, context, domains = self._grant, self._context, self._ledger.domains
-        if context.devices and (not free & context.devices or len(context.device_sides) > 1):
-            return (
-                "not beside its devices" if len(context.device_sides) == 1 else "not beside all its devices"
-            )
-        if spread := [rule for rule in context.rules if rule.key == "spread"]:
-            return f"one domain would not do for {spread[0].key}: {grant.request.options['spread']}"
-        if not free & domains.numa.around(grant.cpus) and not context.fits_memory_beside(free):
+        if context.beside_devices and (not free & context.beside_devices or len(sides_of(context)) > 1):
+            return "not beside its devices" if len(sides_of(context)) == 1 else "not beside all its devices"
+        if dividers := [rule for rule in context.rules_with(Rule.divide) if rule.key]:
+            return f"one domain would not do for {dividers[0].name(context, free)}"
+        if not free & domains.numa.around(grant.cpus) and not fits_memory_beside(context, free):
             return "too little unpromised memory or too few huge pages beside it"
         if any(grant.cpus <= wanted and not free <= wanted for wanted in context.bounds.own_preferences):
             return "meets fewer of its preferred terms"
-        if grant.request.expected or grant.request.planned == grant.place:
+        if grant.foreseen or grant.request.hint == grant.place:
             return (
                 f"had {len(free)} free CPUs, but its place was planned with the other pods that were to start"
             )

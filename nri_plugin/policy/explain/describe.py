@@ -4,8 +4,7 @@ from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Mode
-from nri_plugin.policy.rules import RULES
-from nri_plugin.policy.rules.base import Rule
+from nri_plugin.policy.rules import rules_of
 from nri_plugin.policy.rules.wording import domains_of
 from nri_plugin.policy.search.ideal import actual_and_ideal
 from nri_plugin.policy.search.tightest import Spans
@@ -32,7 +31,7 @@ def describe(grant: Grant, ledger: Ledger) -> tuple[list[Reason], bool | None]:
     if grant.mode is Mode.EXCLUSIVE:
         reasons = [*_pinned(grant, ledger), *_remarks(grant, ledger)]
         aligned = all(reason.code is not Code.MISALIGNED for reason in (*reasons, *grant.notes))
-        if aligned and request.unlocated_devices and len(ledger.domains.numa) > 1:
+        if aligned and request.devices.unlocated and len(ledger.domains.numa) > 1:
             aligned = None
     elif grant.confined:
         reasons = [*_confined(grant, ledger), *_remarks(grant, ledger)]
@@ -47,18 +46,14 @@ def describe(grant: Grant, ledger: Ledger) -> tuple[list[Reason], bool | None]:
     return reasons, aligned
 
 
-def _rules(grant: Grant, ledger: Ledger) -> list[Rule]:
-    return [rule for rule in RULES if rule.applies(grant.request, ledger)]
-
-
 def _remarks(grant: Grant, ledger: Ledger) -> list[Reason]:
-    return [remark for rule in _rules(grant, ledger) for remark in rule.remarks(grant, ledger)]
+    return [remark for rule in rules_of(grant.request, ledger) for remark in rule.remarks(grant, ledger)]
 
 
 def _pinned(grant: Grant, ledger: Ledger) -> list[Reason]:
     domains = ledger.domains
     actual, ideal = actual_and_ideal(grant, ledger)
-    for rule in _rules(grant, ledger):
+    for rule in rules_of(grant.request, ledger):
         ideal = rule.ideal(grant, ledger, actual, ideal)
     where = ", ".join(domains_of(domains, level, grant.cpus) for level in (Level.L3, Level.NUMA))
     text = (

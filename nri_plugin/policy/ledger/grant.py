@@ -16,10 +16,12 @@ class Grant:
     mode: Mode
     cpus: CpuSet = EMPTY  # exclusive: where it runs. Confined: its whole domain. Else empty
     taken: CpuSet = EMPTY  # exclusive: exactly as many CPUs as it asked for
-    held: CpuSet = EMPTY  # exclusive: `taken`, and spares that stay idle
+    held: CpuSet = EMPTY  # exclusive: `taken`, and any that stay idle for its sake
+    idle_siblings: CpuSet = EMPTY  # exclusive: CPUs that it holds only while no other pod needs them
     mems: CpuSet = EMPTY  # the nodes on which its memory is counted; empty for none in particular
     notes: tuple[Reason, ...] = ()
     free_before: CpuSet | None = None  # what it had to choose from, if the choice was made in this run
+    foreseen: bool = False  # its place was chosen together with those of pending containers
     memory_bound: bool = False  # whether its `cpuset.mems` is narrowed to `mems`
 
     @property

@@ -1,7 +1,7 @@
 """Who holds what."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
 from copy import copy
 from typing import cast
@@ -36,7 +36,7 @@ class Ledger:
         """By pod UID, the exclusive and the confined."""
         self.with_terms: dict[Grant, None] = {}
         self.term_index = TermIndex(self.located)
-        self.lenders: dict[Grant, CpuSet] = {}
+        self.lenders: dict[Grant, None] = {}
         """Those whose idle spares are theirs only while no other pod needs them, with those spares."""
         self._robbed: set[Grant] = set()  # lenders whose spares were taken since the last balance
         self.confined_load: dict[CpuSet, int] = {}
@@ -57,7 +57,7 @@ class Ledger:
         twin.fragmentation = self.fragmentation.copy()
         twin.located = {uid: [twins[grant] for grant in grants] for uid, grants in self.located.items()}
         twin.with_terms = {twins[grant]: None for grant in self.with_terms}
-        twin.lenders = {twins[grant]: spares for grant, spares in self.lenders.items()}
+        twin.lenders = {twins[grant]: None for grant in self.lenders}
         twin._robbed = {twins[grant] for grant in self._robbed if grant in twins}
         twin.confined_load, twin.own_load = copy(self.confined_load), copy(self.own_load)
         twin.tenants, twin.term_index = copy(self.tenants), TermIndex(twin.located)
@@ -82,8 +82,8 @@ class Ledger:
         self._count(grant, 1)
         if grant.cpus.mask:
             self.term_index.count(grant, 1)
-            if grant.request.lends_spares and (spares := self._spares_of(grant)):
-                self.lenders[grant] = spares
+            if grant.idle_siblings:
+                self.lenders[grant] = None
             self.held |= grant.held
             self.shared -= grant.held
             self.located.setdefault(grant.request.pod.uid, []).append(grant)
@@ -118,7 +118,7 @@ class Ledger:
     @contextmanager
     def small_preferences_waived(self) -> Iterator[None]:
         """In the block, a domain holds no CPU back for less than one, if nobody there requires to stay."""
-        required = {grant.cpus for grant in self.grants() if grant.confined and grant.request.demands_place}
+        required = {grant.cpus for grant in self.grants() if grant.confined and grant.request.requires_place}
         waived = {home: load for home, load in self.own_load.items() if load < 1000 and home not in required}
         try:
             for home, load in waived.items():
@@ -144,7 +144,7 @@ class Ledger:
         for lender in before:
             self._hold(lender, lender.taken)
         for lender in sorted(before, key=lambda each: each.taken.first):
-            spares = self.lenders[lender] - self.held
+            spares = lender.idle_siblings - self.held
             homes = [(home, millicpu) for home, millicpu in self.confined_load.items() if home & spares]
             starves = any(1000 * len((home & self.shared) - spares) < millicpu for home, millicpu in homes)
             if len(spares & self.shared) <= self.spare and not starves:
@@ -161,18 +161,11 @@ class Ledger:
         """The millicpu of the containers that are confined to these CPUs or to some of them."""
         if cpus in self.confined_load:
             return self.confined_load[cpus]
-        mask = cpus.mask
-        return sum([load for home, load in self.own_load.items() if home.mask & mask == home.mask])
+        return sum_inside(self.own_load, cpus)
 
     def free(self, pool: CpuSet, own: CpuSet = EMPTY) -> CpuSet:
         """Those of `pool` that can become exclusive. A container may keep its `own`, even if withheld."""
         return CpuSet(pool.mask & ~self.held.mask & (own.mask | ~self.withheld.mask))
-
-    def _spares_of(self, grant: Grant) -> CpuSet:
-        usable = self.pools.allocatable | self.pools.isolated
-        return (
-            EMPTY if grant.request.own_l3 else (self.domains.cores.around(grant.taken) & usable) - grant.taken
-        )
 
     def _hold(self, grant: Grant, held: CpuSet) -> None:
         self.fragmentation.count(grant.held & self.pools.allocatable, -1)
@@ -203,3 +196,9 @@ class Ledger:
 
 def whole_cpus(millicpu: int) -> int:
     return -(-millicpu // 1000)
+
+
+def sum_inside(by_home: Mapping[CpuSet, int], cpus: CpuSet) -> int:
+    """Return the sum over the domains that lie within these CPUs."""
+    outside = ~cpus.mask
+    return sum([amount for home, amount in by_home.items() if not home.mask & outside])

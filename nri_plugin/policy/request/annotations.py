@@ -11,6 +11,7 @@ from nri_plugin.formats.scheduler_hint import HINT_KEY, RETRY_KEY, hinted_cpus, 
 from nri_plugin.model.annotation_keys import KATALYST, NRI_PLUGINS, OURS, is_steering_key, is_unhonoured
 from nri_plugin.model.config import Config
 from nri_plugin.model.pod import Pod
+from nri_plugin.model.pod_spec import PodSpec
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.request.terms import MAX_ANNOTATION_BYTES
 from nri_plugin.support.schema import BOOLEANS
@@ -18,15 +19,8 @@ from nri_plugin.support.text import BadInput, describe_size, quote, suggest
 
 T = TypeVar("T")
 
-KEYS = ("cpus", "align", "scope", "smt", "l3", "memory", "affinity", "anti-affinity")
-_KUBELETS_AT_MOST = 8
 _MAX_UNKNOWN_KEYS = 4
 _GO_BOOLEANS = BOOLEANS | {"1": True, "t": True, "0": False, "f": False}
-
-
-def is_steered(pod: Pod) -> bool:
-    """Most pods have only kubelet's annotations, and need none of the reading below."""
-    return len(pod.annotations) > _KUBELETS_AT_MOST or any(map(is_steering_key, pod.annotations))
 
 
 class ExclusiveAsk(NamedTuple):
@@ -45,7 +39,7 @@ class _Index:
         self.containers: dict[str, str] = {}  # each one that is named, with a key that names it
         self._ours: list[str] = []
         self._unhonoured: list[Reason] = []
-        self._warnings: dict[tuple[str, ...], list[Reason]] = {}
+        self._warnings: list[Reason] | None = None
         for key in sorted(filter(is_steering_key, annotations.keys() - {HINT_KEY, RETRY_KEY})):
             whole = key.strip().lower()
             prefix, slash, scope = (whole, "", "") if whole.startswith(KATALYST) else whole.partition("/")
@@ -57,14 +51,14 @@ class _Index:
                 self._unhonoured.append(Reason(Code.IGNORED, text))
             if scope.startswith("container."):
                 self.containers.setdefault(scope.removeprefix("container."), prefix)
-        self.plan = read_hint(annotations.get(HINT_KEY, ""))
+        self.hint = read_hint(annotations.get(HINT_KEY, ""))
         self.may_have_terms = any("affinity" in prefix for prefix in self.values)
 
     def warnings(self, keys: tuple[str, ...]) -> list[Reason]:
-        if keys not in self._warnings:
+        if self._warnings is None:
             unknown = islice((key for key in self._ours if not _is_known(key, keys)), _MAX_UNKNOWN_KEYS)
-            self._warnings[keys] = [*(_unknown(key, keys) for key in unknown), *self._unhonoured]
-        return self._warnings[keys]
+            self._warnings = [*(_unknown(key, keys) for key in unknown), *self._unhonoured]
+        return self._warnings
 
 
 def _is_known(key: str, keys: tuple[str, ...]) -> bool:
@@ -86,30 +80,35 @@ def _unknown(key: str, keys: tuple[str, ...]) -> Reason:
 
 
 _indexes: WeakKeyDictionary[Pod, _Index] = WeakKeyDictionary()
-_NO_ANNOTATIONS = _Index({})
 
 
 class Annotations:
     """One container's view of its pod's annotations. Collects what is wrong with them as it is read."""
 
-    def __init__(self, pod: Pod, container: str, config: Config, keys: tuple[str, ...] = KEYS) -> None:
-        index = _indexes.get(pod) if is_steered(pod) else _NO_ANNOTATIONS
-        if not index:
+    def __init__(
+        self,
+        pod: Pod,
+        container: str,
+        config: Config,
+        keys: tuple[str, ...],
+        runtime: str,
+        spec: PodSpec | None,
+    ) -> None:
+        """`keys` are those that the rules know, and `runtime` is the runtime's name in lower case."""
+        if not (index := _indexes.get(pod)):
             index = _indexes[pod] = _Index(pod.annotations)
-        self._values, self.may_have_terms = index.values, index.may_have_terms
-        self._scopes = (f"/container.{container.lower()}", "/pod", "")
-        self._container, self._named = container.lower(), index.containers
-        self.trusted = bool(index.values) and config.trusts(pod.namespace)
-        self.planned = hinted_cpus(index.plan, container)
+        self.config, self.runtime, self.spec = config, runtime, spec
+        self.steered, self.may_have_terms = bool(index.values), index.may_have_terms
+        self.hint = hinted_cpus(index.hint, container)
+        self.trusted = self.steered and config.trusts(pod.namespace)
         self.problems: list[Reason] = []
         self.warnings = list(index.warnings(keys))
         self.asks: list[ExclusiveAsk] = []
-
-    def __bool__(self) -> bool:
-        return bool(self._values)
+        self._values, self._named, self._container = index.values, index.containers, container.lower()
+        self._scopes = (f"/container.{self._container}", "/pod", "")
 
     def read(self, key: str, parse: Callable[[str], T], privileged: Collection[T] = ()) -> T | None:
-        """The most specific value that the pod may use. None if there is none, or it is bad."""
+        """Return the most specific value that the pod may use. None if there is none, or it is bad."""
         for scope in self._scopes if key in self._values else ():
             if (text := self._values[key].get(scope)) is None:
                 continue
@@ -125,22 +124,26 @@ class Annotations:
         return None
 
     def choice(self, key: str, *choices: str, privileged: Collection[str] = ()) -> str | None:
-        return self.read(key + OURS, partial(_parse_choice, choices), privileged)
+        return self.read(key + OURS, partial(_parse_choice, choices), privileged) if self.steered else None
 
     def peer_flag(self, key: str, privileged: bool = False) -> bool | None:
-        """One of nri-plugins' true-or-false annotations."""
-        return self.read(key + NRI_PLUGINS, _parse_flag, (True,) if privileged else ())
+        """Read one of nri-plugins' true-or-false annotations."""
+        privileges = (True,) if privileged else ()
+        return self.read(key + NRI_PLUGINS, _parse_flag, privileges) if self.steered else None
 
     def need_exclusive(self, setting: str, or_refuse: bool = True) -> None:
-        """It will not run shared for want of room. If it can never be pinned, it is refused or warned."""
+        """Have it refused rather than run shared for want of room, and if `or_refuse`, when ineligible."""
         self.asks.append(ExclusiveAsk(setting, True, or_refuse))
 
     def suits_exclusive(self, setting: str) -> None:
-        """It asks to be pinned, and is warned if it could never be."""
+        """Count it as asking to be pinned, and warn it if it could never be."""
         self.asks.append(ExclusiveAsk(setting, False, False))
 
-    def check_containers(self, names: Collection[str] | None, alone: bool) -> None:
-        """Warn of keys for containers not in the pod. With no `names`, only of a lone one's near misses."""
+    def check_containers(self, alone: bool) -> None:
+        """Warn of keys for containers not in the pod. With no spec, only of a lone one's near misses."""
+        if not self._named:
+            return
+        names = [each.name for each in self.spec.containers] if self.spec else []
         known = {name.lower() for name in names} if names else {self._container}
         for name in islice((name for name in self._named if name not in known), _MAX_UNKNOWN_KEYS):
             key = quote(f"{self._named[name]}/container.{name}")

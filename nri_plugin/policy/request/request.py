@@ -1,11 +1,11 @@
-"""What a container asks for, as data. `request.py` reads it from the pod and the config."""
+"""What a container asks for, as data. `allocator/read.py` makes one from the pod and the config."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from enum import Enum, StrEnum, auto
+from enum import Enum, auto
+from typing import Any
 
 from nri_plugin.model.config import Alignment
-from nri_plugin.model.pod import Pod, Resources
+from nri_plugin.model.pod import NO_DEVICES, DeviceReport, Pod, Resources
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.request.terms import Term
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -24,17 +24,20 @@ class Mode(Enum):
     UNTOUCHED = auto()
 
 
-class Smt(StrEnum):
-    """How a container uses the threads of its cores."""
+class Isolation(Enum):
+    """Whether a container draws on the kernel's isolated CPUs."""
 
-    AUTO = "auto"
-    WHOLE_CORES = "whole-cores"
-    SINGLE_THREAD = "single-thread"
+    NEVER = auto()
+    PREFERRED = auto()
+    REQUIRED = auto()
 
 
 @dataclass(slots=True)
 class Request:
-    """One container's size, the kind of CPUs that it wants, and its rules' settings."""
+    """One container's size, the kind of CPUs that it wants, and its rules' settings.
+
+    A setting has a field here only if the ledger or the search depends on it. All others are in `settings`.
+    """
 
     pod: Pod
     name: str
@@ -43,28 +46,17 @@ class Request:
     why: str = ""  # why it has this mode, unless that is EXCLUSIVE
     insists: bool = False  # refuse it rather than run it shared
     node_insists: bool = False  # the same, by the config
-    isolated: bool = False  # from the isolated CPUs first
-    only_isolated: bool = False
+    isolation: Isolation = Isolation.NEVER
     align: Level | None = None
-    pod_scope: bool = False
     alignment: Alignment = Alignment.BEST_EFFORT
-    smt: Smt = Smt.AUTO
-    own_l3: bool = False
-    local_memory: bool = True
-    strict_memory: bool = False
+    local_memory: bool = True  # its memory is counted on particular nodes
     terms: tuple[Term, ...] = ()
     terms_unread: bool = False
-    devices: CpuSet = EMPTY  # NUMA node ids
+    devices: DeviceReport = NO_DEVICES
+    hint: CpuSet = EMPTY  # where the scheduler expects it
+    settings: dict[type, Any] = field(default_factory=dict)  # by rule; read one with `Rule.of`
     warnings: tuple[Reason, ...] = ()
     problems: tuple[Reason, ...] = ()  # any of these refuses it
-    device_counts: Mapping[int, int] = field(default_factory=dict)  # by NUMA node id, where that is known
-    unlocated_devices: tuple[str, ...] = ()  # each device whose node cannot be found, and why
-    planned: CpuSet = EMPTY  # where the scheduler expects it; only a hint
-    quiet: frozenset[str] = frozenset()  # what is to be kept off its CPUs; the engine fills it in
-    lends_spares: bool = False  # its idle spares go to other pods that would otherwise have no room
-    expected: CpuSet = EMPTY  # where it fits in with the pods that are waiting; the engine fills it in
-    options: dict[str, str] = field(default_factory=dict)  # by key, the annotations that only one rule reads
-    lasting: Resources | None = None  # its pod's size, if the spec shows that its init containers are done
 
     @property
     def count(self) -> int:
@@ -97,5 +89,5 @@ class Request:
         return self.warnings + tuple(Reason(Code.IGNORED, f"ignored: {each.text}") for each in self.problems)
 
     @property
-    def demands_place(self) -> bool:
+    def requires_place(self) -> bool:
         return self.align is not None or any(term.required for term in self.terms)

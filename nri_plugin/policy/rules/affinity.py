@@ -1,10 +1,8 @@
-"""`affinity` and `anti-affinity`: required terms, a container's own and those of running pods."""
-
-from __future__ import annotations
+"""`affinity` and `anti-affinity`: a container's own terms, and those of running pods."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from functools import partial
 
 from nri_plugin.model.annotation_keys import KATALYST, OURS
 from nri_plugin.model.reasons import Code, Reason
@@ -13,19 +11,16 @@ from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.annotations import Annotations
 from nri_plugin.policy.request.request import Request
 from nri_plugin.policy.request.terms import Term, parse_katalyst_terms, parse_terms
-from nri_plugin.policy.rules.base import Rule
-from nri_plugin.policy.rules.bounds import RequiredTerm, find_bounds
+from nri_plugin.policy.rules.base import Context, Criterion, Rule, Score
+from nri_plugin.policy.rules.bounds import RequiredTerm, find_bounds, missed_weight
 from nri_plugin.policy.rules.wording import domains_of, named, on_offer
 from nri_plugin.topology.cpuset import CpuSet
-
-if TYPE_CHECKING:
-    from nri_plugin.policy.rules.context import Context
 
 _MAX_NAMED = 6
 
 
-class _Terms(Rule):
-    """Some of the required terms that bear on a container. `policy/affinity.py` turns each into CPUs."""
+class _Terms(Rule[None]):
+    """Some of the required terms that bear on a container. `bounds.py` turns each into CPUs."""
 
     code = Code.ANTI_AFFINITY
 
@@ -39,7 +34,7 @@ class _Terms(Rule):
     def narrow(self, context: Context, free: CpuSet) -> CpuSet:
         return context.bounds.only(self.covers).allowed(free, kept=context.previous)
 
-    def setting(self, context: Context, free: CpuSet) -> str:
+    def name(self, context: Context, free: CpuSet) -> str:
         required = min(context.bounds.only(self.covers).rules, key=lambda each: len(free & each.allowed))
         whose = f"its required {required.term}" if required.term else "the required anti-affinity of others"
         return f"{whose} ({named(required.pods, context.request.pod) or 'no match'})"
@@ -141,4 +136,18 @@ class OthersAntiAffinity(_Terms):
         return f"{text}, leaving {left}; remove one of those pods, or use another node"
 
 
-AFFINITY, ANTI_AFFINITY, OTHERS_ANTI_AFFINITY = Affinity(), AntiAffinity(), OthersAntiAffinity()
+class PreferredTerms(Rule[None]):
+    """It goes where it misses the least weight of its own preferred terms, and then of running pods'."""
+
+    def applies(self, request: Request, ledger: Ledger) -> bool:
+        return bool(request.terms or ledger.with_terms)
+
+    def scores(self, context: Context) -> Iterator[tuple[Criterion, Score]]:
+        if own := context.bounds.own_preferences:
+            yield Criterion.OWN_TERMS, partial(missed_weight, own.items())
+        if others := context.bounds.others_preferences:
+            yield Criterion.OTHERS_TERMS, partial(missed_weight, others)
+
+    def complete(self, context: Context, grant: Grant) -> None:
+        if missed := missed_weight(context.bounds.own_preferences.items(), grant.cpus):
+            grant.notes += (Reason(Code.DETAIL, f"preferred terms of weight {missed} could not be met"),)

@@ -1,49 +1,63 @@
 """Room beside a pod that others will join: its own replicas, and waiting pods with affinity to it."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from math import ceil
-from typing import TYPE_CHECKING
 
 from nri_plugin.model.pod import Pod
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger, whole_cpus
-from nri_plugin.policy.request.request import Request
+from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.policy.request.terms import Term
-from nri_plugin.policy.rules.base import Rule
+from nri_plugin.policy.rules.base import Context, Criterion, Rule, Score
 from nri_plugin.policy.search.tightest import lowest
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Level
-
-if TYPE_CHECKING:
-    from nri_plugin.policy.rules.context import Context
 
 _LIKELY_REPLICAS = 3  # to come, where that is not known
 _SHARES = (1, 0.5, 0.001)  # of the joiners, to leave room for: all, half, or one
 _AND_INSIDE = {Level.L3: [Level.L3], Level.NUMA: [Level.L3, Level.NUMA], Level.SOCKET: list(Level)}
 
 
-class RoomForJoiners(Rule):
+class RoomForAffinity(Rule[None]):
     """Leaves room for the pods that will join a container, which would else get the smallest hole."""
 
-    gives_way_to = "nodes"
+    gives_way_to = Criterion.NODES
     passed_over = "too few for the pods that will join it"
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
         waiting = ledger.reservations.pending
         return bool(request.terms) or len(waiting) > (request.pod.uid in waiting)
 
+    def scores(self, context: Context) -> Iterator[tuple[Criterion, Score]]:
+        request, ledger = context.request, context.ledger
+        if request.mode is not Mode.EXCLUSIVE:
+            roomy = [_with_room(ledger, ledger.shared, wanted) for wanted in _room_wanted(request, ledger)]
+            yield Criterion.AFFINITY_ROOM, lambda cpus: sum([not cpus & each for each in roomy])
+
     def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
-        for wanted in room_wanted(context.request, context.ledger):
-            roomy = with_room(context.ledger, free, wanted)
+        for wanted in _room_wanted(context.request, context.ledger):
+            roomy = _with_room(context.ledger, free, wanted)
             if taken <= roomy:
                 return
             yield roomy
 
+    def reserve(self, grant: Grant, ledger: Ledger) -> None:
+        """The first of its kind reserves room for a second, until that comes."""
+        request, reservations = grant.request, ledger.reservations
+        levels = frozenset(term.level for term in request.terms if term.attracts and term.required)
+        if not (levels and grant.cpus):
+            return
+        beside = ledger.domains.cells(levels).around(grant.cpus)
+        if _first_of_its_kind(request, ledger):
+            free = (beside & ledger.pools.allocatable) - ledger.held - reservations.of_others(request.pod.uid)
+            cpus = lowest(free.mask, whole_cpus(request.resources.millicpu))
+            reservations.keep_for_replicas(request.pod.uid, CpuSet(cpus))
+        else:
+            reservations.joined(beside)
 
-def room_wanted(request: Request, ledger: Ledger) -> list[dict[Level, int]]:
+
+def _room_wanted(request: Request, ledger: Ledger) -> list[dict[Level, int]]:
     """The millicpu that should be free in its domain at each level, its own included: the most, then less."""
     own, pod = request.resources.millicpu, request.pod
     joiners: defaultdict[Level, list[int]] = defaultdict(list)  # their millicpu
@@ -51,7 +65,7 @@ def room_wanted(request: Request, ledger: Ledger) -> list[dict[Level, int]]:
         drawn = (term for term in other.terms if other.pod.uid != pod.uid and term.selects(pod, other.pod))
         for level in {term.level for term in _unmet(drawn, other.pod, ledger)}:
             joiners[level].append(other.resources.millicpu)
-    for term in first_of_its_kind(request, ledger):
+    for term in _first_of_its_kind(request, ledger):
         joiners[term.level] = joiners[term.level] or [own] * _LIKELY_REPLICAS
 
     def room(level: Level, share: float) -> int:
@@ -64,7 +78,7 @@ def room_wanted(request: Request, ledger: Ledger) -> list[dict[Level, int]]:
     ]
 
 
-def with_room(ledger: Ledger, free: CpuSet, wanted: Mapping[Level, int]) -> CpuSet:
+def _with_room(ledger: Ledger, free: CpuSet, wanted: Mapping[Level, int]) -> CpuSet:
     """Those of `free` whose domains have that much room."""
     roomy = free
     for level, millicpu in wanted.items():
@@ -78,24 +92,7 @@ def with_room(ledger: Ledger, free: CpuSet, wanted: Mapping[Level, int]) -> CpuS
     return roomy
 
 
-def claim_room_for_replicas(grant: Grant, ledger: Ledger) -> None:
-    """Once `grant` is in the ledger: the first of its kind claims room for a second, until that comes."""
-    request = grant.request
-    if levels := frozenset(term.level for term in request.terms if term.attracts and term.required):
-        beside = ledger.domains.cells(levels).around(grant.cpus)
-        if first_of_its_kind(request, ledger):
-            free = (
-                (beside & ledger.pools.allocatable)
-                - ledger.held
-                - ledger.reservations.of_others(request.pod.uid)
-            )
-            cpus = lowest(free.mask, whole_cpus(request.resources.millicpu))
-            ledger.reservations.keep_for_replicas(request.pod.uid, CpuSet(cpus))
-        else:
-            ledger.reservations.joined(beside)
-
-
-def first_of_its_kind(request: Request, ledger: Ledger) -> list[Term]:
+def _first_of_its_kind(request: Request, ledger: Ledger) -> list[Term]:
     """Its required affinity terms that select itself and no other pod that is here."""
     pod = request.pod
     return list(_unmet((term for term in request.terms if term.selects(pod, pod)), pod, ledger))

@@ -1,9 +1,6 @@
 """`align`, and the node's `alignment: single-numa-node`: a container lies in one domain."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from nri_plugin.model.annotation_keys import OURS
 from nri_plugin.model.config import Alignment
@@ -12,18 +9,15 @@ from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.annotations import Annotations
 from nri_plugin.policy.request.request import Mode, Request
-from nri_plugin.policy.rules import supply
-from nri_plugin.policy.rules.base import Rule
+from nri_plugin.policy.rules.base import Context, Rule
+from nri_plugin.policy.rules.holds import usable
 from nri_plugin.policy.rules.wording import holders, noun_of
 from nri_plugin.support.text import counted
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Level
 
-if TYPE_CHECKING:
-    from nri_plugin.policy.rules.context import Context
 
-
-class Align(Rule):
+class Align(Rule[None]):
     """Keeps a container in one domain. The search offers it one of its `aligned_levels` at a time."""
 
     key = "align"
@@ -32,10 +26,15 @@ class Align(Rule):
         align = annotations.choice(self.key, "auto", *Level)
         request.align = Level(align) if align and align != "auto" else None
 
+    def settle(self, request: Request, annotations: Annotations) -> None:
+        if request.mode is Mode.EXCLUSIVE:
+            request.alignment = annotations.config.alignment
+            request.node_insists |= request.alignment is not Alignment.BEST_EFFORT
+
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return bool(request.aligned_levels)
 
-    def setting(self, context: Context, free: CpuSet) -> str:
+    def name(self, context: Context, free: CpuSet) -> str:
         return alignment_setting(context.request)
 
     def lift(self, context: Context) -> Context:
@@ -46,10 +45,10 @@ class Align(Rule):
 
     def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
         request, ledger, count = context.request, context.ledger, context.request.count
-        cells = [cell.cpus for cell in ledger.domains.cells(context.aligned_levels).touching(context.pool)]
+        cells = [cell.cpus for cell in context.cells.touching(context.pool)]
         if request.mode is not Mode.EXCLUSIVE or not cells:
             return
-        offers = {cell: len(supply.usable(request, ledger, free & cell)) for cell in cells}
+        offers = {cell: len(usable(context, free & cell)) for cell in cells}
         roomiest, largest = (
             max(offers, key=offers.__getitem__),
             max(len(cell & context.pool) for cell in cells),

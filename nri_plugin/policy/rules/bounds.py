@@ -1,7 +1,7 @@
 """Turns a newcomer's terms, and those of running pods, into sets of CPUs."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -31,12 +31,8 @@ class Bounds:
 
     domains: Domains
     rules: list[RequiredTerm] = field(default_factory=list)
-    own_preferences: Counter[CpuSet] = field(
-        default_factory=Counter
-    )  # its preferences: a weight for being in each
-    others_preferences: list[tuple[CpuSet, int]] = field(
-        default_factory=list
-    )  # running pods' preferences for it
+    own_preferences: Counter[CpuSet] = field(default_factory=Counter)  # a weight for being in each
+    others_preferences: list[tuple[CpuSet, int]] = field(default_factory=list)
 
     def allowed(self, cpus: CpuSet, kept: CpuSet = EMPTY) -> CpuSet:
         """As in Kubernetes, a container may stay beside `kept` after the pod that drew it there has gone."""
@@ -103,6 +99,10 @@ def _add_others_terms(bounds: Bounds, pod: Pod, ledger: Ledger) -> None:
     bounds.others_preferences = preferences.most_common(_MAX_OTHERS_PREFERENCES)
 
 
+def missed_weight(preferences: Iterable[tuple[CpuSet, int]], cpus: CpuSet) -> int:
+    return sum([weight for wanted, weight in preferences if cpus.mask & ~wanted.mask])
+
+
 def preferred_weights(grant: Grant, ledger: Ledger) -> tuple[int, int]:
     """Return the weight of its preferred terms that are met, and of those that are missed.
 
@@ -115,5 +115,5 @@ def preferred_weights(grant: Grant, ledger: Ledger) -> tuple[int, int]:
     drawn = (term for term in preferred if term.attracts)
     missed = sum(term.weight for term in drawn if not ledger.term_index.selected(term, request.pod))
     places = find_bounds(request, ledger).own_preferences
-    missed += sum(weight for cpus, weight in places.items() if not grant.cpus <= cpus)
+    missed += missed_weight(places.items(), grant.cpus)
     return sum(term.weight for term in preferred) - missed, missed

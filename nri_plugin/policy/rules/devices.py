@@ -1,55 +1,57 @@
 """Devices: a container goes beside its GPUs and NICs, with CPUs in proportion on each of their nodes."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from nri_plugin.model.annotation_keys import OURS
-from nri_plugin.model.pod import UNLISTED_DEVICES
+from nri_plugin.model.config import Alignment
+from nri_plugin.model.pod import NO_DEVICES, UNLISTED_DEVICES
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Mode, Request
-from nri_plugin.policy.rules.base import Rule, Shares
+from nri_plugin.policy.rules.base import Context, Criterion, Rule, Score, Shares
 from nri_plugin.policy.rules.shares import deal
 from nri_plugin.policy.rules.wording import holders, noun_of, on_offer
 from nri_plugin.policy.search.tightest import Spans
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, listed
 from nri_plugin.topology.domains import Domains
 
-if TYPE_CHECKING:
-    from nri_plugin.policy.rules.context import Context
 
-
-class BesideDevices(Rule):
+class BesideDevices(Rule[None]):
     """Puts a container beside its devices: a preference, which `align` or `alignment` makes a requirement."""
 
-    gives_way_to = "nodes"
+    gives_way_to = Criterion.NODES
     passed_over = "its devices are on another socket"
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
-        return bool(request.devices.mask or request.unlocated_devices)
+        return bool(request.devices.counts or request.devices.unlocated)
 
     def narrow(self, context: Context, free: CpuSet) -> CpuSet:
         if _unknown_and_needed(context):
             return EMPTY
-        if not context.needs_devices:
+        if not _must_be_beside(context):
             return free
         if _full_sides(context, free):
             return EMPTY
-        outgrows = context.aligned_levels and context.request.count > len(context.devices & context.pool)
+        outgrows = context.aligned_levels and context.request.count > len(
+            context.beside_devices & context.pool
+        )
         if context.request.mode is Mode.EXCLUSIVE and not outgrows:
-            return free & context.devices
-        return free & context.ledger.domains.cells(context.aligned_levels).around(context.devices)
+            return free & context.beside_devices
+        return free & context.cells.around(context.beside_devices)
 
     def admits(self, context: Context, domain: CpuSet) -> bool:
-        return context.reaches_devices(domain)
+        return _reaches(context, domain)
+
+    def scores(self, context: Context) -> Iterator[tuple[Criterion, Score]]:
+        if (beside := context.beside_devices) and context.request.mode is Mode.EXCLUSIVE:
+            yield Criterion.DEVICES, lambda cpus: len(cpus - beside)
+        elif beside:
+            yield Criterion.DEVICES, lambda cpus: not cpus & beside
 
     def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
-        if context.devices and not taken <= (
-            sockets := context.ledger.domains.sockets.around(context.devices)
+        if context.beside_devices and not taken <= (
+            sockets := context.ledger.domains.sockets.around(context.beside_devices)
         ):
             yield free & sockets
 
@@ -65,47 +67,49 @@ class BesideDevices(Rule):
         return sum(not cpus & side for side in sides), sum(errors)
 
     def complete(self, context: Context, grant: Grant) -> None:
-        if grant.mems and grant.held and len(context.device_sides) > 1:
-            grant.mems |= context.request.devices & context.ledger.domains.memory_nodes
+        if grant.mems and grant.held and len(sides_of(context)) > 1:
+            grant.mems |= context.request.devices.nodes & context.ledger.domains.memory_nodes
 
-    def setting(self, context: Context, free: CpuSet) -> str:
-        return f"its devices on {listed('NUMA node', context.request.devices)}"
+    def name(self, context: Context, free: CpuSet) -> str:
+        return f"its devices on {listed('NUMA node', context.request.devices.nodes)}"
 
     def lift(self, context: Context) -> Context | None:
-        if not (context.needs_devices or _unknown_and_needed(context)):
+        if not (_must_be_beside(context) or _unknown_and_needed(context)):
             return None
-        return replace(context.asking(devices=EMPTY, unlocated_devices=()), device_sides=[], devices=EMPTY)
+        return context.asking(devices=NO_DEVICES)
 
     def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
         request, ledger = context.request, context.ledger
-        where = f"its devices are on {listed('NUMA node', request.devices)}"
-        cells = ledger.domains.cells(context.aligned_levels)
+        where = f"its devices are on {listed('NUMA node', request.devices.nodes)}"
+        cells = context.cells
         if _unknown_and_needed(context):
             text = f"align{OURS} wants it beside its devices, but {_unknown(request)}"
             yield Reason(Code.DEVICES, f"{text}; mend that, or remove align")
-        elif not any(context.reaches_devices(cell.cpus) for cell in cells):
+        elif not any(_reaches(context, cell.cpus) for cell in cells):
             text = f"{where}, and no one {noun_of(context.aligned_levels)} is beside them all"
             yield Reason(Code.DEVICES, f"{text}; {_kubelet_fix(ledger)}, or widen its alignment")
         elif full := _full_sides(context, free):
             text = f"{where}, and one of those has no CPU to give{holders(ledger, full, request.pod)}"
             yield Reason(Code.DEVICES, f"{text}; make room there, or relax its alignment")
-        elif not free <= context.devices:
-            text = f"{where}, with {on_offer(request, free & context.devices)}"
-            text += holders(ledger, context.devices, request.pod)
+        elif not free <= context.beside_devices:
+            text = f"{where}, with {on_offer(request, free & context.beside_devices)}"
+            text += holders(ledger, context.beside_devices, request.pod)
             yield Reason(Code.DEVICES, f"{text}; make room there, or relax its alignment")
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
         request, domains = grant.request, ledger.domains
-        if request.unlocated_devices and len(domains.numa) > 1:
-            serious = request.align or request.unlocated_devices != UNLISTED_DEVICES
+        if request.devices.unlocated and len(domains.numa) > 1:
+            serious = request.align or request.devices.unlocated != UNLISTED_DEVICES
             yield Reason(
                 Code.UNKNOWN if serious else Code.DETAIL,
                 f"it may be far from its devices: {_unknown(request)}",
             )
-        if not (beside := domains.cpus_near(request.devices)):
+        if not (beside := domains.cpus_near(request.devices.nodes)):
             return
-        nodes = listed("NUMA node", request.devices)
-        remote = CpuSet.of(n for n in request.devices if not grant.cpus & domains.cpus_near(CpuSet(1 << n)))
+        nodes = listed("NUMA node", request.devices.nodes)
+        remote = CpuSet.of(
+            n for n in request.devices.nodes if not grant.cpus & domains.cpus_near(CpuSet(1 << n))
+        )
         if grant.held and (away := grant.cpus - beside):
             text = f"{len(away)} of its CPUs are not beside its devices on {nodes}"
             were_full = grant.free_before is not None and not (grant.free_before & beside) - grant.held
@@ -129,13 +133,31 @@ class BesideDevices(Rule):
         return actual._replace(nodes=max(tightest.nodes, nodes))
 
 
+def sides_of(context: Context) -> list[CpuSet]:
+    """Return the CPUs beside each of its devices' nodes."""
+    near = (context.ledger.domains.cpus_near(CpuSet(1 << node)) for node in context.request.devices.counts)
+    return list(filter(None, near))
+
+
+def _must_be_beside(context: Context) -> bool:
+    request = context.request
+    return bool(context.beside_devices and (request.align or request.alignment is not Alignment.BEST_EFFORT))
+
+
+def _reaches(context: Context, cpus: CpuSet) -> bool:
+    """Return whether the aligned domain of these CPUs is beside every one of its devices."""
+    return not _must_be_beside(context) or all(
+        context.cells.around(cpus) & side for side in sides_of(context)
+    )
+
+
 def _sides(request: Request, domains: Domains) -> dict[CpuSet, int]:
     """The CPUs beside each of its devices' nodes, with how many devices are there."""
     sides: dict[CpuSet, int] = {}
-    for node in request.devices:
+    for node in request.devices.nodes:
         if side := domains.cpus_near(CpuSet(1 << node)):
             side = next((other for other in sides if other & side), side)
-            sides[side] = sides.get(side, 0) + request.device_counts.get(node, 1)
+            sides[side] = sides.get(side, 0) + request.devices.counts[node]
     return sides
 
 
@@ -161,11 +183,11 @@ def _unknown_and_needed(context: Context) -> bool:
     request = context.request
     matters = request.align and len(context.ledger.domains.numa) > 1 and not context.previous
     # One that may have no devices at all is placed now, and moved if kubelet lists some.
-    return bool(matters) and request.unlocated_devices not in ((), UNLISTED_DEVICES)
+    return bool(matters) and request.devices.unlocated not in ((), UNLISTED_DEVICES)
 
 
 def _unknown(request: Request) -> str:
-    return f"no NUMA node is known for {'; '.join(request.unlocated_devices[:4])}"
+    return f"no NUMA node is known for {'; '.join(request.devices.unlocated[:4])}"
 
 
 def _kubelet_fix(ledger: Ledger) -> str:

@@ -1,46 +1,38 @@
 """`l3: exclusive`: no other container runs on its L3 caches."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from nri_plugin.model.annotation_keys import OURS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.annotations import Annotations
-from nri_plugin.policy.request.request import Mode, Request
-from nri_plugin.policy.rules import supply
-from nri_plugin.policy.rules.base import Rule
-from nri_plugin.policy.rules.smt import too_few_whole
+from nri_plugin.policy.request.request import Request
+from nri_plugin.policy.rules.base import Context, Rule
+from nri_plugin.policy.rules.holds import in_free_domains, too_few_whole
 from nri_plugin.topology.cpuset import CpuSet, listed
-
-if TYPE_CHECKING:
-    from nri_plugin.policy.rules.context import Context
+from nri_plugin.topology.domains import Domains, Level
 
 
-class OwnL3(Rule):
+class OwnL3(Rule[bool]):
     """It takes only caches that are wholly free, and keeps their other CPUs idle."""
 
     key = "l3"
 
-    def read(self, request: Request, annotations: Annotations) -> None:
-        if annotations.choice(self.key, "shared", "exclusive", privileged=("exclusive",)) == "exclusive":
-            request.own_l3 = True
-            annotations.need_exclusive(f"l3{OURS}: exclusive")
-
-    def applies(self, request: Request, ledger: Ledger) -> bool:
-        return request.own_l3 and request.mode is Mode.EXCLUSIVE
+    def read(self, request: Request, annotations: Annotations) -> bool | None:
+        if annotations.choice(self.key, "shared", "exclusive", privileged=("exclusive",)) != "exclusive":
+            return None
+        annotations.need_exclusive(f"l3{OURS}: exclusive")
+        return True
 
     def narrow(self, context: Context, free: CpuSet) -> CpuSet:
-        return supply.in_whole_l3s(context.ledger, free)
+        return in_free_domains(Level.L3, context.ledger, free)
 
-    def setting(self, context: Context, free: CpuSet) -> str:
+    def holds(self, request: Request, domains: Domains, taken: CpuSet) -> CpuSet:
+        return domains.l3.around(taken)
+
+    def name(self, context: Context, free: CpuSet) -> str:
         return f"l3{OURS}: exclusive, as some of the cache's CPUs are in use or reserved"
-
-    def lift(self, context: Context) -> Context:
-        return context.asking(own_l3=False)
 
     def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
         size, units = min(len(l3.cpus) for l3 in context.ledger.domains.l3), "L3 caches that nobody else uses"

@@ -1,37 +1,32 @@
 """`cpus`: which pool a container draws on, and that the pool has enough to give."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from nri_plugin.model.annotation_keys import OURS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.request.annotations import Annotations
-from nri_plugin.policy.request.request import Mode, Request
-from nri_plugin.policy.rules import supply
-from nri_plugin.policy.rules.base import Rule
+from nri_plugin.policy.request.request import Isolation, Mode, Request
+from nri_plugin.policy.rules.base import Context, Rule
+from nri_plugin.policy.rules.holds import held_back
 from nri_plugin.policy.rules.wording import holders, noun_of
 from nri_plugin.support.text import counted
 from nri_plugin.topology.cpuset import CpuSet, listed
 
-if TYPE_CHECKING:
-    from nri_plugin.policy.rules.context import Context
 
-
-class Pool(Rule):
+class Pool(Rule[str]):
     """Leaves the shared pool one CPU, and its containers' requests. It is the one rule never lifted."""
 
     key = "cpus"
 
-    def read(self, request: Request, annotations: Annotations) -> None:
+    def read(self, request: Request, annotations: Annotations) -> str:
         privileged = ("isolated", "untouched")
         cpus = annotations.choice(self.key, "auto", "exclusive", "shared", *privileged, privileged=privileged)
         if cpus in ("exclusive", "isolated"):
             annotations.need_exclusive(f"cpus{OURS}: {cpus}")
-        request.only_isolated = cpus == "isolated"
-        request.options[self.key] = cpus = cpus or _peer_cpus(annotations)
-        request.isolated = cpus == "isolated"
+            request.isolation = Isolation.REQUIRED if cpus == "isolated" else Isolation.NEVER
+        elif not cpus and (cpus := _peer_cpus(annotations)) == "isolated":
+            request.isolation = Isolation.PREFERRED
+        return cpus or "auto"
 
     def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
         if context.request.mode is Mode.EXCLUSIVE:
@@ -42,6 +37,8 @@ class Pool(Rule):
 
 def _peer_cpus(annotations: Annotations) -> str:
     """nri-plugins' preferences, in its own order of precedence."""
+    if not annotations.steered:
+        return "auto"
     if annotations.peer_flag("cpu.preserve", privileged=True):
         return "untouched"
     if annotations.peer_flag("prefer-reserved-cpus", privileged=True):
@@ -56,19 +53,20 @@ def _peer_cpus(annotations: Annotations) -> str:
 def _too_few_cpus(context: Context) -> Iterator[Reason]:
     request, ledger, count = context.request, context.ledger, context.request.count
     pool, free = context.pool, context.free
-    wants = f"it needs {counted(count, 'isolated CPU' if request.only_isolated else 'exclusive CPU')}"
+    only_isolated = request.isolation is Isolation.REQUIRED
+    wants = f"it needs {counted(count, 'isolated CPU' if only_isolated else 'exclusive CPU')}"
     in_use = holders(ledger, pool, request.pod)
     if returning := (pool & ledger.withheld) - ledger.held:
         in_use += f", and {listed('CPU', returning)} cannot be given out yet"
     if len(free) < count:
-        if not request.only_isolated and (isolated := ledger.pools.isolated - ledger.held):
+        if not only_isolated and (isolated := ledger.pools.isolated - ledger.held):
             in_use += f"; the kernel has isolated {listed('CPU', isolated)}, which takes cpus{OURS}: isolated"
-        fix = "boot the node with more isolcpus" if request.only_isolated else "use another node"
+        fix = "boot the node with more isolcpus" if only_isolated else "use another node"
         text = f"{wants}, but {len(free)} of {len(pool)} are free{in_use}"
         yield Reason(Code.NO_CPUS, f"{text}; ask for fewer, or {fix}")
         return
-    spare = min(ledger.spare, len(free - supply.held_back(ledger, free, count)))
-    if spare < count and not request.only_isolated:
+    spare = min(ledger.spare, len(free - held_back(ledger, free, count)))
+    if spare < count and not only_isolated:
         text = (
             f"{wants}, but only {spare} can leave the shared pool, which keeps at least one CPU and the "
             f"{ledger.shared_millicpu}m that its containers requested{in_use}"

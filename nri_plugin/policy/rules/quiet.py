@@ -1,13 +1,11 @@
-"""What a container asks to have kept off its CPUs: interrupts, load balancing and deep sleep."""
-
-from typing import NamedTuple
+"""`quiet`: what a container asks to have kept off its CPUs: interrupts, load balancing and deep sleep."""
 
 from nri_plugin.model.annotation_keys import OURS
-from nri_plugin.model.config import Config
 from nri_plugin.model.outputs import BALANCING, C_STATES, INTERRUPTS, QUIET_KINDS
 from nri_plugin.model.pod import Pod
-from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.request.annotations import Annotations
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.rules.base import Context, Rule
 from nri_plugin.support.text import BadInput, quote
 
 KEY = "quiet" + OURS
@@ -21,39 +19,41 @@ _CRIO_KEYS = {
 _CRIO_ONLY = ("cpu-freq-governor.crio.io", "cpu-shared.crio.io")
 
 
-class Quiet(NamedTuple):
-    """The kinds of quiet that a container may have, and what is wrong with how it asked."""
+class Quiet(Rule[frozenset[str]]):
+    """Its setting is the kinds of quiet. The host's controllers provide them, if it gets exclusive CPUs."""
 
-    kinds: frozenset[str] = frozenset()
-    warnings: tuple[Reason, ...] = ()
-    problems: tuple[Reason, ...] = ()  # any of these refuses it
+    key = "quiet"
 
+    def read(self, request: Request, annotations: Annotations) -> frozenset[str] | None:
+        if not annotations.steered:
+            return None
+        pod, problems = request.pod, len(annotations.problems)
+        kinds = annotations.read(KEY, _parse_kinds)
+        if kinds and not annotations.permits(f"{KEY}: {spelled(kinds)}"):
+            kinds = frozenset()
+        if annotations.runtime == _CRIO:
+            return kinds or None
+        if kinds is None and len(annotations.problems) == problems:
+            kinds = frozenset(
+                kind for key, kind in _CRIO_KEYS.items() if _crio_asks(pod, request.name, key, annotations)
+            )
+        for key in pod.annotations:
+            if key.partition("/")[0] in _CRIO_ONLY:
+                annotations.ignore(f"{quote(key)} is for CRI-O, and nri-topology does not honour it")
+        return kinds or None
 
-def read_quiet(pod: Pod, container_name: str, config: Config, runtime: str) -> Quiet:
-    """Never raises. The kinds count only if the container gets exclusive CPUs; see `not_exclusive`."""
-    annotations = Annotations(pod, container_name, config)
-    annotations.warnings.clear()  # those about the pod's other annotations
-    kinds = annotations.read(KEY, _parse_kinds)
-    if kinds and not annotations.permits(f"{KEY}: {spelled(kinds)}"):
-        kinds = frozenset()
-    elif kinds is None and not annotations.problems and runtime != _CRIO:
-        kinds = frozenset(
-            kind for key, kind in _CRIO_KEYS.items() if _crio_asks(pod, container_name, key, annotations)
-        )
-    for key in pod.annotations if runtime != _CRIO else ():
-        if key.partition("/")[0] in _CRIO_ONLY:
-            annotations.ignore(f"{quote(key)} is for CRI-O, and nri-topology does not honour it")
-    return Quiet(kinds or frozenset(), tuple(annotations.warnings), tuple(annotations.problems))
+    def settle(self, request: Request, annotations: Annotations) -> None:
+        if request.mode is not Mode.EXCLUSIVE:
+            if kinds := self.of(request):
+                annotations.ignore(f"quiet ({spelled(kinds)}) is for exclusive containers")
+        elif annotations.runtime == _CRIO and annotations.steered:
+            # CRI-O's hooks would quieten whatever cpuset it has, even the whole shared pool.
+            request.insists |= any(key.partition("/")[0] in _CRIO_KEYS for key in request.pod.annotations)
 
-
-def crio_takes_it_as_pinned(pod: Pod, runtime: str) -> bool:
-    """CRI-O's hooks would then quieten whatever cpuset it has, even the whole shared pool."""
-    return runtime == _CRIO and any(key.partition("/")[0] in _CRIO_KEYS for key in pod.annotations)
-
-
-def not_exclusive(kinds: frozenset[str]) -> Reason:
-    """The warning for a container that asks for quiet and runs on CPUs that others use."""
-    return Reason(Code.IGNORED, f"ignored: quiet ({spelled(kinds)}) is for exclusive containers")
+    def insists(self, context: Context) -> bool:
+        """It needs its CPUs from its start, and a former partition's are back within seconds."""
+        returning = (context.pool & context.ledger.withheld) - context.ledger.held
+        return bool(returning) and len(context.free | returning) >= context.request.count
 
 
 def spelled(kinds: frozenset[str]) -> str:

@@ -1,36 +1,31 @@
 """The node's `alignment: restricted`: no more NUMA nodes than a container would need on an empty machine."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from nri_plugin.model.annotation_keys import OURS
 from nri_plugin.model.config import Alignment
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Request
-from nri_plugin.policy.rules.base import Rank, Rule
+from nri_plugin.policy.rules.base import Context, Rule
 from nri_plugin.policy.rules.wording import holders, short_of
 from nri_plugin.policy.search.ideal import restricted_nodes
+from nri_plugin.policy.search.tightest import Spans
 from nri_plugin.support.text import counted
 from nri_plugin.topology.cpuset import CpuSet
 
-if TYPE_CHECKING:
-    from nri_plugin.policy.rules.context import Context
 
-
-class Restricted(Rule):
+class Restricted(Rule[None]):
     """Keeps a container to the fewest NUMA nodes. As in kubelet, those of its memory count too."""
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return request.alignment is Alignment.RESTRICTED
 
-    def accepts(self, context: Context, rank: Rank) -> bool:
+    def accepts(self, context: Context, spans: Spans) -> bool:
         fits = not context.memory or context.memory.fits_anywhere
-        return fits and rank.nodes <= restricted_nodes(context.request, context.ledger)
+        return fits and spans.nodes <= restricted_nodes(context.request, context.ledger)
 
-    def setting(self, context: Context, free: CpuSet) -> str:
+    def name(self, context: Context, free: CpuSet) -> str:
         return "alignment: restricted"
 
     def lift(self, context: Context) -> Context:

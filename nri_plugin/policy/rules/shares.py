@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from nri_plugin.policy.request.request import Request, Smt
+from nri_plugin.policy.request.request import Request
+from nri_plugin.policy.rules.smt import splits_cores
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domains
 
@@ -15,7 +16,7 @@ def deal(
     Shares are whole cores, unless that would leave a part with none and the container may split cores.
     """
     width = domains.cores.width
-    unit = 1 if request.smt is Smt.AUTO and count <= width * (len(weights) - 1) else width
+    unit = 1 if splits_cores(request) and count <= width * (len(weights) - 1) else width
     room = {part: len(part & free) for part in weights}
     dealt = dict.fromkeys(weights, 0)
     while left := count - sum(dealt.values()):

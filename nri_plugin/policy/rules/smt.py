@@ -1,81 +1,117 @@
 """`smt`: whether a container shares cores, and how many of each core's threads it runs on."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from enum import Enum, StrEnum, auto
+from typing import ClassVar, TypeVar
 
 from nri_plugin.model.annotation_keys import OURS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.annotations import Annotations
-from nri_plugin.policy.request.request import Mode, Request, Smt
-from nri_plugin.policy.rules import supply
-from nri_plugin.policy.rules.base import Rule
-from nri_plugin.policy.rules.wording import holders
-from nri_plugin.support.text import counted
-from nri_plugin.topology.cpuset import CpuSet, listed
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.rules.base import Context, Rule
+from nri_plugin.policy.rules.holds import too_few_whole
+from nri_plugin.policy.search.tightest import lowest
+from nri_plugin.topology.cpuset import EMPTY, CpuSet, listed
+from nri_plugin.topology.domains import Domains
 
-if TYPE_CHECKING:
-    from nri_plugin.policy.rules.context import Context
+S = TypeVar("S")
 
 
-class Threads(Rule):
-    """`whole-cores` keeps a core's spare threads idle. `single-thread` runs on one thread of each core."""
+class Smt(StrEnum):
+    """How a container uses the threads of its cores."""
+
+    AUTO = "auto"
+    WHOLE_CORES = "whole-cores"
+    SINGLE_THREAD = "single-thread"
+
+
+class IdleSiblings(Enum):
+    """What becomes of the threads that a container's count leaves over in its last core."""
+
+    HELD = auto()
+    LENT = auto()  # to pods that would else have no room
+
+
+class _Threads(Rule[S]):
+    """A value of `smt` that needs whole cores to be free."""
 
     key = "smt"
+    value: ClassVar[Smt]
 
-    def read(self, request: Request, annotations: Annotations) -> None:
-        if smt := annotations.choice(self.key, *Smt):
-            # The scheduler counts no spare thread, so only the operator can set one aside for good.
-            request.lends_spares = smt == Smt.WHOLE_CORES != request.smt and not annotations.trusted
-            request.smt = Smt(smt)
-            if smt != Smt.AUTO:
-                # Meaningless on shared CPUs rather than unmet, and often set for a pod with small sidecars.
-                annotations.need_exclusive(f"smt{OURS}: {smt}", or_refuse=False)
-        elif annotations.peer_flag("hide-hyperthreads"):
-            request.smt = Smt.SINGLE_THREAD
-
-    def applies(self, request: Request, ledger: Ledger) -> bool:
-        return request.smt is not Smt.AUTO and request.mode is Mode.EXCLUSIVE
+    def asked(self, annotations: Annotations) -> str | None:
+        if (smt := annotations.choice(self.key, *Smt)) == self.value:
+            # Meaningless on shared CPUs rather than unmet, and often set for a pod with small sidecars.
+            annotations.need_exclusive(f"smt{OURS}: {smt}", or_refuse=False)
+        return smt or (Smt.SINGLE_THREAD if annotations.peer_flag("hide-hyperthreads") else None)
 
     def narrow(self, context: Context, free: CpuSet) -> CpuSet:
-        return supply.in_whole_cores(context.request, context.ledger, free, context.previous)
+        return context.ledger.domains.cores.inside(free)
 
-    def setting(self, context: Context, free: CpuSet) -> str:
-        return f"smt{OURS}: {context.request.smt}, as too few whole cores are free"
-
-    def lift(self, context: Context) -> Context:
-        return context.asking(smt=Smt.AUTO)
+    def name(self, context: Context, free: CpuSet) -> str:
+        return f"smt{OURS}: {self.value}, as too few whole cores are free"
 
     def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
-        width = context.ledger.domains.cores.width if context.request.smt is Smt.WHOLE_CORES else 1
+        width = context.ledger.domains.cores.width if self.value is Smt.WHOLE_CORES else 1
         return too_few_whole(context, free, self.narrow(context, free), "whole cores", width, self.key)
 
+
+class WholeCores(_Threads[IdleSiblings]):
+    """Shares no core with another container."""
+
+    value = Smt.WHOLE_CORES
+
+    def read(self, request: Request, annotations: Annotations) -> IdleSiblings | None:
+        by_default = annotations.config.whole_cores
+        smt = self.asked(annotations) if annotations.steered else None
+        if smt != self.value and (smt or not by_default):
+            return None
+        # The scheduler counts no idle sibling, so only the operator can set one aside for good.
+        return IdleSiblings.HELD if by_default or annotations.trusted else IdleSiblings.LENT
+
+    def settle(self, request: Request, annotations: Annotations) -> None:
+        if annotations.config.whole_cores and self.of(request) and request.mode is Mode.EXCLUSIVE:
+            request.node_insists = True
+
+    def holds(self, request: Request, domains: Domains, taken: CpuSet) -> CpuSet:
+        return domains.cores.around(taken)
+
+    def lends(self, request: Request) -> bool:
+        return self.of(request) is IdleSiblings.LENT
+
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
-        shared = ledger.domains.cores.around(grant.taken) - grant.held
-        if grant.request.smt is Smt.WHOLE_CORES and shared:
+        if shared := ledger.domains.cores.around(grant.taken) - grant.held:
             why = (
-                "the scheduler does not count idle spares"
-                if grant.request.lends_spares
-                else "it was found so"
+                "the scheduler does not count idle spares" if self.lends(grant.request) else "it was found so"
             )
             text = f"it shares a core, as others may use {listed('CPU', shared)}: {why}"
             yield Reason(Code.UNMET, f"{text}; ask for a multiple of {ledger.domains.cores.width} CPUs")
 
 
-def too_few_whole(
-    context: Context, free: CpuSet, whole: CpuSet, units: str, size: int, key: str
-) -> Iterator[Reason]:
-    """For a rule that takes only whole units of `size` CPUs, and keeps the rest of the last one idle."""
-    request, ledger = context.request, context.ledger
-    wants, rounded = f"it needs {counted(request.count, 'exclusive CPU')}", -(-request.count // size) * size
-    if len(whole) < request.count:
-        text = f"{wants} in {units}, but only {len(whole)} of the {len(free)} free CPUs qualify"
-        text += holders(ledger, ledger.domains.cores.around(free) - free, request.pod)
-    elif request.count <= ledger.spare < rounded:
-        text = f"{wants} ({rounded} with idle spares), but only {ledger.spare} can leave the shared pool"
-    else:
-        return
-    yield Reason(Code.NO_CPUS, f"{text}; ask for fewer, or change {key}{OURS}")
+class SingleThread(_Threads[bool]):
+    """Runs on one thread of each core that it takes."""
+
+    value = Smt.SINGLE_THREAD
+
+    def read(self, request: Request, annotations: Annotations) -> bool | None:
+        return (annotations.steered and self.asked(annotations) == self.value) or None
+
+    def narrow(self, context: Context, free: CpuSet) -> CpuSet:
+        # With an odd count, it never had the whole of its last core.
+        own = context.previous & free
+        return super().narrow(context, free) | (own if len(own) == context.request.count else EMPTY)
+
+    def runs_on(self, request: Request, domains: Domains, taken: CpuSet) -> CpuSet:
+        return CpuSet(domains.cores.leaders(taken.mask))
+
+    def takes(self, request: Request, domains: Domains, cpus: CpuSet) -> CpuSet:
+        taken = cpus
+        for cpu in cpus:
+            siblings = domains.cores.around(CpuSet(1 << cpu)) - taken
+            taken |= CpuSet(lowest(siblings.mask, max(0, request.count - len(taken))))
+        return taken
+
+
+def splits_cores(request: Request) -> bool:
+    return not (WholeCores.of(request) or SingleThread.of(request))

@@ -1,50 +1,52 @@
-"""`spread: numa`: equal shares, to within a core, of the NUMA nodes that a container needs."""
-
-from __future__ import annotations
+"""`spread`: equal shares, to within a core, of a container's NUMA nodes or of their L3 caches."""
 
 from collections.abc import Iterator, Sequence
 from itertools import combinations, islice
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
 from nri_plugin.model.annotation_keys import OURS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.annotations import Annotations
-from nri_plugin.policy.request.request import Mode, Request
-from nri_plugin.policy.rules.base import Rule, Shares
+from nri_plugin.policy.request.request import Request
+from nri_plugin.policy.rules.base import Context, Criterion, Rule, Shares
+from nri_plugin.policy.rules.memory import nodes_for
 from nri_plugin.policy.rules.shares import deal
 from nri_plugin.policy.search.tightest import Spans
 from nri_plugin.support.text import counted
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domains
 
-if TYPE_CHECKING:
-    from nri_plugin.policy.rules.context import Context
-
-
 _MAX_SETS = 256
 
 
-class SpreadOverNuma(Rule):
-    """Deals equal shares out over NUMA nodes, over more if need be. With no way at all, it packs."""
+class _Spread(Rule[bool]):
+    """One value of `spread`."""
 
     key = "spread"
+    value: ClassVar[str]
 
-    def read(self, request: Request, annotations: Annotations) -> None:
-        if spread := annotations.choice(self.key, "none", "numa", "l3"):
-            request.options[self.key] = spread
-            if spread != "none":
-                annotations.suits_exclusive(f"spread{OURS}: {spread}")
+    def read(self, request: Request, annotations: Annotations) -> bool | None:
+        if annotations.choice(self.key, "none", "numa", "l3") != self.value:
+            return None
+        annotations.suits_exclusive(f"spread{OURS}: {self.value}")
+        return True
 
-    def applies(self, request: Request, ledger: Ledger) -> bool:
-        return request.options.get(self.key) == "numa" and request.mode is Mode.EXCLUSIVE
+    def name(self, context: Context, free: CpuSet) -> str:
+        return f"spread: {self.value}"
+
+
+class SpreadOverNuma(_Spread):
+    """Deals equal shares out over NUMA nodes, over more if need be. With no way at all, it packs."""
+
+    value = "numa"
 
     def divide(self, context: Context, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
         domains, request = context.ledger.domains, context.request
-        needed = [domains.numa.domains[index].cpus for index in context.nodes_for(tightest)]
+        needed = [domains.numa.domains[index].cpus for index in nodes_for(context, tightest)]
         for size in range(min(len(needed), len(tightest)), len(domains.numa) + 1):
-            for nodes in node_sets(context, free, needed, size):
+            for nodes in _node_sets(context, free, needed, size):
                 shares = deal(len(tightest), dict.fromkeys(nodes, 1), free, domains, request)
                 if shares and _are_even([count for _, count in shares], domains):
                     yield shares
@@ -52,12 +54,12 @@ class SpreadOverNuma(Rule):
     def unevenness(self, context: Context, cpus: CpuSet) -> tuple[int, ...]:
         domains = context.ledger.domains
         counts = domains.numa.counts(cpus)
-        return (len(counts) < len(context.nodes_for(cpus)) or not _are_even(counts, domains),)
+        return (len(counts) < len(nodes_for(context, cpus)) or not _are_even(counts, domains),)
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
         counts = ledger.domains.numa.counts(grant.taken)
         shares = " + ".join(map(str, counts))
-        if _are_even(counts, ledger.domains) or len(grant.request.devices) > 1:
+        if _are_even(counts, ledger.domains) or len(grant.request.devices.counts) > 1:
             yield Reason(Code.DETAIL, f"spread over {counted(len(counts), 'NUMA node')}: {shares} CPUs")
         else:
             yield Reason(
@@ -71,13 +73,13 @@ class SpreadOverNuma(Rule):
         return Spans(nodes, sockets, actual.l3s, actual.cores)
 
 
-def node_sets(context: Context, free: CpuSet, first: Sequence[CpuSet], size: int) -> list[Sequence[CpuSet]]:
+def _node_sets(context: Context, free: CpuSet, first: Sequence[CpuSet], size: int) -> list[Sequence[CpuSet]]:
     """Sets of `size` nodes with free CPUs and room for its memory: on the fewest sockets, like `first`."""
     domains, own = context.ledger.domains, CpuSet.union(first)
     nodes = [node.cpus for node in domains.numa.touching(free)]
     nodes.sort(key=lambda cpus: (not cpus & own, -len(cpus & free)))
     sets: list[Sequence[CpuSet]] = list(islice(combinations(nodes, size), _MAX_SETS))
-    sets = [each for each in sets if len(context.nodes_for(CpuSet.union(each))) <= max(size, len(first))]
+    sets = [each for each in sets if len(nodes_for(context, CpuSet.union(each))) <= max(size, len(first))]
     return sorted(sets, key=lambda each: len(domains.sockets.touching(CpuSet.union(each))))
 
 
@@ -94,21 +96,18 @@ def _are_even(counts: Sequence[int], domains: Domains) -> bool:
     return max(counts) - min(counts) <= domains.cores.width
 
 
-class SpreadOverL3(Rule):
+class SpreadOverL3(_Spread):
     """Deals whole cores out over L3 caches, each of which has its own link to memory."""
 
-    key = "spread"  # read with `spread: numa`
-    divides = "l3s"
-
-    def applies(self, request: Request, ledger: Ledger) -> bool:
-        return request.options.get(self.key) == "l3" and request.mode is Mode.EXCLUSIVE
+    value = "l3"
+    divides = Criterion.L3S
 
     def divide(self, context: Context, free: CpuSet, tightest: CpuSet) -> Iterator[Shares]:
         domains, count = context.ledger.domains, len(tightest)
         own = [node.cpus for node in domains.numa.touching(tightest)]
         most = -(-count // domains.cores.width)
         found = []
-        for nodes in [own, *node_sets(context, free, own, len(own))]:
+        for nodes in [own, *_node_sets(context, free, own, len(own))]:
             here = free & CpuSet.union(nodes)
             whole = domains.cores.inside(here)
             here = whole if len(whole) >= count else here
