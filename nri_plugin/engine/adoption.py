@@ -80,6 +80,8 @@ class Adoption:
                 request.devices = old.grant.request.devices
             elif record.devices:
                 request.devices = DeviceReport(record.device_counts)
+            elif request.located and container.cpus and not container.record:  # placed after its creation
+                find_devices(self._env, request, container)
             if request.mode is Mode.EXCLUSIVE and container.id not in known_shared:
                 grant = recognise(request, self._ledger, container.cpus, record.exclusive, in_use)
             if grant:

@@ -84,6 +84,17 @@ async def test_a_container_moves_beside_its_gpu_when_kubelet_answers(boot, kubel
     assert not [each for each in (await node.view("gpu")).warnings if "devices" in each]
 
 
+async def test_so_does_one_that_has_no_record_though_the_daemon_restarts_meanwhile(boot, kubelet_away):
+    node = await boot(grid(2, 8), daemon=False)
+    with kubelet_away(node):
+        gpu = await node.start("gpu", 2, wants=ALIGN)
+        await node.start_daemon()
+        await eventually(lambda: len(gpu.cpus) == 2)
+        await node.restart_daemon()
+        assert (await node.view("gpu")).aligned is None
+    await eventually(lambda: gpu.cpus <= NODE_1)
+
+
 async def test_a_confined_container_moves_too(boot, kubelet_away):
     node = await boot(grid(2, 8), daemon=False)
     with kubelet_away(node):
