@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from nri_plugin.model.config import MAX_CONFIG_BYTES, Config, parse_config
+from nri_plugin.model.config import MAX_CONFIG_BYTES, Config
 from nri_plugin.support.text import BadInput, quote, suggest
 from nri_plugin.topology.detect import detect_machine
 from nri_plugin.topology.machine import Machine
@@ -123,8 +123,10 @@ def read_file(path: Path, limit: int) -> bytes:
 
 
 def load_config(path: Path | None) -> Config:
+    from nri_plugin.policy.allocator.settings import read_config
+
     try:
-        return parse_config(read_file(path, MAX_CONFIG_BYTES)) if path else Config()
+        return read_config(read_file(path, MAX_CONFIG_BYTES)) if path else Config()
     except BadInput as error:
         raise BadInput(f"config {path}: {error}") from None
 

@@ -16,9 +16,10 @@ from pathlib import Path
 from msgspec.structs import fields
 
 from nri_plugin.kubelet.settings import KubeletFacts, KubeletReader
-from nri_plugin.model.config import MAX_CONFIG_BYTES, Config, parse_config
+from nri_plugin.model.config import MAX_CONFIG_BYTES, Config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Notice, Topic
+from nri_plugin.policy.allocator.settings import read_config
 from nri_plugin.service.service import Service
 from nri_plugin.support.tasks import next_tick
 from nri_plugin.support.text import BadInput, describe_size
@@ -50,7 +51,7 @@ class Sources:
             return file.read(MAX_CONFIG_BYTES + 1)
 
     def config(self) -> Config:
-        return parse_config(self.config_bytes())
+        return read_config(self.config_bytes())
 
     def machine(self) -> Machine:
         return self.fixed_machine or detect_machine(self.host_root)
@@ -87,7 +88,7 @@ class Reloader:
     def config_from_runtime(self, text: str) -> None:
         """Apply the config that containerd gives to a plugin that it starts. Raises BadInput."""
         if not self._sources.config_file:
-            self._apply(parse_config(text))
+            self._apply(read_config(text))
             self.announce()
 
     def judge_again(self) -> None:
@@ -138,7 +139,7 @@ class Reloader:
         try:
             if isinstance(content, str):
                 raise BadInput(content)
-            if (new := await asyncio.to_thread(parse_config, content)) != old:
+            if (new := await asyncio.to_thread(read_config, content)) != old:
                 self._apply(new)
         except BadInput as error:
             self._report(Topic.CONFIG, False, f"config rejected, so the old one stays: {error}")

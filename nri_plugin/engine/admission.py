@@ -122,7 +122,8 @@ def _admit(state: State, running: RunningContainer, trigger: Trigger) -> None:
 def _record_refusal(
     state: State, request: Request, container: Container, refusal: Refused, was_foreseen: bool
 ) -> None:
-    pod, pending, reasons = request.pod, state.reservations.pending, (*refusal.reasons, *request.warnings)
+    pod, pending = request.pod, state.reservations.pending
+    reasons = (*refusal.reasons, *(each for each in request.warnings if each.code is not Code.PROFILE))
     state.journal.refused(
         Decision(pod, container.name, container.id, Class.REFUSED, Trigger.CREATED, reasons)
     )

@@ -150,11 +150,15 @@ class Adoption:
             self._state.review_room()
 
     def _bearing_on(self, namespace: str | None) -> list[str]:
-        """Only a trusted namespace's terms reach into others."""
+        """Only a trusted namespace's terms, or a profile's, reach into others."""
         if not self._queues.unread:
             return []
         self._queues.unread = {key: queue for key, queue in self._queues.unread.items() if queue}
-        trusts = self._env.config.trusts
+        config = self._env.config
+
+        def trusts(name: str) -> bool:
+            return config.trusts(name) or config.profile_index.gives_terms_in(name)
+
         everyone = namespace is None or trusts(namespace)
         keys = [
             key

@@ -99,6 +99,18 @@ class Environment:
     def pools(self) -> Pools:
         return Pools(self.domains.machine, self.config, self.kubelet)
 
+    def namespace_labels(self, pod: Pod) -> Mapping[str, str] | None:
+        """Return the labels of the pod's namespace, if the config tests any and they are known."""
+        return self.probes.namespace_labels(pod.namespace) if self.config.namespace_label_keys else None
+
+    def has_settings(self, pod: Pod) -> bool:
+        """Return whether an annotation or a profile says anything of the pod."""
+        if any(not key.startswith("kubernetes.io/") for key in pod.annotations):
+            return True
+        return bool(
+            self.config.profile_index.match(pod.namespace, pod.labels, self.namespace_labels(pod)).keys
+        )
+
     def platform_path(self, pod: Pod, container: Container) -> str:
         """Return the cgroups path that moves a new container to the platform cgroup, if it can be moved."""
         if not (cgroup := parse_pod_cgroup(pod.cgroup_parent)):

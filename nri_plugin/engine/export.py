@@ -42,6 +42,8 @@ def export(node: State) -> NodeState:
             state.located, state.handler, state.total = True, pod.runtime_handler, _size(pod.total)
             state.labels = {key: value for key, value in sorted(pod.labels.items()) if _is_own_label(key)}
             state.annotations = {key: text for key, text in sorted(pod.annotations.items()) if _steers(key)}
+            if (around := node.env.namespace_labels(pod)) is not None:
+                state.namespace_labels = node.env.config.profile_index.tested_of(around)
         return state
 
     for pod in one_each(node.sandboxes.by_id.values()):
@@ -129,7 +131,8 @@ def _notes(reasons: tuple[Reason, ...]) -> ReasonStates:
 def _settings(config: Config) -> dict[str, object]:
     """Only those that are set, so that a new key troubles an older reader only where it is used."""
     usual = msgspec.to_builtins(Config())
-    return {key: value for key, value in msgspec.to_builtins(config).items() if value != usual[key]}
+    settings = msgspec.to_builtins(config, order="deterministic")
+    return {key: value for key, value in settings.items() if value != usual[key]}
 
 
 def _rounded(machine: Machine) -> Machine:

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from nri_plugin.engine.environment import Environment
+from nri_plugin.model.annotation_keys import is_steering_key
 from nri_plugin.model.cgroup_names import parse_pod_cgroup
+from nri_plugin.model.config import is_platform
 from nri_plugin.model.pod import Container, Pod, QoS, Resources
 from nri_plugin.model.pod_spec import PodSpec
 from nri_plugin.model.reasons import Code, Reason, Refused
-from nri_plugin.model.selectors import is_platform
 from nri_plugin.policy.allocator.place import place, run_shared
 from nri_plugin.policy.allocator.read import is_sandboxed, read_request
 from nri_plugin.policy.ledger.grant import Grant
@@ -105,7 +106,7 @@ def _class_is_known(env: Environment, pod: Pod) -> bool:
 def _read(env: Environment, pod: Pod, name: str, size: CountedSize, terms: bool) -> Request:
     manifest = env.probes.manifest(pod.uid)
     spec = manifest.spec if manifest else None
-    pod = _with_spec(pod, spec) if spec else pod
+    pod = _with_spec(env, pod, spec) if spec else pod
     request = read_request(
         pod,
         name,
@@ -115,6 +116,7 @@ def _read(env: Environment, pod: Pod, name: str, size: CountedSize, terms: bool)
         obstacle=size.obstacle,
         spec=spec,
         runtime=env.runtime,
+        namespace_labels=env.namespace_labels(pod),
     )
     if size.notes:
         # What is only a detail of its place is noise for a container that has none.
@@ -138,9 +140,15 @@ def _place(
         return place(request, ledger, free_memory, **leanings)
     except Refused as refusal:
         if may_refuse:
-            raise
+            raise Refused(_with_profiles(refusal.reasons, request)) from None
         notes = (Reason(Code.UNMET, f"it runs with a requirement unmet: {r.text}") for r in refusal.reasons)
         return run_shared(request, *notes)
+
+
+def _with_profiles(reasons: tuple[Reason, ...], request: Request) -> tuple[Reason, ...]:
+    """Name the profiles in a refusal's first reason, which is all that kube-scheduler shows."""
+    given = "; ".join(note.text for note in request.warnings if note.code is Code.PROFILE)
+    return (Reason(reasons[0].code, f"{reasons[0].text} ({given})"), *reasons[1:]) if given else reasons
 
 
 def _as_platform(env: Environment, request: Request, container: Container) -> Request:
@@ -154,19 +162,21 @@ def _as_platform(env: Environment, request: Request, container: Container) -> Re
         return request
     if matches is False:
         return request
-    warnings = request.lenient_warnings
-    if request.insists or request.align or request.terms:
+    warnings = tuple(each for each in request.lenient_warnings if each.code is not Code.PROFILE)
+    if not any(map(is_steering_key, pod.annotations)) and env.config.profiles:
+        warnings = ()  # a profile for a whole namespace is not meant for its platform pods
+    elif request.insists or request.align or request.terms:
         warnings += (Reason(Code.IGNORED, "ignored: placement settings do not apply to platform pods"),)
     in_tree = env.abilities.cgroups and parse_pod_cgroup(pod.cgroup_parent)
     why = f"it matches platform.pods{', so it belongs in the platform cgroup' if in_tree else ''}"
     return Request(pod, request.name, request.resources, Mode.PLATFORM, why, warnings=warnings)
 
 
-def _with_spec(pod: Pod, spec: PodSpec) -> Pod:
+def _with_spec(env: Environment, pod: Pod, spec: PodSpec) -> Pod:
     """The pod with its class, if its cgroup does not tell that, and with today's totals."""
     qos = pod.qos if parse_pod_cgroup(pod.cgroup_parent) else spec.qos
     total = pod.total
-    if pod.annotations:  # only they can make its totals matter
+    if env.has_settings(pod):  # only those can make its totals matter
         counted = None if spec.requested_memory == spec.total.memory else spec.requested_memory
         total = replace(spec.total, memory_request=counted)
     return pod if (qos, total) == (pod.qos, pod.total) else replace(pod, qos=qos, total=total)

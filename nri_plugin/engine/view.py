@@ -14,7 +14,7 @@ from nri_plugin.formats.status import ContainerView, Snapshot
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Decision, DesiredHost, DomainRoom, MemoryRoom, Update
-from nri_plugin.model.pod import Container, Pod
+from nri_plugin.model.pod import Container, Pod, QoS
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.policy.allocator.read import is_sandboxed
 from nri_plugin.policy.explain.alternatives import better_places
@@ -85,6 +85,10 @@ class NodeView:
 
     def manifest(self, uid: str) -> PodManifest | None:
         return self._state().env.probes.manifest(uid)
+
+    def may_place(self, pod: Pod) -> bool:
+        """Return False for most pods, which can only run on the whole shared pool."""
+        return pod.qos is QoS.GUARANTEED or self._state().env.has_settings(pod)
 
     def idle_pod_ids(self) -> set[str]:
         """Return the sandboxes in which nothing runs: no container, and no Kata or gVisor of their own."""

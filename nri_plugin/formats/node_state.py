@@ -57,9 +57,12 @@ class PodState(_Data):
     namespace: str
     name: str
     qos: QoS
-    located: bool = False  # whether it has or wants a place; only then are the next four given
+    located: bool = False  # whether it has or wants a place; only then are the next five given
     labels: dict[str, str] = {}
     annotations: dict[str, str] = {}
+    namespace_labels: dict[str, str] | None = (
+        None  # those that profiles ask for, if any do and they are known
+    )
     handler: str = ""
     total: SizeState | None = None
     containers: list[ContainerState] = []

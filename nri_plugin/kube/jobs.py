@@ -37,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def needs_namespaces(config: Config) -> bool:
-    return any(pods.namespace_labels for pods in config.platform.pods)
+    return bool(config.namespace_label_keys)
 
 
 class ApiJobs(Listener):

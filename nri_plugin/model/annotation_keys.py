@@ -8,6 +8,19 @@ OURS = ".topology.nri.io"
 NRI_PLUGINS = ".resource-policy.nri.io"
 KATALYST = "katalyst.kubewharf.io/microtopology_"
 
+# Other tools' spellings of our keys.
+PEERS = {
+    "cpus": tuple(
+        key + NRI_PLUGINS
+        for key in ("cpu.preserve", "prefer-reserved-cpus", "prefer-shared-cpus", "prefer-isolated-cpus")
+    ),
+    "smt": ("hide-hyperthreads" + NRI_PLUGINS,),
+    "memory": ("memory.preserve" + NRI_PLUGINS,),
+    "affinity": (KATALYST + "affinity",),
+    "anti-affinity": (KATALYST + "antiaffinity",),
+    "quiet": ("irq-load-balancing.crio.io", "cpu-load-balancing.crio.io", "cpu-c-states.crio.io"),
+}
+
 _CHART_CHECKSUM = "topology.nri.io/config"  # on the scheduler pods of the 0.1 chart
 _KUBELETS = "kubernetes.io/config."
 _CRIOS = (".crio.io", ".workload.openshift.io")

@@ -1,14 +1,17 @@
 """The node's config file."""
 
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Callable, Mapping
 from enum import StrEnum
-from fnmatch import fnmatchcase
-from functools import lru_cache
-from typing import Annotated, Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct, field
 
+from nri_plugin.model.pod import Pod
+from nri_plugin.model.profiles import Profile, ProfileIndex
+from nri_plugin.model.selectors import matches_any, selects
 from nri_plugin.support.documents import describe_text, load_document
 from nri_plugin.support.schema import convert
 from nri_plugin.support.text import BadInput, quote
@@ -19,7 +22,7 @@ MAX_CONFIG_BYTES = 1 << 20
 # No dash, which systemd reads as a parent slice, and no cgroup that others manage.
 _CGROUP_NAME = re.compile(r"(?!(kubepods|kubelet|system|user|init|machine)$)[a-z][a-z0-9_]{0,63}")
 _PERCENT = re.compile(r"([0-9]{1,2}(?:\.[0-9]+)?) *%|0")
-_WILDCARDS = re.compile(r"[*?]|\[.*", re.DOTALL)
+_PROFILE_PATH = re.compile(r"profiles\[([0-9]+)\]")
 
 
 class Exclusive(StrEnum):
@@ -89,7 +92,7 @@ class Platform(_Section, frozen=True):
         return self.cgroup.lower().removeprefix("/").removesuffix(".slice")
 
 
-class Config(_Section, frozen=True):
+class Config(_Section, frozen=True, dict=True):
     """nri-topology's settings for one node."""
 
     reserved_cpus: str | int | tuple[str | int, ...] | None = field(default=None, name="reservedCPUs")
@@ -110,6 +113,7 @@ class Config(_Section, frozen=True):
     platform: Platform = field(default_factory=Platform)
     publish_state: bool = False
     strict_memory: bool = False
+    profiles: tuple[Profile, ...] = ()
 
     def __post_init__(self) -> None:
         try:
@@ -120,6 +124,9 @@ class Config(_Section, frozen=True):
             raise ValueError(
                 f"memoryHeadroom cannot be {quote(self.memory_headroom)}: write a percentage, as in 5%"
             )
+        for name, count in Counter(each.name for each in self.profiles).items():
+            if count > 1:
+                raise ValueError(f"{count} profiles are named {quote(name)}: give each its own name")
 
     def listed_reserved_cpus(self) -> CpuSet | None:
         listed = self.reserved_cpus
@@ -131,26 +138,55 @@ class Config(_Section, frozen=True):
     def headroom(self) -> float:
         return float(self.memory_headroom.rstrip("% ")) / 100
 
+    @cached_property
+    def profile_index(self) -> ProfileIndex:
+        return ProfileIndex(self.profiles)
+
+    @cached_property
+    def namespace_label_keys(self) -> frozenset[str]:
+        """The labels of namespaces that it tests."""
+        tests = [each.namespace_labels for each in self.profiles]
+        return frozenset[str]().union(*tests, *(each.namespace_labels for each in self.platform.pods))
+
     def trusts(self, namespace: str) -> bool:
         return matches_any(namespace, self.trusted_namespaces)
 
 
-def matches_any(name: str, globs: Iterable[str]) -> bool:
-    # To compile every glob of a long list would take seconds, in the middle of a reply.
-    return any(fnmatchcase(name, glob) for glob, plain in _with_plain_parts(tuple(globs)) if plain in name)
-
-
-@lru_cache(maxsize=64)
-def _with_plain_parts(globs: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Each glob, with a stretch of it that every name that it matches must contain."""
-    # Kubernetes' names are lower case, so a capital in a glob can only be a slip.
-    return [(glob, max(_WILDCARDS.split(glob), key=len)) for glob in map(str.lower, globs)]
+def is_platform(
+    pod: Pod, platform: Platform, namespace_labels: Callable[[str], Mapping[str, str] | None]
+) -> bool | None:
+    """Return whether it is a platform pod, or None if that depends on namespace labels not yet known."""
+    answer: bool | None = False
+    for entry in platform.pods:
+        if entry.namespaces and not matches_any(pod.namespace, entry.namespaces):
+            continue
+        if not selects(pod.labels, entry.match_labels):
+            continue
+        labels = namespace_labels(pod.namespace) if entry.namespace_labels else {}
+        if labels is None:
+            answer = None
+        elif selects(labels, entry.namespace_labels):
+            return True
+    return answer
 
 
 def parse_config(source: bytes | str) -> Config:
-    """Raises BadInput, naming the key at fault."""
+    """Raises BadInput, naming the key at fault. Only `read_config` also checks profiles' settings."""
     document = load_document(source, MAX_CONFIG_BYTES)
     if not isinstance(document, dict | None):
         found = describe_text(document) if isinstance(document, str) else "a list"
         raise BadInput(f"it must be a mapping of keys to values, such as `reservedCPUs: 0-1`, not {found}")
-    return convert(document or {}, Config)
+    try:
+        return convert(document or {}, Config)
+    except BadInput as error:
+        raise BadInput(f"{error}{_profile_names(str(error), document or {})}") from None
+
+
+def _profile_names(message: str, document: Mapping[str, Any]) -> str:
+    """Return an ending for the message that names the profiles whose numbers it gives."""
+    entries, numbers = document.get("profiles"), set(map(int, _PROFILE_PATH.findall(message)))
+    return "".join(
+        f"; profiles[{number}] is {quote(entry['name'])}"
+        for number, entry in enumerate(entries if isinstance(entries, list) else ())
+        if number in numbers and isinstance(entry, dict) and entry.get("name")
+    )

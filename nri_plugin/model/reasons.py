@@ -14,6 +14,8 @@ class Code(StrEnum):
     PLATFORM = "platform"
     UNTOUCHED = "untouched"
     DETAIL = "detail"
+    PROFILE = "profile"  # what a profile gave it
+    NEAR_MISS = "near-miss"  # in a dry run, the one small edit that would have it pinned
 
     MISALIGNED = "misaligned"
     FELL_BACK = "fell-back"
@@ -36,7 +38,11 @@ class Code(StrEnum):
     DEVICES = "devices"
 
 
-_NORMAL = frozenset({Code.PINNED, Code.CONFINED, Code.SHARED, Code.PLATFORM, Code.UNTOUCHED, Code.DETAIL})
+_NORMAL = frozenset(
+    {Code.PINNED, Code.CONFINED, Code.SHARED, Code.PLATFORM, Code.UNTOUCHED}
+    | {Code.DETAIL, Code.PROFILE, Code.NEAR_MISS}
+)
+WARNING_CODES = tuple(code for code in Code if code not in _NORMAL)
 
 
 class Reason(NamedTuple):

@@ -1,12 +1,14 @@
-"""Label selectors, for affinity terms, platform pods and node affinity."""
+"""Label selectors and globs, for affinity terms, profiles, platform pods and node affinity."""
 
-from collections.abc import Callable, Iterable, Mapping
+import re
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
+from fnmatch import fnmatchcase
+from functools import lru_cache
 
 from msgspec import Struct
 
-from nri_plugin.model.config import Platform, matches_any
-from nri_plugin.model.pod import Pod
+_WILDCARDS = re.compile(r"[*?]|\[.*", re.DOTALL)
 
 
 class Operator(StrEnum):
@@ -18,7 +20,7 @@ class Operator(StrEnum):
     DOES_NOT_EXIST = "DoesNotExist"
 
 
-class Expression(Struct, frozen=True, gc=False):
+class Expression(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
     """One of a selector's matchExpressions."""
 
     key: str
@@ -41,19 +43,13 @@ def selects(
     return match_labels.items() <= labels.items() and all(each.holds(labels) for each in expressions)
 
 
-def is_platform(
-    pod: Pod, platform: Platform, namespace_labels: Callable[[str], Mapping[str, str] | None]
-) -> bool | None:
-    """Return whether it is a platform pod, or None if that depends on namespace labels not yet known."""
-    answer: bool | None = False
-    for entry in platform.pods:
-        if entry.namespaces and not matches_any(pod.namespace, entry.namespaces):
-            continue
-        if not selects(pod.labels, entry.match_labels):
-            continue
-        labels = namespace_labels(pod.namespace) if entry.namespace_labels else {}
-        if labels is None:
-            answer = None
-        elif selects(labels, entry.namespace_labels):
-            return True
-    return answer
+def matches_any(name: str, globs: Iterable[str]) -> bool:
+    # To compile every glob of a long list would take seconds, in the middle of a reply.
+    return any(fnmatchcase(name, glob) for glob, plain in _with_plain_parts(tuple(globs)) if plain in name)
+
+
+@lru_cache(maxsize=1024)
+def _with_plain_parts(globs: tuple[str, ...]) -> list[tuple[str, str]]:
+    """Each glob, with a stretch of it that every name that it matches must contain."""
+    # Kubernetes' names are lower case, so a capital in a glob can only be a slip.
+    return [(glob, max(_WILDCARDS.split(glob), key=len)) for glob in map(str.lower, globs)]

@@ -14,7 +14,7 @@ from nri_plugin.model.cgroup_names import parse_pod_cgroup
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Update
-from nri_plugin.model.pod import Container, Pod, QoS
+from nri_plugin.model.pod import Container, Pod
 from nri_plugin.service.background import SLICE, Background, deadline
 from nri_plugin.service.fence import FenceKeeper
 from nri_plugin.service.ports import DeviceLookup, Host
@@ -89,7 +89,7 @@ class Placer:
     def run_pod(self, pod: Pod) -> None:
         with self._guard("run_pod"):
             self._engine.run_pod(pod)
-            if _may_be_placed(pod):
+            if self._engine.view.may_place(pod):
                 self._devices.start(pod)
 
     async def stop_pod(self, pod_id: str) -> None:
@@ -103,7 +103,7 @@ class Placer:
             if not self._engine.view.fenced:  # the first pod shows where the fence goes
                 self._engine.run_pod(pod)
                 await self._move_fence()
-            if _may_be_placed(pod):
+            if self._engine.view.may_place(pod):
                 await self._devices.wait(pod, self._timeout * _DEVICES_SHARE)
             own = self._engine.create(pod, container, deadline(self._budget))
             await self._move_fence()
@@ -172,8 +172,3 @@ class Placer:
     def _budget(self) -> float:
         """The seconds that a reply may spend on work that could as well follow it."""
         return min(self._timeout, DEFAULT_TIMEOUT) * _ADOPTION_SHARE
-
-
-def _may_be_placed(pod: Pod) -> bool:
-    """Return False for most pods, which then need no lookup of devices."""
-    return pod.qos is QoS.GUARANTEED or any(not key.startswith("kubernetes.io/") for key in pod.annotations)

@@ -92,7 +92,7 @@ def _install(engine: Engine, state: PodState, runtime: str) -> None:
     pod = Pod(*names, state.qos, state.labels, state.annotations, parent, state.handler, total)
     engine.run_pod(pod)
     for each in state.containers:
-        request = _request(pod, each, config, runtime)
+        request = _request(pod, state, each, config, runtime)
         id_, cpus, mems = container_id(uid, each.name), _cpus(each.runs_on or each.cpus), _cpus(each.mems)
         # One that is not in the platform cgroup, and should be, has a note that says so.
         path = f"/{config.platform.name}/{id_}" if request.mode is Mode.PLATFORM else ""
@@ -105,10 +105,11 @@ def _install(engine: Engine, state: PodState, runtime: str) -> None:
         engine.install_refusal(Decision(pod, name, id_, Class.REFUSED, Trigger.CREATED, _reasons(notes)))
 
 
-def _request(pod: Pod, state: ContainerState, config: Config, runtime: str) -> Request:
+def _request(pod: Pod, owner: PodState, state: ContainerState, config: Config, runtime: str) -> Request:
     resources, mode = _resources(state.size), Mode[state.mode.upper()]
-    if mode is Mode.EXCLUSIVE or (mode is Mode.SHARED and pod.annotations):
-        request = read_request(pod, state.name, resources, config, runtime=runtime)
+    if mode is Mode.EXCLUSIVE or (mode is Mode.SHARED and owner.located):
+        labels = owner.namespace_labels
+        request = read_request(pod, state.name, resources, config, runtime=runtime, namespace_labels=labels)
         request.warnings, request.problems = request.lenient_warnings if request.located else (), ()
     else:
         request = Request(pod, state.name, resources)

@@ -1,10 +1,14 @@
-"""What a container asks for, once its resources, its annotations and the config are all counted."""
+"""What a container asks for, once its resources, annotations, its profiles and the config are all counted."""
+
+from collections.abc import Mapping
 
 from nri_plugin.model.annotation_keys import OURS
-from nri_plugin.model.config import Config, Exclusive, matches_any
+from nri_plugin.model.config import Config, Exclusive
 from nri_plugin.model.pod import Pod, QoS, Resources
 from nri_plugin.model.pod_spec import PodSpec
 from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.model.selectors import matches_any
+from nri_plugin.policy.allocator.near_miss import near_miss, why_not_guaranteed
 from nri_plugin.policy.request.annotations import Annotations, ExclusiveAsk
 from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.policy.rules import RULES, rules_with
@@ -29,21 +33,27 @@ def read_request(
     obstacle: str = "",
     spec: PodSpec | None = None,
     runtime: str = "",
+    namespace_labels: Mapping[str, str] | None = None,
 ) -> Request:
     """Return what a container asks for. What is wrong ends up in `problems`, so this never raises.
 
     Terms are the one slow part, and can be left out. `obstacle` is why it cannot be pinned, if that is known.
     """
-    annotations = Annotations(pod, name, config, KEYS, runtime, spec)
+    profiles = config.profile_index.match(pod.namespace, pod.labels, namespace_labels)
+    annotations = Annotations(pod, name, config, KEYS, runtime, spec, profiles)
     request = Request(pod, name, resources, hint=annotations.hint)
     request.terms_unread = annotations.may_have_terms and not terms
     for rule in rules_with(Rule.read):
         if (setting := rule.read(request, annotations)) is not None:
             request.settings[type(rule)] = setting
     annotations.check_containers(alone=resources.millicpu >= pod.total.millicpu)
-    _choose_mode(request, annotations, obstacle or _obstacle(request, config))
+    _choose_mode(request, annotations, obstacle or _obstacle(request, config, spec))
     for rule in rules_with(Rule.settle):
         rule.settle(request, annotations)
+    if profiles.keys or profiles.undecided:
+        annotations.warnings += annotations.profile_notes()
+    if config.dry_run and request.mode is Mode.SHARED and not is_sandboxed(pod, config):
+        annotations.warnings += near_miss(request, spec)
     if annotations.warnings or annotations.problems:
         # Rules that share a key each find the same fault in its value.
         request.warnings = tuple(dict.fromkeys(annotations.warnings))
@@ -53,10 +63,11 @@ def read_request(
 
 def _choose_mode(request: Request, annotations: Annotations, obstacle: str) -> None:
     cpus, config = Pool.of(request), annotations.config
+    who = "its profile asks" if annotations.profile_of(Pool.key) else "its annotations ask"
     if cpus in ("untouched", "reserved"):
-        request.mode, request.why = Mode[cpus.upper()], "its annotations ask for that"
+        request.mode, request.why = Mode[cpus.upper()], f"{who} for that"
     elif obstacle or cpus == "shared":
-        request.why = obstacle or "its annotations ask for shared CPUs"
+        request.why = obstacle or f"{who} for shared CPUs"
         _cannot_be_exclusive(request, annotations, config)
     elif config.exclusive is Exclusive.ANNOTATED and cpus == "auto" and not annotations.asks:
         request.why = f"this node pins only containers that ask, with cpus{OURS}: exclusive"
@@ -64,10 +75,10 @@ def _choose_mode(request: Request, annotations: Annotations, obstacle: str) -> N
         request.mode, request.insists = Mode.EXCLUSIVE, any(ask.insists for ask in annotations.asks)
 
 
-def _obstacle(request: Request, config: Config) -> str:
+def _obstacle(request: Request, config: Config, spec: PodSpec | None) -> str:
     millicpu = request.resources.millicpu
     if request.pod.qos is not QoS.GUARANTEED:
-        return f"the pod is {request.pod.qos}, not Guaranteed"
+        return f"the pod is {request.pod.qos}, not Guaranteed{why_not_guaranteed(spec) if spec else ''}"
     if not millicpu:
         return "no CPU request is known for it"
     if millicpu % 1000:
@@ -86,7 +97,8 @@ def _cannot_be_exclusive(request: Request, annotations: Annotations, config: Con
         request.align, request.terms = None, ()
     for ask in asks:
         if not ask.refuses:
-            annotations.ignore(f"{ask.setting} is for exclusive containers, but {request.why}")
+            if not annotations.profile_of(ask.key):  # a profile speaks of many kinds of pod at once
+                annotations.ignore(f"{ask.setting} is for exclusive containers, but {request.why}")
             continue
         fix = "use another runtime class" if sandboxed else "set equal requests and limits, in whole CPUs"
         text = (

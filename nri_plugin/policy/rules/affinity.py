@@ -78,12 +78,17 @@ class _OwnTerms(_Terms):
         return term is not None and term.attracts == self.attracts
 
     def _read(self, request: Request, annotations: Annotations) -> tuple[Term, ...]:
-        terms = annotations.read(self.key + OURS, lambda text: parse_terms(text, self.attracts))
+        def katalysts() -> tuple[Term, ...] | None:
+            key = KATALYST + self.key.replace("-", "")
+            return annotations.read(key, lambda text: parse_katalyst_terms(text, self.attracts))
+
+        terms = annotations.read(
+            self.key + OURS, lambda text: parse_terms(text, self.attracts), (), katalysts
+        )
         if terms is None:
-            katalyst = KATALYST + self.key.replace("-", "")
-            return annotations.read(katalyst, lambda text: parse_katalyst_terms(text, self.attracts)) or ()
+            return katalysts() or ()
         reaches_out = any(term.namespaces - {request.pod.namespace} for term in terms if term.namespaces)
-        if reaches_out and not annotations.permits(f"namespaces in {self.key}{OURS}"):
+        if reaches_out and not annotations.permits(f"namespaces in {self.key}{OURS}", self.key):
             return tuple(replace(term, namespaces=frozenset()) for term in terms)
         return terms
 

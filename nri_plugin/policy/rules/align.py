@@ -20,10 +20,10 @@ from nri_plugin.topology.domains import Level
 class Align(Rule[None]):
     """Keeps a container in one domain. The search offers it one of its `aligned_levels` at a time."""
 
-    key = "align"
+    key, values = "align", ("auto", *Level)
 
     def read(self, request: Request, annotations: Annotations) -> None:
-        align = annotations.choice(self.key, "auto", *Level)
+        align = annotations.choice(self.key, *self.values)
         request.align = Level(align) if align and align != "auto" else None
 
     def settle(self, request: Request, annotations: Annotations) -> None:

@@ -121,6 +121,10 @@ class Rule(Generic[S]):
 
     key: ClassVar[str] = ""
     """Its annotation is KEY.topology.nri.io."""
+    values: ClassVar[tuple[str, ...]] = ()
+    """The words that its annotation may have, the default first. The chart's checks are made from these."""
+    takes_list: ClassVar[bool] = False
+    """Whether its annotation may have several of those words, with commas between."""
     gives_way_to: ClassVar[Criterion] = Criterion.CORES
     """One of its `alternatives` is taken only if it is no worse by this criterion and those before it."""
     divides: ClassVar[Criterion] = Criterion.NODES

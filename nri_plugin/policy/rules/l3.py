@@ -17,10 +17,10 @@ from nri_plugin.topology.domains import Domains, Level
 class OwnL3(Rule[bool]):
     """It takes only caches that are wholly free, and keeps their other CPUs idle."""
 
-    key = "l3"
+    key, values = "l3", ("shared", "exclusive")
 
     def read(self, request: Request, annotations: Annotations) -> bool | None:
-        if annotations.choice(self.key, "shared", "exclusive", privileged=("exclusive",)) != "exclusive":
+        if annotations.choice(self.key, *self.values, privileged=("exclusive",)) != "exclusive":
             return None
         annotations.need_exclusive(f"l3{OURS}: exclusive")
         return True

@@ -19,14 +19,18 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 class LocalMemory(Rule[bool]):
     """Keeps a container where its memory fits, and off others' only node. A true setting binds it."""
 
-    key = "memory"
+    key, values = "memory", ("local", "strict", "any")
     gives_way_to = Criterion.CORE_KIND  # a looser place is better than a neighbour's OOM kill
     passed_over = "its memory could have filled another pod's only node"
 
     def read(self, request: Request, annotations: Annotations) -> bool:
         by_default = annotations.config.strict_memory
+        privileged = () if by_default else ("strict",)
         memory = annotations.choice(
-            self.key, "local", "strict", "any", privileged=() if by_default else ("strict",)
+            self.key,
+            *self.values,
+            privileged=privileged,
+            peer=lambda: annotations.peer_flag("memory.preserve"),
         )
         request.local_memory = memory != "any" if memory else not annotations.peer_flag("memory.preserve")
         return memory == "strict" if memory else by_default and request.local_memory

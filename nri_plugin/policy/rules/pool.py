@@ -16,11 +16,13 @@ from nri_plugin.topology.cpuset import CpuSet, listed
 class Pool(Rule[str]):
     """Leaves the shared pool one CPU, and its containers' requests. It is the one rule never lifted."""
 
-    key = "cpus"
+    key, values = "cpus", ("auto", "exclusive", "shared", "isolated", "untouched")
 
     def read(self, request: Request, annotations: Annotations) -> str:
         privileged = ("isolated", "untouched")
-        cpus = annotations.choice(self.key, "auto", "exclusive", "shared", *privileged, privileged=privileged)
+        cpus = annotations.choice(
+            self.key, *self.values, privileged=privileged, peer=lambda: _peer_cpus(annotations) != "auto"
+        )
         if cpus in ("exclusive", "isolated"):
             annotations.need_exclusive(f"cpus{OURS}: {cpus}")
             request.isolation = Isolation.REQUIRED if cpus == "isolated" else Isolation.NEVER

@@ -22,21 +22,27 @@ _CRIO_ONLY = ("cpu-freq-governor.crio.io", "cpu-shared.crio.io")
 class Quiet(Rule[frozenset[str]]):
     """Its setting is the kinds of quiet. The host's controllers provide them, if it gets exclusive CPUs."""
 
-    key = "quiet"
+    key, values = "quiet", ("none", "all", *QUIET_KINDS)
+    takes_list = True
 
     def read(self, request: Request, annotations: Annotations) -> frozenset[str] | None:
         if not annotations.steered:
             return None
         pod, problems = request.pod, len(annotations.problems)
-        kinds = annotations.read(KEY, _parse_kinds)
-        if kinds and not annotations.permits(f"{KEY}: {spelled(kinds)}"):
+
+        def crios() -> frozenset[str]:
+            keys = (
+                _CRIO_KEYS.items() if annotations.has_say(self.key) and annotations.runtime != _CRIO else ()
+            )
+            return frozenset(kind for key, kind in keys if _crio_asks(pod, request.name, key, annotations))
+
+        kinds = annotations.read(KEY, _parse_kinds, peer=crios)
+        if kinds and not annotations.permits(f"{KEY}: {spelled(kinds)}", self.key):
             kinds = frozenset()
         if annotations.runtime == _CRIO:
             return kinds or None
         if kinds is None and len(annotations.problems) == problems:
-            kinds = frozenset(
-                kind for key, kind in _CRIO_KEYS.items() if _crio_asks(pod, request.name, key, annotations)
-            )
+            kinds = crios()
         for key in pod.annotations:
             if key.partition("/")[0] in _CRIO_ONLY:
                 annotations.ignore(f"{quote(key)} is for CRI-O, and nri-topology does not honour it")
@@ -44,7 +50,7 @@ class Quiet(Rule[frozenset[str]]):
 
     def settle(self, request: Request, annotations: Annotations) -> None:
         if request.mode is not Mode.EXCLUSIVE:
-            if kinds := self.of(request):
+            if (kinds := self.of(request)) and not annotations.profile_of(self.key):
                 annotations.ignore(f"quiet ({spelled(kinds)}) is for exclusive containers")
         elif annotations.runtime == _CRIO and annotations.steered:
             # CRI-O's hooks would quieten whatever cpuset it has, even the whole shared pool.

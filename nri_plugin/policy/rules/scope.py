@@ -29,12 +29,12 @@ class WholePod(NamedTuple):
 class PodScope(Rule[WholePod]):
     """Keeps a pod in one domain. Its first container picks that, and reserves CPUs there for the rest."""
 
-    key = "scope"
+    key, values = "scope", ("container", "pod")
     gives_way_to = Criterion.NODES
     passed_over = "the rest of its pod might not fit there"
 
     def read(self, request: Request, annotations: Annotations) -> WholePod | None:
-        if annotations.choice(self.key, "container", "pod") != "pod":
+        if annotations.choice(self.key, *self.values) != "pod":
             return None
         return WholePod(annotations.spec.lasting_from(request.name) if annotations.spec else None)
 

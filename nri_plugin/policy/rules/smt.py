@@ -18,6 +18,8 @@ from nri_plugin.topology.domains import Domains
 
 S = TypeVar("S")
 
+_HIDE = "hide-hyperthreads"
+
 
 class Smt(StrEnum):
     """How a container uses the threads of its cores."""
@@ -37,14 +39,15 @@ class IdleSiblings(Enum):
 class _Threads(Rule[S]):
     """A value of `smt` that needs whole cores to be free."""
 
-    key = "smt"
+    key, values = "smt", tuple(Smt)
     value: ClassVar[Smt]
 
     def asked(self, annotations: Annotations) -> str | None:
-        if (smt := annotations.choice(self.key, *Smt)) == self.value:
+        smt = annotations.choice(self.key, *self.values, peer=lambda: annotations.peer_flag(_HIDE))
+        if smt == self.value:
             # Meaningless on shared CPUs rather than unmet, and often set for a pod with small sidecars.
             annotations.need_exclusive(f"smt{OURS}: {smt}", or_refuse=False)
-        return smt or (Smt.SINGLE_THREAD if annotations.peer_flag("hide-hyperthreads") else None)
+        return smt or (Smt.SINGLE_THREAD if annotations.peer_flag(_HIDE) else None)
 
     def narrow(self, context: Context, free: CpuSet) -> CpuSet:
         return context.ledger.domains.cores.inside(free)
@@ -68,7 +71,7 @@ class WholeCores(_Threads[IdleSiblings]):
         if smt != self.value and (smt or not by_default):
             return None
         # The scheduler counts no idle sibling, so only the operator can set one aside for good.
-        return IdleSiblings.HELD if by_default or annotations.trusted else IdleSiblings.LENT
+        return IdleSiblings.HELD if by_default or annotations.trusts(self.key) else IdleSiblings.LENT
 
     def settle(self, request: Request, annotations: Annotations) -> None:
         if annotations.config.whole_cores and self.of(request) and request.mode is Mode.EXCLUSIVE:

@@ -24,11 +24,11 @@ _MAX_SETS = 256
 class _Spread(Rule[bool]):
     """One value of `spread`."""
 
-    key = "spread"
+    key, values = "spread", ("none", "numa", "l3")
     value: ClassVar[str]
 
     def read(self, request: Request, annotations: Annotations) -> bool | None:
-        if annotations.choice(self.key, "none", "numa", "l3") != self.value:
+        if annotations.choice(self.key, *self.values) != self.value:
             return None
         annotations.suits_exclusive(f"spread{OURS}: {self.value}")
         return True
