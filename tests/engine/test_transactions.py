@@ -39,7 +39,7 @@ def rig():
 
 
 @pytest.mark.parametrize(
-    "step", [(requests, "place"), (admission, "never_narrow"), (admission, "rest_of_pod")]
+    "step", [(requests, "place"), (admission, "never_narrow"), (admission, "rules_of")]
 )
 def test_a_bug_in_a_resize_changes_nothing(rig, monkeypatch, step):
     before = view(rig.engine)
