@@ -58,7 +58,10 @@ def resize(state: State, running: RunningContainer, resized: Container, out_of_t
     """`resized` has the settings that it is about to get. Raises Refused, and then nothing changes."""
     old, new = running.container.resources, resized.resources
     container = replace(running.container, resources=new, cpus=resized.cpus, mems=resized.mems)
-    if new.same_size(old) and (new.quota <= 0 or has_room_to_burst(new) == has_room_to_burst(old)):
+    same_limit = (
+        new.quota == old.quota if running.grant.confined else has_room_to_burst(new) == has_room_to_burst(old)
+    )
+    if new.same_size(old) and (new.quota <= 0 or same_limit):
         running.container = replace(container, resources=replace(old, quota=new.quota))
         state.containers.dirty[running] = None
         state.withdraw_refused_resize(running)

@@ -217,6 +217,9 @@ class Engine:
 
 def _catch_up(state: State, out_of_time: OutOfTime) -> None:
     Adoption(state).proceed(out_of_time)
+    if state.may_spread and not state.adoption.busy:
+        state.may_spread = False  # so that a bug in it is not met again and again
+        state.may_spread = not state.move_confined(state.env.domains.machine.online, out_of_time)
     while state.unread_pods and not out_of_time():
         read_one_pending(state)
         state.lookahead.start_over()

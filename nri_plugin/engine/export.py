@@ -119,7 +119,9 @@ def _running(running: RunningContainer, node: State) -> ContainerState:
 
 def _size(resources: Resources) -> SizeState:
     pages = {size: limit for size, limit in resources.hugepages.items() if limit}
-    return SizeState(resources.millicpu, resources.memory, resources.memory_request, pages)
+    return SizeState(
+        resources.millicpu, resources.memory, resources.memory_request, pages, resources.limit_millicpu
+    )
 
 
 def _notes(reasons: tuple[Reason, ...]) -> ReasonStates:

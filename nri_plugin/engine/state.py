@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from nri_plugin.engine.containers import ContainerIndex, RunningContainer
 from nri_plugin.engine.decisions import decide
 from nri_plugin.engine.desired import DesiredSettings
-from nri_plugin.engine.environment import Environment
+from nri_plugin.engine.environment import Environment, OutOfTime, never
 from nri_plugin.engine.journal import Journal
 from nri_plugin.engine.lookahead import Lookahead
 from nri_plugin.engine.pods import PodTotals, Sandboxes
@@ -16,10 +16,12 @@ from nri_plugin.model.cgroup_names import Hierarchy
 from nri_plugin.model.outputs import Decision, Trigger
 from nri_plugin.model.pod import Container, Pod
 from nri_plugin.model.reasons import Reason
+from nri_plugin.policy.allocator.moves import moves
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.ledger.reservations import Reservations
 from nri_plugin.policy.request.request import Mode
 from nri_plugin.policy.request.sizing import CountedSize
+from nri_plugin.topology.cpuset import CpuSet
 
 
 @dataclass
@@ -56,6 +58,7 @@ class State:
         self.unread_pods: dict[str, frozenset[str]] = {}  # by UID, the containers that are read so far
         self.notes: dict[str, dict[str, Reason]] = {}  # by container id and source
         self.synchronized = False
+        self.may_spread = False  # crowded confined containers may find more room, as when a pod has ended
 
     @classmethod
     def empty(cls, env: Environment, reservations: Reservations, hierarchy: Hierarchy | None) -> "State":
@@ -80,7 +83,7 @@ class State:
 
     @property
     def catching_up(self) -> bool:
-        return self.adoption.busy or bool(self.unread_pods) or self.lookahead.busy
+        return self.adoption.busy or bool(self.unread_pods) or self.lookahead.busy or self.may_spread
 
     def size_of(self, pod: Pod, container: Container, total: int) -> CountedSize:
         return size_of(
@@ -94,6 +97,8 @@ class State:
     def started(self, running: RunningContainer, trigger: Trigger) -> None:
         """Record that a container has the place that it was just given, or was found in."""
         self.reservations.started(running.pod.uid, running.container.name)
+        if trigger is not Trigger.RESTORED and (running.grant.held or trigger is Trigger.RESIZED):
+            self.may_spread |= not self.move_confined(running.grant.held or running.grant.cpus)
         self.review_quota(running.pod.uid)
         self.journal.placed(running, trigger)
 
@@ -112,8 +117,24 @@ class State:
         self.reservations.end(pod.uid)
         if was_pending:
             self.lookahead.start_over()
+        self.may_spread = bool(self.containers.confined)
         self.totals.end(pod.uid)
         self.journal.ended(pod)
+
+    def move_confined(self, among: CpuSet, out_of_time: OutOfTime = never) -> bool:
+        """Move confined containers out of domains that are short of room. Return whether all is done."""
+        if self.adoption.reading:  # some terms that a move could break are unknown
+            return False
+        for old, new in moves(self.ledger, among) if self.containers.confined else ():
+            if running := self.containers.find(old.request.pod.uid, old.request.name):
+                self.containers.remove(running)
+                running.grant = new
+                self.containers.add(running)
+                self.journal.placed(running, Trigger.CHANGED)
+                self.lookahead.start_over()
+            if out_of_time():
+                return False
+        return True
 
     def room_freed(self) -> None:
         """Give the containers that found no room another try, in the background."""
@@ -129,7 +150,7 @@ class State:
 
     def review_room(self, newcomer: RunningContainer | None = None) -> None:
         """Report the containers whose idle siblings or domain another's coming or going has changed."""
-        for grant in self.ledger.balance_spares() if self.ledger.lenders else ():
+        for grant in self.ledger.balance_siblings() if self.ledger.lenders else ():
             if running := self.containers.find(grant.request.pod.uid, grant.request.name):
                 self.journal.placed(running, Trigger.CHANGED)
         if self.containers.confined and not (newcomer and newcomer.grant.mode is Mode.SHARED):

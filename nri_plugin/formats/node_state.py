@@ -28,6 +28,7 @@ class SizeState(_Data):
     memory: int = 0
     memory_request: int | None = None
     hugepages: dict[int, int] = {}
+    limit: int = 0  # in millicpu; 0 for none
 
 
 class ContainerState(_Data):

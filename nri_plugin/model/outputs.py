@@ -128,7 +128,7 @@ class Decision:
     reasons: tuple[Reason, ...]
     cpus: CpuSet = EMPTY  # where it runs; empty if it was refused
     mems: CpuSet = EMPTY
-    held: CpuSet = EMPTY  # kept from everyone else: an exclusive container's CPUs and its idle spares
+    held: CpuSet = EMPTY  # kept from everyone else: an exclusive container's CPUs and its idle siblings
     confined: bool = False
     aligned: bool | None = None  # as tight as on an empty machine; None unless exclusive
     refused_resize: frozenset[Code] = frozenset()  # why, if this is news of a resize that was refused

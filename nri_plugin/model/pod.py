@@ -39,6 +39,11 @@ class Resources:
         """The bytes that the scheduler set aside for it."""
         return self.memory if self.memory_request is None else self.memory_request
 
+    @property
+    def limit_millicpu(self) -> int:
+        """Its CPU limit; 0 if it has none."""
+        return self.quota * 1000 // (self.period or DEFAULT_PERIOD) if self.quota > 0 else 0
+
     def same_size(self, other: "Resources") -> bool:
         """With capped shares and no quota, these say nothing about CPUs."""
         unknown_cpus = self.millicpu == CAPPED_MILLICPU <= other.millicpu and self.quota <= 0

@@ -18,7 +18,7 @@ from nri_plugin.formats.node_state import (
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Class, Decision, LastPlace, Trigger
-from nri_plugin.model.pod import Container, DeviceReport, Pod, QoS, Resources
+from nri_plugin.model.pod import DEFAULT_PERIOD, Container, DeviceReport, Pod, QoS, Resources
 from nri_plugin.model.pod_spec import cgroup_parent
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.allocator.read import read_request
@@ -136,7 +136,11 @@ def _grant(request: Request, state: ContainerState) -> Grant:
 
 def _resources(size: SizeState) -> Resources:
     return Resources(
-        size.millicpu, memory=size.memory, hugepages=size.hugepages, memory_request=size.memory_request
+        size.millicpu,
+        size.limit * DEFAULT_PERIOD // 1000,
+        memory=size.memory,
+        hugepages=size.hugepages,
+        memory_request=size.memory_request,
     )
 
 

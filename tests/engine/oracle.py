@@ -138,7 +138,7 @@ class Oracle:
                 assert len(self.told[id_].held) == count
 
     def check_no_room_for(self, id_):
-        """A plain pod runs shared only if others' idle spares would not have made room for it."""
+        """A plain pod runs shared only if others' idle siblings would not have made room for it."""
         if any(each.confined for each in self.told.values()) or "fell-back" not in self.warned(id_):
             return
         engine, sizes = (

@@ -233,7 +233,7 @@ class Lives(RuleBasedStateMachine):
         fresh.set_fenced(self.rig.engine.view.fenced)
         found = {id_: fresh.view.decision(id_) for id_ in oracle.told}
         unsettled = {"fell-back", "overflowed", "unmet", "unknown"}
-        # One that was running when wholeCores came on takes its idle spares as they come free.
+        # One that was running when wholeCores came on takes its idle siblings as they come free.
         spares = self.rig.config.whole_cores and any(found[id_].held - oracle.told[id_].held for id_ in found)
         if spares or any(oracle.warned(id_) & unsettled for id_ in found):
             Lives.seen["not comparable"] += 1

@@ -38,9 +38,7 @@ def rig():
     return rig
 
 
-@pytest.mark.parametrize(
-    "step", [(requests, "place"), (admission, "never_narrow"), (admission, "rules_of")]
-)
+@pytest.mark.parametrize("step", [(requests, "place"), (admission, "never_narrow"), (admission, "rules_of")])
 def test_a_bug_in_a_resize_changes_nothing(rig, monkeypatch, step):
     before = view(rig.engine)
     with monkeypatch.context() as patch, pytest.raises(RuntimeError):

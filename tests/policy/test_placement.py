@@ -403,3 +403,8 @@ def test_many_nodes_are_searched_in_bounded_steps_and_still_give_the_fewest():
     chosen = rig.cpus(rig.start("huge", 300))
     assert sum(bool(node.cpus & chosen) for node in machine.nodes) == 19
     assert sum(bool(socket & chosen) for socket in machine.sockets) == 5
+
+
+def test_isolation_is_named_where_it_leaves_no_cpu_to_pin():
+    rig = Rig(replace(Shape(1, 1, 1, 8, 1, 16).build(), isolated=cpus("1-7")), 'reservedCPUs: "0"')
+    assert "the kernel has isolated CPUs 1-7" in rig.warnings(rig.start("plain", 2))[Code.FELL_BACK]

@@ -1,5 +1,6 @@
 """Chooses one domain for a shared container."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 from operator import itemgetter
@@ -13,21 +14,29 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Level, Partition
 
 
-def confine(context: Context) -> Grant | None:
-    """Return a grant of the best domain that meets its requirements, if there is one."""
+def confine(
+    context: Context, within: CpuSet | None = None, suits: Callable[[CpuSet], bool] = bool
+) -> Grant | None:
+    """Return a grant of the best domain that meets its requirements, of those `within` that suit."""
     previous = context.previous
-    tries = (_confine(context, levels) for levels in context.request.confining_levels)
+    tries = (
+        _confine(context, levels, within or context.ledger.domains.machine.online, suits)
+        for levels in context.request.confining_levels
+    )
     grants = list(islice(filter(None, tries), 2 if previous else 1))
     return next((grant for grant in grants if grant.cpus == previous), grants[0] if grants else None)
 
 
-def _confine(context: Context, levels: frozenset[Level]) -> Grant | None:
+def _confine(
+    context: Context, levels: frozenset[Level], within: CpuSet, suits: Callable[[CpuSet], bool]
+) -> Grant | None:
     request, ledger = context.request, context.ledger
     # Its pod was admitted to the domain as a whole, so a later container is not weighed again.
     millicpu = 0 if pod_domain(context) and not context.previous else request.resources.millicpu
     if former := not context.previous and ledger.reservations.former(request.pod.uid, request.name).place:
         context = replace(context, previous=former)
-    if not (homes := _homes_with_room(context, ledger.domains.cells(levels), millicpu)):
+    homes = _homes_with_room(context, ledger.domains.cells(levels), millicpu)
+    if not (homes := [home for home in homes if home <= within and suits(home)]):
         return None
     scores: list[tuple[Criterion, Score]] = [
         (Criterion.MOVED, lambda cpus: not cpus & context.previous),

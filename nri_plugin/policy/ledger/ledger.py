@@ -1,11 +1,13 @@
 """Who holds what."""
 
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import copy
+from math import inf
 from typing import cast
 
+from nri_plugin.model.pod import Resources
 from nri_plugin.policy.ledger.fragmentation import Fragmentation
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.memory import MemoryBook
@@ -37,11 +39,12 @@ class Ledger:
         self.with_terms: dict[Grant, None] = {}
         self.term_index = TermIndex(self.located)
         self.lenders: dict[Grant, None] = {}
-        """Those whose idle spares are theirs only while no other pod needs them, with those spares."""
-        self._robbed: set[Grant] = set()  # lenders whose spares were taken since the last balance
+        """Those whose idle siblings are theirs only while no other pod needs them."""
+        self._robbed: set[Grant] = set()  # lenders whose siblings were taken since the last balance
         self.confined_load: dict[CpuSet, int] = {}
         """For each domain that has confined containers, their millicpu and that of domains inside it."""
         self.own_load: Counter[CpuSet] = Counter()
+        self.own_limits: Counter[CpuSet] = Counter()
         self.tenants: Counter[CpuSet] = Counter()
         self.reservations = reservations
 
@@ -60,7 +63,8 @@ class Ledger:
         twin.lenders = {twins[grant]: None for grant in self.lenders}
         twin._robbed = {twins[grant] for grant in self._robbed if grant in twins}
         twin.confined_load, twin.own_load = copy(self.confined_load), copy(self.own_load)
-        twin.tenants, twin.term_index = copy(self.tenants), TermIndex(twin.located)
+        twin.own_limits, twin.tenants = copy(self.own_limits), copy(self.tenants)
+        twin.term_index = TermIndex(twin.located)
         for number, grant in enumerate(twin.with_terms, 1):
             twin.term_index.count(grant, 1)
             if not number % _GRANTS_A_STEP:
@@ -104,8 +108,8 @@ class Ledger:
                 del self.located[uid]
 
     @contextmanager
-    def spares_lent(self) -> Iterator[None]:
-        """In the block, the lenders' spares are free."""
+    def siblings_lent(self) -> Iterator[None]:
+        """In the block, the lenders' siblings are free."""
         before = {lender: lender.held for lender in self.lenders}
         try:
             for lender in before:
@@ -116,17 +120,15 @@ class Ledger:
                 self._hold(lender, held)
 
     @contextmanager
-    def small_preferences_waived(self) -> Iterator[None]:
-        """In the block, a domain holds no CPU back for less than one, if nobody there requires to stay."""
-        required = {grant.cpus for grant in self.grants() if grant.confined and grant.request.requires_place}
-        waived = {home: load for home, load in self.own_load.items() if load < 1000 and home not in required}
+    def waiving(self, grants: Sequence[Grant]) -> Iterator[None]:
+        """In the block, no CPU is held back for the requests of these confined containers."""
         try:
-            for home, load in waived.items():
-                self._confine(home, -load, 0)
+            for grant in grants:
+                self._load(grant.cpus, -grant.request.resources.millicpu)
             yield
         finally:
-            for home, load in waived.items():
-                self._confine(home, load, 0)
+            for grant in grants:
+                self._load(grant.cpus, grant.request.resources.millicpu)
 
     @contextmanager
     def without(self, grant: Grant) -> Iterator[None]:
@@ -137,18 +139,18 @@ class Ledger:
         finally:
             self.add(grant)
 
-    def balance_spares(self) -> list[Grant]:
-        """Let the lenders keep the spares that nobody else needs. Returns those that changed."""
+    def balance_siblings(self) -> list[Grant]:
+        """Let the lenders keep the siblings that nobody else needs. Returns those that changed."""
         before = {lender: None if lender in self._robbed else lender.held for lender in self.lenders}
         self._robbed.clear()
         for lender in before:
             self._hold(lender, lender.taken)
         for lender in sorted(before, key=lambda each: each.taken.first):
-            spares = lender.idle_siblings - self.held
-            homes = [(home, millicpu) for home, millicpu in self.confined_load.items() if home & spares]
-            starves = any(1000 * len((home & self.shared) - spares) < millicpu for home, millicpu in homes)
-            if len(spares & self.shared) <= self.spare and not starves:
-                self._hold(lender, lender.taken | spares)
+            siblings = lender.idle_siblings - self.held
+            homes = [(home, millicpu) for home, millicpu in self.confined_load.items() if home & siblings]
+            starves = any(1000 * len((home & self.shared) - siblings) < millicpu for home, millicpu in homes)
+            if len(siblings & self.shared) <= self.spare and not starves:
+                self._hold(lender, lender.taken | siblings)
         return [lender for lender, held in before.items() if lender.held != held]
 
     def grants(self) -> Iterator[Grant]:
@@ -162,6 +164,16 @@ class Ledger:
         if cpus in self.confined_load:
             return self.confined_load[cpus]
         return sum_inside(self.own_load, cpus)
+
+    def is_starved(self, home: CpuSet) -> bool:
+        """Return whether a domain's shared CPUs are too few for the requests that are confined to it."""
+        return self.confined_load_in(home) > 1000 * len(home & self.shared)
+
+    def crowding(self, home: CpuSet, newcomer: Resources | None = None) -> float:
+        """Return the limits that are confined to a domain, as a multiple of its shared CPUs."""
+        limits = sum_inside(self.own_limits, home) + (peak_millicpu(newcomer, home) if newcomer else 0)
+        shared = (home.mask & self.shared.mask).bit_count()
+        return limits / (1000 * shared) if shared else inf
 
     def free(self, pool: CpuSet, own: CpuSet = EMPTY) -> CpuSet:
         """Those of `pool` that can become exclusive. A container may keep its `own`, even if withheld."""
@@ -182,16 +194,20 @@ class Ledger:
         if grant.held.mask:
             self.fragmentation.count(grant.held & self.pools.allocatable, sign)
         if grant.confined:
-            self._confine(grant.cpus, sign * request.resources.millicpu, sign)
+            self._confine(grant.cpus, request.resources, sign)
 
-    def _confine(self, home: CpuSet, millicpu: int, sign: int) -> None:
+    def _confine(self, home: CpuSet, size: Resources, sign: int) -> None:
         self.confined_load[home] = self.confined_load_in(home)
-        self.own_load[home] += millicpu
+        self._load(home, sign * size.millicpu)
+        self.own_limits[home] += sign * peak_millicpu(size, home)
         self.tenants[home] += sign
+        if not self.tenants[home]:
+            del self.confined_load[home], self.own_load[home], self.own_limits[home], self.tenants[home]
+
+    def _load(self, home: CpuSet, millicpu: int) -> None:
+        self.own_load[home] += millicpu
         for outer in [outer for outer in self.confined_load if home.mask & outer.mask == home.mask]:
             self.confined_load[outer] += millicpu
-        if not self.tenants[home]:
-            del self.confined_load[home], self.own_load[home], self.tenants[home]
 
 
 def whole_cpus(millicpu: int) -> int:
@@ -202,3 +218,9 @@ def sum_inside(by_home: Mapping[CpuSet, int], cpus: CpuSet) -> int:
     """Return the sum over the domains that lie within these CPUs."""
     outside = ~cpus.mask
     return sum([amount for home, amount in by_home.items() if not home.mask & outside])
+
+
+def peak_millicpu(size: Resources, home: CpuSet) -> int:
+    """Return how much of a domain a container may use. One that asks for nothing counts for nothing."""
+    whole = 1000 * len(home)
+    return min(whole, max(size.limit_millicpu or whole, size.millicpu)) if size.millicpu else 0

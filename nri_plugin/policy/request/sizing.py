@@ -95,7 +95,7 @@ def looks_ephemeral(pod: Pod, seen: Resources) -> CountedSize | None:
 def has_room_to_burst(seen: Resources) -> bool:
     """Whether it requests whole CPUs and its limit is higher."""
     whole = seen.millicpu and not seen.millicpu % 1000
-    return bool(whole) and seen.quota * 1000 // seen.period > seen.millicpu
+    return bool(whole) and seen.limit_millicpu > seen.millicpu
 
 
 def _ephemeral(seen: Resources) -> CountedSize:

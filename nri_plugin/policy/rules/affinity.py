@@ -8,6 +8,7 @@ from nri_plugin.model.annotation_keys import KATALYST, OURS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.ledger.term_index import Effect
 from nri_plugin.policy.request.annotations import Annotations
 from nri_plugin.policy.request.request import Request
 from nri_plugin.policy.request.terms import Term, parse_katalyst_terms, parse_terms
@@ -151,3 +152,8 @@ class PreferredTerms(Rule[None]):
     def complete(self, context: Context, grant: Grant) -> None:
         if missed := missed_weight(context.bounds.own_preferences.items(), grant.cpus):
             grant.notes += (Reason(Code.DETAIL, f"preferred terms of weight {missed} could not be met"),)
+
+    def may_move(self, grant: Grant, ledger: Ledger) -> CpuSet:
+        """A container that has affinity, or that others came to join, stays with them."""
+        terms: list[Term | Effect] = [*grant.request.terms, *ledger.term_index.selecting(grant.request.pod)]
+        return grant.cpus if any(term.attracts for term in terms) else super().may_move(grant, ledger)

@@ -96,6 +96,9 @@ class BesideDevices(Rule[None]):
             text += holders(ledger, context.beside_devices, request.pod)
             yield Reason(Code.DEVICES, f"{text}; make room there, or relax its alignment")
 
+    def may_move(self, grant: Grant, ledger: Ledger) -> CpuSet:
+        return ledger.domains.cpus_near(grant.request.devices.nodes) or super().may_move(grant, ledger)
+
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
         request, domains = grant.request, ledger.domains
         if request.devices.unlocated and len(domains.numa) > 1:

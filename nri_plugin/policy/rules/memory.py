@@ -59,6 +59,9 @@ class LocalMemory(Rule[bool]):
             text = "it has no known request, and the limits that are bound to its nodes exceed their memory"
             grant.notes += (Reason(Code.UNKNOWN, f"it may run out of memory: {text}"),)
 
+    def may_move(self, grant: Grant, ledger: Ledger) -> CpuSet:
+        return ledger.domains.cpus_near(grant.mems) if grant.memory_bound else super().may_move(grant, ledger)
+
     def name(self, context: Context, free: CpuSet) -> str:
         return "too little unpromised memory or too few huge pages beside it"
 

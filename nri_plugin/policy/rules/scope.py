@@ -67,6 +67,9 @@ class PodScope(Rule[WholePod]):
         free = (domain & ledger.pools.allocatable) - ledger.held - ledger.reservations.of_others(uid)
         ledger.reservations.earmark(uid, CpuSet(lowest(free.mask, rest)))
 
+    def may_move(self, grant: Grant, ledger: Ledger) -> CpuSet:
+        return grant.cpus
+
     def name(self, context: Context, free: CpuSet) -> str:
         what = "its pod is elsewhere" if pod_domain(context) else "the whole pod does not fit there"
         return f"scope{OURS}: pod, as {what}"

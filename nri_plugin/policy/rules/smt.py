@@ -83,7 +83,9 @@ class WholeCores(_Threads[IdleSiblings]):
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
         if shared := ledger.domains.cores.around(grant.taken) - grant.held:
             why = (
-                "the scheduler does not count idle spares" if self.lends(grant.request) else "it was found so"
+                "the scheduler does not count idle siblings"
+                if self.lends(grant.request)
+                else "it was found so"
             )
             text = f"it shares a core, as others may use {listed('CPU', shared)}: {why}"
             yield Reason(Code.UNMET, f"{text}; ask for a multiple of {ledger.domains.cores.width} CPUs")
