@@ -1,1 +1,1 @@
-"""What the plugin tells people: logs, metrics, the admin socket and pictures."""
+"""What the plugin tells people: logs, metrics and the admin socket. It sees only the engine's view."""

@@ -1,1 +1,1 @@
-"""What the machine is: CPU sets, domains, and where they are read from."""
+"""What the machine is: CPU sets and domains, and their readers for sysfs and Windows. It only reads."""

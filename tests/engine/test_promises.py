@@ -209,7 +209,7 @@ def test_a_few_millicpu_that_only_prefer_a_cache_give_way():
     small = [rig.start("web", 0.01, BURSTABLE, wants=apart, labels={"app": "web"}) for _ in range(8)]
     pinned = rig.cpus(rig.start("db", 16, namespace="other", wants=L3))
     assert len(pinned) == 16 and not any(rig.cpus(id_) & pinned for id_ in small)
-    assert sum(Code.OVERFLOWED in rig.warnings(id_) for id_ in small) == 1
+    assert not any(Code.OVERFLOWED in rig.warnings(id_) for id_ in small)  # it moved to another cache
 
 
 def test_the_rest_of_a_pod_fits_after_an_init_container_as_large():

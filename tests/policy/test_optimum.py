@@ -214,7 +214,8 @@ def test_pinned_containers_leave_each_domain_what_was_requested_there(machine, d
     level, requests = data.draw(st.sampled_from(LEVELS)), {}
     for cpu in data.draw(st.lists(st.sampled_from([0.25, 0.5, 1, 1.5]), max_size=4)):
         try:
-            home = rig.cpus(rig.start("confined", cpu, BURSTABLE, memory=1, wants={"align": level}))
+            immovable = {"align": level, "scope": "pod"}
+            home = rig.cpus(rig.start("confined", cpu, BURSTABLE, memory=1, wants=immovable))
             requests[home] = requests.get(home, 0) + cpu
         except Refused:
             assert all(len(domain) < requests.get(domain, 0) + cpu for domain in domains(machine, level))

@@ -1,0 +1,1 @@
+"""Draws a node, a container's explanation and a fleet, as text. It takes data, and reads nothing itself."""

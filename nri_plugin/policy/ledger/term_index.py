@@ -1,19 +1,15 @@
 """Which placed pods each term selects, and whose terms select each pod, without a walk over all of them."""
 
-from __future__ import annotations
-
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from nri_plugin.model.pod import Pod
 from nri_plugin.model.selectors import Operator
+from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.request.terms import Term
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Level
-
-if TYPE_CHECKING:
-    from nri_plugin.policy.ledger.grant import Grant
 
 T = TypeVar("T")
 _Tag = tuple[str, ...]  # a namespace, alone or with a label's key, or with its key and value

@@ -1,0 +1,1 @@
+"""What a container asks for: its annotations, its affinity terms and its size. It knows no machine state."""
