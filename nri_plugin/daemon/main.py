@@ -24,7 +24,8 @@ from nri_plugin.host.cgroup.tree import CgroupTree
 from nri_plugin.host.footprint import Footprint, RuntimeAddress
 from nri_plugin.host.last_places import LastPlaces
 from nri_plugin.host.lock import node_lock
-from nri_plugin.kube.jobs import ApiJobs
+from nri_plugin.host.namespace_labels import NamespaceLabels
+from nri_plugin.kube.jobs import ApiJobs, needs_namespaces
 from nri_plugin.kube.pods import PodWatch
 from nri_plugin.kube.publish.node_placement import Publisher
 from nri_plugin.model.outputs import Notice, Topic
@@ -94,6 +95,18 @@ async def serve(options: Options) -> None:
     def pod_changed(uid: str) -> None:
         service.background.call(lambda engine: engine.pod_changed(uid))
 
+    def namespaces_in_use() -> list[str]:
+        return [pod.namespace for pod in engine.view.pods()] if needs_namespaces(engine.view.config) else []
+
+    def namespaces_changed() -> None:
+        if namespaces.refresh():
+            watch.judge_again()
+
+    async def listed() -> None:
+        await pods.wait()
+        await cluster.wait_for_namespaces(engine.view.config)
+
+    namespaces = NamespaceLabels(root, cluster.namespace_labels, namespaces_in_use)
     devices = DeviceLocator(root, pods.manifest, pod_changed)
     places = LastPlaces(root, lambda: engine.view.permissions.host)
     footprint = Footprint(root)
@@ -104,7 +117,7 @@ async def serve(options: Options) -> None:
         abilities=Abilities(intercept=not options.cri, cgroups=has_cgroups),
         probes=Probes(
             partial(free_hugepages, root),
-            cluster.namespace_labels,
+            namespaces.get,
             devices.report,
             manifest=pods.manifest,
             manifests=pods.manifests,
@@ -140,10 +153,11 @@ async def serve(options: Options) -> None:
         partial(
             cluster.run,
             engine.view,
-            watch.judge_again,
+            namespaces_changed,
             [pods.run, publisher.run, partial(devices.run, node_name=cluster.node_name)],
         ),
         watch.run,
+        namespaces.run,
         partial(memory.run, service.background.note),
         partial(keep_footprint, service, footprint, RuntimeAddress(str(options.socket), options.cri or "")),
     ]
@@ -165,7 +179,7 @@ async def serve(options: Options) -> None:
     watch.announce()
     tasks = [asyncio.create_task(_keep_running(job, service)) for job in jobs]
     try:
-        await _serve_runtime(options, service, watch, pods)
+        await _serve_runtime(options, service, watch, pods, listed)
     finally:
         for task in tasks:
             task.cancel()
@@ -173,17 +187,20 @@ async def serve(options: Options) -> None:
         await turn.aclose()
 
 
-async def _serve_runtime(options: Options, service: Service, watch: Reloader, pods: PodWatch) -> None:
+async def _serve_runtime(
+    options: Options, service: Service, watch: Reloader, pods: PodWatch, listed: Job
+) -> None:
+    """`listed` returns once the API server has said what there is, or has failed to."""
     if not options.cri:
         from nri_plugin.runtime.nri.plugin import serve_nri
         from nri_plugin.runtime.nri.registration import StoppingPods
 
         sockets = UpdateSocket(options.host_root, options.update_socket)
-        stopping = StoppingPods(service, pods.deleting, pods.wait)
+        stopping = StoppingPods(service, pods.deleting, listed)
         await serve_nri(service, options.socket, watch.config_from_runtime, sockets, stopping)
         return
 
-    await pods.wait()
+    await listed()
     jobs = None
     if sys.platform == "win32":
         from nri_plugin.host.job_objects import JobObjects

@@ -11,7 +11,6 @@ from nri_plugin.kube.client import Api
 from nri_plugin.kube.informer import Informer, by_uid
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.pod_spec import PodManifest
-from nri_plugin.whatif.fleet_profiles import FleetProfiles
 from nri_plugin.whatif.remote_node import Arrival, RemoteNode
 from nri_plugin.whatif.verdict import PREFIX, Candidate
 
@@ -49,7 +48,6 @@ class Fleet:
         )
         self._handlers = Informer(RUNTIME_CLASSES, lambda found: str(found["handler"]))
         self._namespaces = Informer(NAMESPACES, labels_of)
-        self._profiles = FleetProfiles(self._namespaces.items.get)
 
     @property
     def trouble(self) -> str:
@@ -63,7 +61,7 @@ class Fleet:
         return self.nodes.get(name, _UNKNOWN_NODE)
 
     def candidate(self, manifest: PodManifest) -> Candidate:
-        return Candidate(manifest, self._handler(manifest), self._profiles)
+        return Candidate(manifest, self._handler(manifest))
 
     def count(self, node_name: str, arrival: Arrival) -> None:
         self._entry(node_name).count(arrival)
@@ -81,8 +79,6 @@ class Fleet:
             await self._placements.listed.wait()
             tasks.create_task(self._pods.run(api))
             await self._pods.listed.wait()
-            while not (self._namespaces.listed.is_set() or self._namespaces.failure):
-                await asyncio.sleep(REVIEW_SECONDS / 10)
             self.ready.set()
             while True:
                 await self._prepare()
@@ -114,7 +110,6 @@ class Fleet:
         return self._handlers.items.get(manifest.spec.runtime_class, manifest.spec.runtime_class)
 
     def _published(self, name: str, old: Placement | None, new: Placement | None) -> None:
-        self._profiles.update(name, new)
         self._entry(name).update(new)
         self._unprepared.add(name)
         self.on_room(name)

@@ -6,6 +6,7 @@ import asyncio
 import logging
 import socket
 from collections.abc import Callable, Coroutine, Iterable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from nri_plugin.kube.client import Api
 
 CONFIG_POLL_SECONDS = 0.5
+NAMESPACES_SECONDS = 2.0
 
 _Job = Callable[["Api"], Coroutine[Any, Any, None]]
 
@@ -61,6 +63,14 @@ class ApiJobs(Listener):
     def namespace_labels(self, namespace: str) -> Mapping[str, str] | None:
         """Return the namespace's labels, or None while it is not known."""
         return self._namespaces.labels.get(namespace)
+
+    async def wait_for_namespaces(self, config: Config) -> None:
+        """Give the first list a moment, if the config needs it, so that pods start with their profiles."""
+        if self._has_api and needs_namespaces(config):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(NAMESPACES_SECONDS):
+                    while not self._namespaces.labels:
+                        await asyncio.sleep(NAMESPACES_SECONDS / 50)
 
     def decided(self, decision: Decision) -> None:
         dry_run = self._view is not None and self._view.config.dry_run

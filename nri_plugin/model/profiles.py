@@ -10,6 +10,7 @@ from msgspec import Struct, field
 from nri_plugin.model.selectors import Expression, matches_any
 from nri_plugin.support.text import quote
 
+_SANDBOX_LABELS = ("io.kubernetes.pod.", "io.kubernetes.container.", "io.cri-containerd.")
 _MAX_NAME = 63
 _MAX_REMEMBERED = 1024
 
@@ -32,6 +33,9 @@ class Profile(Struct, frozen=True, rename="camel", forbid_unknown_fields=True, o
     def __post_init__(self) -> None:
         if not (0 < len(self.name) <= _MAX_NAME and self.name.isprintable()):
             raise ValueError(f"name cannot be {quote(self.name)}: use 1 to {_MAX_NAME} printable characters")
+        for key in *self.match_labels, *(each.key for each in self.match_expressions):
+            if key.startswith(_SANDBOX_LABELS):
+                raise ValueError(f"{quote(key)} is a label of the runtime's, which the Pod itself lacks")
 
     @property
     def by_namespace(self) -> bool:

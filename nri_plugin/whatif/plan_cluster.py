@@ -18,9 +18,8 @@ from nri_plugin.manifests.node_filter import NodeFilter
 from nri_plugin.model.outputs import Class
 from nri_plugin.model.pod_spec import requests_of
 from nri_plugin.support.text import counted, quote
-from nri_plugin.whatif.fleet_profiles import FleetProfiles
 from nri_plugin.whatif.plan_node import refused_views, views_of
-from nri_plugin.whatif.remote_node import Arrival, NamespaceLabels, RemoteNode
+from nri_plugin.whatif.remote_node import Arrival, RemoteNode
 from nri_plugin.whatif.totals import NodeTotals
 from nri_plugin.whatif.verdict import BEST_SCORE, Candidate
 
@@ -82,19 +81,13 @@ class ClusterPlan(NamedTuple):
 
 def plan_cluster(manifests: Manifests, cluster: ClusterObjects) -> ClusterPlan:
     manifests = replace(manifests, handlers={**cluster.runtime_handlers, **manifests.handlers})
-
-    def labels(namespace: str) -> Mapping[str, str]:
-        return cluster.namespace_labels.get(namespace) or manifests.namespace_labels(namespace)
-
-    sites, fleet = _sites(cluster, labels), FleetProfiles(labels)
-    for placement in cluster.placements:
-        fleet.update(placement.name, placement)
+    sites = _sites(manifests, cluster)
     causes = Counter(site.model.unusable for site in sites if site.model.unusable)
     warnings = list(cluster.warnings)
     warnings += (f"{counted(number, 'node')} cannot be asked: {cause}" for cause, number in causes.items())
     pods = [
         _Pod(
-            Candidate(replace(pod, uid=f"plan-{n}"), manifests.runtime_handler(pod), fleet),
+            Candidate(replace(pod, uid=f"plan-{n}"), manifests.runtime_handler(pod)),
             only,
             requests_of(pod.spec),
         )
@@ -110,8 +103,12 @@ def plan_cluster(manifests: Manifests, cluster: ClusterObjects) -> ClusterPlan:
     return ClusterPlan(landings, rooms, warnings)
 
 
-def _sites(cluster: ClusterObjects, labels: NamespaceLabels) -> list[_Site]:
+def _sites(manifests: Manifests, cluster: ClusterObjects) -> list[_Site]:
     """List the nodes, the roomiest first."""
+
+    def labels(namespace: str) -> Mapping[str, str]:
+        return cluster.namespace_labels.get(namespace) or manifests.namespace_labels(namespace)
+
     placements = sorted(cluster.placements, key=lambda each: -each.free_cpus)
     models = {each.name: RemoteNode(each, labels) for each in placements}
     models |= {name: RemoteNode() for name in cluster.nodes if name not in models}

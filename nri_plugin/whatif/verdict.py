@@ -11,10 +11,8 @@ from nri_plugin.model.annotation_keys import concerning_us
 from nri_plugin.model.config import Config
 from nri_plugin.model.outputs import Class
 from nri_plugin.model.pod_spec import PodManifest, as_pod
-from nri_plugin.model.profiles import NO_PROFILES
 from nri_plugin.policy.allocator.read import read_request
 from nri_plugin.policy.request.request import Mode, Request
-from nri_plugin.whatif.fleet_profiles import FleetProfiles
 from nri_plugin.whatif.simulator import PodResult
 
 PREFIX = "nri-topology: "  # of all that we say through kube-scheduler
@@ -26,9 +24,7 @@ _DEFAULTS = Config()
 class Candidate:
     """A pod that needs a node. A scheduler hint that it already carries is ignored."""
 
-    def __init__(
-        self, manifest: PodManifest, runtime_handler: str = "", fleet: FleetProfiles | None = None
-    ) -> None:
+    def __init__(self, manifest: PodManifest, runtime_handler: str = "") -> None:
         ours = concerning_us(manifest.annotations)
         steering = {
             key: text for key, text in ours.items() if key.strip().lower() not in (HINT_KEY, RETRY_KEY)
@@ -36,14 +32,6 @@ class Candidate:
         self.manifest = replace(manifest, annotations=steering)
         self.runtime_handler = runtime_handler
         self.brought_hint = HINT_KEY in manifest.annotations
-        self._namespace_labels = fleet.namespace_labels(manifest.namespace) if fleet else None
-        self._profiled: list[Config] = []  # the configs under which a profile matches it
-        self._profile_names: list[tuple[int, tuple[str, ...]]] = []
-        for text, config in fleet.configs.items() if fleet else ():
-            found = config.profile_index.match(manifest.namespace, manifest.labels, self._namespace_labels)
-            if found is not NO_PROFILES:
-                self._profiled.append(config)
-                self._profile_names.append((hash(text), found.names))
 
     @cached_property
     def plain(self) -> bool:
@@ -85,17 +73,13 @@ class Candidate:
     def _digest(self, labels: Mapping[str, str]) -> bytes:
         pod = self.manifest
         traits = pod.namespace, sorted(labels.items()), sorted(pod.annotations.items()), pod.spec
-        context = self.runtime_handler, self._profile_names
-        return blake2b(ascii((traits, context)).encode(), digest_size=16).digest()
+        return blake2b(ascii((traits, self.runtime_handler)).encode(), digest_size=16).digest()
 
     @cached_property
     def _requests(self) -> list[Request]:
-        """What its containers ask for under the default config, and under each with a profile for it."""
         pod = as_pod(self.manifest, self.manifest.uid, self.runtime_handler)
         return [
-            read_request(pod, each.name, each.resources, config, namespace_labels=self._namespace_labels)
-            for config in (_DEFAULTS, *self._profiled)
-            for each in self.manifest.spec.containers
+            read_request(pod, each.name, each.resources, _DEFAULTS) for each in self.manifest.spec.containers
         ]
 
 

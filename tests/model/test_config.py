@@ -6,7 +6,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from nri_plugin.model import config as config_module
+from nri_plugin.model import selectors
 from nri_plugin.model.config import Config, matches_any, parse_config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.policy.ledger.pools import Pools
@@ -86,7 +86,7 @@ def test_globs_match_as_the_shells_do(name, globs):
 
 def test_of_a_long_list_of_globs_only_the_likely_are_compiled(monkeypatch):
     tried = []
-    monkeypatch.setattr(config_module, "fnmatchcase", lambda name, glob: tried.append(glob))
+    monkeypatch.setattr(selectors, "fnmatchcase", lambda name, glob: tried.append(glob))
     Config(trusted_namespaces=tuple(f"team-{index}-*" for index in range(1000))).trusts("team-77-prod")
     assert tried == ["team-77-*"]
 
