@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 ENV := .venv/installed
 
+.NOTPARALLEL:  # there is one guest
 .PHONY: bench fuzz demo test test-windows lint lock protos e2e e2e-short
 
 demo: $(ENV)
@@ -18,18 +19,37 @@ test-windows: $(ENV)
 	tests/windows/run.sh
 
 # These need root on Debian, and run in a QEMU guest: see lab/README.md. Each wait has its own bound.
-E2E := $(BIN)/pytest tests/e2e --timeout=0 -v --durations=0 --durations-min=60
+E2E := $(BIN)/pytest --timeout=0 -v --durations=0 --durations-min=60
 
-e2e: $(ENV)
+e2e_files = $(patsubst %,tests/e2e/test_%.py,$(1))
+ON_CGROUPFS := --containerd 1.7 --driver cgroupfs -m "both_drivers or short"
+
+# Each part boots a guest of its own, and takes under half an hour: `make e2e-pinning`.
+E2E_PARTS := pinning fence platform quiet devices defaults helm faults kubelet kubelet-bound \
+	cgroupfs-1 cgroupfs-2 cgroupfs-3
+E2E_pinning := $(call e2e_files,pinning affinity pod_specs scheduler)
+E2E_fence := $(call e2e_files,fence node cri)
+E2E_platform := $(call e2e_files,platform reports migration)
+E2E_quiet := $(call e2e_files,quiet stalls)
+E2E_devices := $(call e2e_files,devices)
+E2E_defaults := $(call e2e_files,defaults)
+E2E_helm := $(call e2e_files,helm)
+E2E_faults := $(call e2e_files,faults measurements)
+E2E_kubelet := $(call e2e_files,against_kubelet) -k default
+E2E_kubelet-bound := $(call e2e_files,against_kubelet) -k bound
+E2E_cgroupfs-1 := $(ON_CGROUPFS) $(call e2e_files,pinning fence node cri)
+E2E_cgroupfs-2 := $(ON_CGROUPFS) $(call e2e_files,platform quiet stalls)
+E2E_cgroupfs-3 := --containerd 2.1 --driver cgroupfs -m short tests/e2e
+
+e2e: e2e-short $(addprefix e2e-,$(E2E_PARTS))
+
+e2e-%: $(ENV)
 	lab/lab build
-	$(E2E) -rP --containerd 2.1 --driver systemd
-	$(E2E) --containerd 1.7 --driver cgroupfs -m "both_drivers or short"
-	$(E2E) --containerd 1.7 --driver systemd -m short
-	$(E2E) --containerd 2.1 --driver cgroupfs -m short
+	$(E2E) -rP $(or $(E2E_$*),$(error there is no such part; try one of $(E2E_PARTS)))
 
 e2e-short: $(ENV)
 	lab/lab build
-	$(E2E) --containerd 1.7 --driver systemd -m short -x
+	$(E2E) tests/e2e --containerd 1.7 --driver systemd -m short -x
 
 lint: $(ENV)
 	$(BIN)/ruff check .

@@ -15,8 +15,9 @@ from nri_plugin.daemon.reload import Sources
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import Abilities, Probes
 from nri_plugin.host.cgroup.reader import CgroupKernel
-from nri_plugin.host.cgroup.tree import HOST_FAULTS, HostError
+from nri_plugin.host.cgroup.tree import HOST_FAULTS
 from nri_plugin.host.cgroup.writer import Undoing
+from nri_plugin.host.errors import HostError
 from nri_plugin.host.footprint import Footprint, RuntimeAddress
 from nri_plugin.host.linux import reset_host
 from nri_plugin.host.lock import node_lock

@@ -27,7 +27,7 @@ class Purpose(StrEnum):
 _Earlier = dict[Purpose, dict[CgroupPath, str]]
 
 
-class _File(msgspec.Struct, omit_defaults=True, rename="camel"):
+class _EarlierValuesFile(msgspec.Struct, omit_defaults=True, rename="camel"):
     """Version 1 of `earlier-values.json`."""
 
     version: Literal[1]
@@ -35,11 +35,11 @@ class _File(msgspec.Struct, omit_defaults=True, rename="camel"):
     oddly_named: _Earlier = {}
 
 
-class EarlierValues(NoteFile[_File]):
+class EarlierValues(NoteFile[_EarlierValuesFile]):
     """What each cgroup's file held before we changed it, by why we did."""
 
     def __init__(self, host_root: Path) -> None:
-        super().__init__(host_root, "earlier-values.json", _File(1, {}))
+        super().__init__(host_root, "earlier-values.json", _EarlierValuesFile(1, {}))
 
     def of(self, purpose: Purpose) -> dict[str, str]:
         """Return each cgroup's earlier value."""

@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 _Containers = dict[str, tuple[str, str, int, int]]  # by name, the fields of LastPlace
 
 
-class _File(msgspec.Struct):
+class _LastPlacesFile(msgspec.Struct):
     """The file of one pod."""
 
     uid: str
@@ -41,7 +41,7 @@ class LastPlaces(Listener):
         self._warned = False
         for path in self._folder.glob("*.json"):
             with suppress(OSError, ValueError, msgspec.DecodeError):
-                file = msgspec.json.decode(path.read_bytes(), type=_File)
+                file = msgspec.json.decode(path.read_bytes(), type=_LastPlacesFile)
                 self._found[file.uid] = {name: LastPlace.parse(*at) for name, at in file.containers.items()}
                 self._pods[file.uid] = file.containers
 
@@ -60,12 +60,12 @@ class LastPlaces(Listener):
         containers = self._pods.setdefault(uid, {})
         if containers.get(decision.container) != last:
             containers[decision.container] = last
-            self._write(_File(uid, containers))
+            self._write(_LastPlacesFile(uid, containers))
 
     def pod_ended(self, pod: Pod) -> None:
         self._forget(pod.uid)
 
-    def _write(self, file: _File) -> None:
+    def _write(self, file: _LastPlacesFile) -> None:
         try:
             if not self._folder.is_dir():
                 self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ from typing import Annotated, Generic, TypeVar
 
 import msgspec
 
-from nri_plugin.host.cgroup.tree import HostError
+from nri_plugin.host.errors import HostError
 from nri_plugin.host.files import RUN_FOLDER
 
 Content = TypeVar("Content", bound=msgspec.Struct)

@@ -132,7 +132,7 @@ class _Entry(msgspec.Struct):
     ids: dict[int, list[str]] = msgspec.field(name="DeviceIDs")  # by node, or under -1
 
 
-class _Data(msgspec.Struct, rename="pascal"):
+class _CheckpointData(msgspec.Struct, rename="pascal"):
     """The checkpoint's payload."""
 
     pod_device_entries: list[_Entry] | None = None
@@ -145,7 +145,7 @@ def read_checkpoint(path: Path) -> dict[str, dict[str, tuple[PluginDevice, ...]]
     """
     try:
         parts = msgspec.json.decode(path.read_bytes(), type=dict[str, msgspec.Raw])
-        entries = msgspec.json.decode(parts["Data"], type=_Data).pod_device_entries or []
+        entries = msgspec.json.decode(parts["Data"], type=_CheckpointData).pod_device_entries or []
     except (OSError, KeyError, msgspec.DecodeError):
         return {}
     pods: defaultdict[str, dict[str, tuple[PluginDevice, ...]]] = defaultdict(dict)

@@ -3,7 +3,7 @@
 import json
 
 from nri_plugin.topology.cpuset import CpuSet
-from tests.e2e.harness import NUMA_NODES, burstable, eventually, guaranteed
+from tests.e2e.harness import ALL_NODES, L3S, NUMA_NODES, burstable, eventually, guaranteed
 
 
 def terms(level, **labels):
@@ -43,6 +43,22 @@ def test_l3_affinity_shares_one_cache(node, cluster, plugin):
 def test_a_shared_container_can_be_confined(node, cluster, plugin):
     web = cluster.start(burstable("web", "500m", wants={"align": "numa"}))
     assert web.cpus in NUMA_NODES
-    assert web.mems == web.numa_nodes
+    assert web.mems == ALL_NODES
     pinned = [cluster.start(guaranteed(f"db-{n}", 4)).cpus for n in range(3)]
     assert node.container("web").cpus == web.cpus - CpuSet.union(pinned)
+
+
+def test_confined_pods_spread_and_gather_for_a_pinned_one(node, cluster, plugin):
+    names = [f"web-{n}" for n in range(4)]
+    cluster.start(*(burstable(name, "250m", wants={"align": "l3"}) for name in names))
+    before = {name: node.container(name) for name in names}
+    assert {each.cpus for each in before.values()} == set(L3S)
+
+    db = cluster.start(guaranteed("db", 4, wants={"align": "l3"}))
+    after = {name: node.container(name) for name in names}
+    assert {each.cpus for each in after.values()} == set(L3S) - {db.cpus}
+    assert all(after[name].pid == before[name].pid for name in names)
+
+    cluster.delete("db")
+    eventually(lambda: db.cpus in {node.container(name).cpus for name in names})
+    plugin.assert_agrees_with_kernel()

@@ -2,7 +2,6 @@
 
 import random
 from collections import Counter, defaultdict
-from contextlib import contextmanager
 from statistics import median
 
 import pytest
@@ -12,7 +11,7 @@ from tests.e2e.harness import STATIC_MEMORY, burstable, guaranteed
 # Binding memory makes the kernel move runc's pages, whoever asks for it. So each job is compared apart.
 CPUS, CPUS_AND_MEMORY = "CPUs", "CPUs and memory"
 KUBELET_SETTINGS = {CPUS: {}, CPUS_AND_MEMORY: STATIC_MEMORY | {"topologyManagerPolicy": "best-effort"}}
-OUR_ANNOTATIONS = {CPUS: {"memory": "any"}, CPUS_AND_MEMORY: {}}
+OUR_CONFIG = {CPUS: {}, CPUS_AND_MEMORY: {"strictMemory": True}}
 
 
 def churn(starts):
@@ -35,52 +34,40 @@ def is_aligned(running):
 
 
 @pytest.mark.long
-def test_side_by_side(node, cluster, stopped_plugin, runtime_events):
+@pytest.mark.parametrize("job", [CPUS, CPUS_AND_MEMORY], ids=["default", "bound"])
+def test_side_by_side(node, cluster, stopped_plugin, runtime_events, job):
     aligned, bound, phases = Counter(), Counter(), defaultdict(list)
 
-    def turn(who, job):
-        wants = OUR_ANNOTATIONS[job] if who == "nri-topology" else {}
-        cluster.start(burstable("web"), guaranteed("warm-up", 2, wants=wants))
+    def turn(who):
+        cluster.start(burstable("web"), guaranteed("warm-up", 2))
         cluster.delete("warm-up")
         for name, size, leaving in churn(10):
             if leaving:
                 cluster.delete(*leaving)
-            running = cluster.start(guaranteed(name, size, wants=wants))
+            running = cluster.start(guaranteed(name, size))
             assert len(running.cpus) == size
-            bound[who, job] += len(running.mems) == 1
-            aligned[who, job] += is_aligned(running)
-            phases[who, job].append(runtime_events.start_phases(name))
-        print(f"{who}, {job}: {' '.join(f'{sum(each):.1f}' for each in phases[who, job][-10:])} s")
+            bound[who] += len(running.mems) == 1
+            aligned[who] += is_aligned(running)
+            phases[who].append(runtime_events.start_phases(name))
+        print(f"{who}: {' '.join(f'{sum(each):.1f}' for each in phases[who][-10:])} s")
         cluster.clear()
 
-    @contextmanager
-    def plugin():
-        node.restart("kubelet")  # as for the other side
-        stopped_plugin.start()
-        yield
-        stopped_plugin.uninstall()
-
     # Start times drift with the host's load, so the second half mirrors the first.
-    with node.static_policies(**KUBELET_SETTINGS[CPUS]):
-        turn("kubelet", CPUS)
-    with plugin():
-        turn("nri-topology", CPUS)
-        turn("nri-topology", CPUS_AND_MEMORY)
-    with node.static_policies(**KUBELET_SETTINGS[CPUS_AND_MEMORY]):
-        turn("kubelet", CPUS_AND_MEMORY)
-        turn("kubelet", CPUS_AND_MEMORY)
-    with plugin():
-        turn("nri-topology", CPUS_AND_MEMORY)
-        turn("nri-topology", CPUS)
-    with node.static_policies(**KUBELET_SETTINGS[CPUS]):
-        turn("kubelet", CPUS)
+    with node.static_policies(**KUBELET_SETTINGS[job]):
+        turn("kubelet")
+    node.restart("kubelet")  # as for the other side
+    stopped_plugin.start(OUR_CONFIG[job])
+    turn("nri-topology")
+    turn("nri-topology")
+    stopped_plugin.uninstall()
+    with node.static_policies(**KUBELET_SETTINGS[job]):
+        turn("kubelet")
 
-    whole = {side: median(map(sum, starts)) for side, starts in phases.items()}
-    for side, starts in phases.items():
+    whole = {who: median(map(sum, starts)) for who, starts in phases.items()}
+    for who, starts in phases.items():
         parts = " + ".join(f"{median(each):.1f}" for each in zip(*starts, strict=True))
-        print(f"{', '.join(side)}: {aligned[side]} of {len(starts)} aligned, {bound[side]} on one node")
-        print(f"  median start {whole[side]:.2f} s ({parts})")
-    for job in CPUS, CPUS_AND_MEMORY:
-        print(f"{job}: {whole['nri-topology', job] / whole['kubelet', job]:.2f} times kubelet's")
-        assert aligned["nri-topology", job] >= aligned["kubelet", job]
-        assert all(bool(bound[who, job]) == (job == CPUS_AND_MEMORY) for who in ("kubelet", "nri-topology"))
+        print(f"{who}: {aligned[who]} of {len(starts)} aligned, {bound[who]} on one node")
+        print(f"  median start {whole[who]:.2f} s ({parts})")
+    print(f"{job}: {whole['nri-topology'] / whole['kubelet']:.2f} times kubelet's")
+    assert aligned["nri-topology"] >= aligned["kubelet"]
+    assert all(bool(bound[who]) == (job == CPUS_AND_MEMORY) for who in phases)

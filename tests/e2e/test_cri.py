@@ -6,7 +6,7 @@ import time
 import pytest
 
 from nri_plugin.topology.cpuset import CpuSet
-from tests.e2e.harness import ALL_CPUS, L3S, burstable, eventually, guaranteed
+from tests.e2e.harness import ALL_CPUS, ALL_NODES, L3S, burstable, eventually, guaranteed
 
 CRI = "--cri unix:///run/containerd/containerd.sock"
 
@@ -63,7 +63,7 @@ def test_running_and_new_pods_are_pinned_and_a_neighbour_makes_way(node, cluster
     with capsys.disabled():
         print(f"\ncontainerd {node.containerd}: unpinned for {windows} s, after starts of {starts} s")
     new = [pinned(node, name, 2) for name in "abc"]
-    assert all(each.mems == each.numa_nodes for each in new)
+    assert all(each.mems == ALL_NODES for each in new)
     taken = CpuSet.union(each.cpus for each in (old, *new))
     assert len(taken) == 10
     eventually(lambda: node.container("web").cpus == ALL_CPUS - taken)

@@ -78,7 +78,7 @@ def test_a_gpu_and_a_nic_are_aligned_under_single_numa_node(node, cluster, plugi
         names = [f"train-{n}" for n in range(4)]
         cluster.start(*(with_devices(name, 2, ALIGN, gpu=1, nic=1) for name in names))
         for running in map(node.container, names):
-            assert running.numa_nodes == running.mems == device_nodes(node, running)
+            assert running.numa_nodes == device_nodes(node, running)
             assert len(running.numa_nodes) == 1
         cluster.delete(*names)
 
@@ -101,7 +101,6 @@ def test_best_effort_suits_pods_that_span_nodes(node, cluster, plugin, server):
     with server("best-effort"):
         wide = cluster.start(with_devices("wide", 8, gpu=4))
         assert [len(wide.cpus & cpus) for cpus in NUMA_NODES] == [4, 4]
-        assert wide.mems == CpuSet.parse("0-1")
         cluster.delete("wide")
 
         # kubelet picks devices with no regard to CPUs, so their node may have none left.
@@ -146,7 +145,7 @@ def test_a_container_follows_its_dra_claim(node, cluster, plugin, drivers):
         cluster.apply(*objects)
         train = cluster.start(claiming("train", "gpu", ALIGN))
         assert "GPU_0=1" in node.read(f"/proc/{train.pid}/environ").split("\0")
-        assert train.numa_nodes == train.mems == CpuSet.of([1])
+        assert train.numa_nodes == CpuSet.of([1])
         assert CpuSet.parse(cluster.kubectl("logs", "train", "-c", "init").split()[1]) <= NUMA_NODES[1]
 
         cluster.start(claiming("lenient", "net"))

@@ -4,6 +4,7 @@ import pytest
 
 from tests.e2e.harness import (
     ALL_CPUS,
+    ALL_NODES,
     L3S,
     RESERVED,
     best_effort,
@@ -23,7 +24,7 @@ def test_a_pinned_pod_from_start_to_end(node, cluster, plugin):
     pinned = cluster.start(guaranteed("db", 4))
     placed = node.show("a 4-CPU Guaranteed pod is applied")
     assert pinned.cpus in L3S
-    assert pinned.mems == pinned.numa_nodes
+    assert pinned.mems == ALL_NODES
     assert pinned.quota == "max"
     assert placed["web", "main"].cpus == ALL_CPUS - pinned.cpus
     placed = eventually(lambda: (now := node.containers())["db", "main"].pod_quota == "max" and now)

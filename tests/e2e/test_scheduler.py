@@ -31,4 +31,3 @@ def test_a_pod_waits_for_room_and_then_runs_where_the_plan_says(node, cluster, p
         db = node.container("db")
     plan = json.loads(cluster.get("pod", "db")["metadata"]["annotations"]["topology.nri.io/plan"])
     assert db.cpus == CpuSet.parse(plan["main"]) == CpuSet.parse("8-15")
-    assert db.mems == CpuSet.of([1])

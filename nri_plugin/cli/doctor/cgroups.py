@@ -4,7 +4,8 @@ from pathlib import Path
 
 from nri_plugin.cli.doctor.finding import Finding, Status
 from nri_plugin.host.cgroup.systemd import SystemdBus
-from nri_plugin.host.cgroup.tree import HOST_FAULTS, CgroupTree, HostError
+from nri_plugin.host.cgroup.tree import HOST_FAULTS, CgroupTree
+from nri_plugin.host.errors import HostError
 from nri_plugin.kubelet.settings import KubeletFacts
 from nri_plugin.model.config import Config, Fence
 

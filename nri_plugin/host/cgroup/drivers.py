@@ -4,7 +4,8 @@ from contextlib import suppress
 from pathlib import PurePosixPath
 
 from nri_plugin.host.cgroup.systemd import UNSET, SystemdBus
-from nri_plugin.host.cgroup.tree import CPUS, QUOTA, WEIGHT, CgroupTree, HostError, TurnedDown
+from nri_plugin.host.cgroup.tree import CPUS, QUOTA, WEIGHT, CgroupTree
+from nri_plugin.host.errors import HostError, TurnedDown
 from nri_plugin.model.pod import DEFAULT_PERIOD
 from nri_plugin.topology.cpuset import CpuSet
 

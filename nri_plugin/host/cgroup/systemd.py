@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote
 
-from nri_plugin.host.cgroup.tree import HostError, TurnedDown
+from nri_plugin.host.errors import HostError, TurnedDown
 
 if TYPE_CHECKING:
     from dbus_fast.aio import MessageBus

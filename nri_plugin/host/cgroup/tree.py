@@ -4,20 +4,13 @@ from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
+from nri_plugin.host.errors import HostError, TurnedDown
 from nri_plugin.host.files import is_folder, read_file, write_file
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 CPUS = "cpuset.cpus"
 QUOTA = "cpu.max"
 WEIGHT = "cpu.weight"
-
-
-class HostError(Exception):
-    """The host would not do what we asked. The message says why."""
-
-
-class TurnedDown(HostError):
-    """The host said no, so it is certain that nothing has changed."""
 
 
 # What a host that misbehaves can raise, as opposed to a bug of ours.

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from nri_plugin.host.cgroup.drivers import Cgroupfs, Systemd
 from nri_plugin.host.cgroup.systemd import SystemdBus
-from nri_plugin.host.cgroup.tree import CPUS, HOST_FAULTS, QUOTA, WEIGHT, CgroupTree, HostError, TurnedDown
+from nri_plugin.host.cgroup.tree import CPUS, HOST_FAULTS, QUOTA, WEIGHT, CgroupTree
 from nri_plugin.host.earlier_values import EarlierValues, Purpose
+from nri_plugin.host.errors import HostError, TurnedDown
 from nri_plugin.topology.cpuset import CpuSet
 
 _FILES = {

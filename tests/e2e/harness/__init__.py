@@ -2,7 +2,16 @@
 
 from bench.cluster.control_plane import LAB_DIR
 from tests.e2e.harness.cluster import Cluster
-from tests.e2e.harness.node import ALL_CPUS, L3S, NUMA_NODES, RESERVED, STATIC_MEMORY, Node, Running
+from tests.e2e.harness.node import (
+    ALL_CPUS,
+    ALL_NODES,
+    L3S,
+    NUMA_NODES,
+    RESERVED,
+    STATIC_MEMORY,
+    Node,
+    Running,
+)
 from tests.e2e.harness.plugin import Plugin
 from tests.e2e.harness.pods import BUSY, best_effort, burstable, container, guaranteed, pod
 from tests.e2e.harness.process import PROJECT, SOAK, CommandFailed, eventually, lab
@@ -10,6 +19,7 @@ from tests.e2e.harness.runtime_events import RuntimeEvents
 
 __all__ = [
     "ALL_CPUS",
+    "ALL_NODES",
     "BUSY",
     "L3S",
     "LAB_DIR",

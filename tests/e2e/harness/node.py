@@ -12,6 +12,7 @@ from tests.e2e.harness.process import eventually, lab
 
 KUBELET_CONFIG = "/etc/kubernetes/kubelet.yaml"
 ALL_CPUS = CpuSet.parse("0-15")
+ALL_NODES = CpuSet.parse("0-1")
 RESERVED = CpuSet.parse("0-1")  # the first core, by default
 NUMA_NODES = [CpuSet.parse(cpus) for cpus in ("0-7", "8-15")]
 L3S = [CpuSet.parse(cpus) for cpus in ("0-3", "4-7", "8-11", "12-15")]

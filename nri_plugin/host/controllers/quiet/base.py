@@ -9,8 +9,8 @@ from typing import Annotated, Literal, Protocol
 
 from msgspec import Meta, Struct, structs
 
-from nri_plugin.host.cgroup.tree import HostError
 from nri_plugin.host.cgroup.writer import Undoing
+from nri_plugin.host.errors import HostError
 from nri_plugin.host.files import read_file, write_file
 from nri_plugin.host.note_file import CgroupPath, NoteFile
 from nri_plugin.model.outputs import DesiredHost, QuietCpus
@@ -64,7 +64,7 @@ class Changed(Struct, frozen=True):
     ours: tuple[str, ...]  # what it may be because of us: two values while a write is under way
 
 
-class _File(Struct, omit_defaults=True):
+class _QuietValuesFile(Struct, omit_defaults=True):
     """Version 1 of `quiet-values.json`."""
 
     version: Literal[1]
@@ -77,11 +77,11 @@ class _File(Struct, omit_defaults=True):
     workqueues: str = ""  # the CPUs that we took from unbound kernel work
 
 
-class QuietNotes(NoteFile[_File]):
+class QuietNotes(NoteFile[_QuietValuesFile]):
     """The quiet settings' earlier values. Each change is noted from before it is made until it is undone."""
 
     def __init__(self, host_root: Path) -> None:
-        super().__init__(host_root, "quiet-values.json", _File(1))
+        super().__init__(host_root, "quiet-values.json", _QuietValuesFile(1))
 
     def update(self, **fields: object) -> None:
         self.save(structs.replace(self.content, **fields))

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from nri_plugin.host.cgroup.tree import HostError
 from nri_plugin.host.controllers.quiet.base import Outcome, QuietNotes, read, write
+from nri_plugin.host.errors import HostError
 from nri_plugin.model.outputs import DesiredHost, QuietCpus
 from nri_plugin.topology.cpuset import CpuSet, listed
 

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from nri_plugin.host.cgroup.tree import HostError
 from nri_plugin.host.controllers.quiet.base import (
     NEEDS_ACCESS,
     Changed,
@@ -17,6 +16,7 @@ from nri_plugin.host.controllers.quiet.base import (
     write,
 )
 from nri_plugin.host.controllers.quiet.irqbalance import Irqbalance
+from nri_plugin.host.errors import HostError
 from nri_plugin.host.files import read_file, write_file
 from nri_plugin.model.outputs import DesiredHost, QuietCpus
 from nri_plugin.support.text import counted

@@ -4,8 +4,9 @@ import socket
 from itertools import pairwise
 from pathlib import Path
 
-from nri_plugin.host.cgroup.tree import CgroupTree, HostError
+from nri_plugin.host.cgroup.tree import CgroupTree
 from nri_plugin.host.controllers.quiet.base import NEEDS_ACCESS, Changed, QuietNotes, parse_mask
+from nri_plugin.host.errors import HostError
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 _TIMEOUT = 2.0

@@ -9,9 +9,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path, PurePosixPath
 
-from nri_plugin.host.cgroup.tree import CPUS, HOST_FAULTS, CgroupTree, HostError
+from nri_plugin.host.cgroup.tree import CPUS, HOST_FAULTS, CgroupTree
 from nri_plugin.host.controllers.quiet.base import NEEDS_ACCESS, Outcome, QuietNotes, advice_on
 from nri_plugin.host.controllers.quiet.workqueues import Workqueues
+from nri_plugin.host.errors import HostError
 from nri_plugin.model.outputs import DesiredHost, QuietCpus
 from nri_plugin.topology.cpuset import EMPTY, CpuSet, listed
 
