@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from nri_plugin import __version__
 from nri_plugin.daemon.leaving import reset_if_leaving
 from nri_plugin.daemon.reload import Reloader, Sources
 from nri_plugin.daemon.reset import Sockets, keep_footprint
+from nri_plugin.daemon.switch import LocalitySwitch
 from nri_plugin.devices.locator import DeviceLocator
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import Abilities, Probes
@@ -39,6 +40,7 @@ from nri_plugin.service.memory import MemoryWatch
 from nri_plugin.service.ports import Host, Kernel, Listener
 from nri_plugin.service.quota import QuotaLifter
 from nri_plugin.service.service import Service
+from nri_plugin.support.tasks import Clock
 from nri_plugin.topology.machine import Machine
 from nri_plugin.topology.sysfs import available_memory, free_hugepages
 
@@ -61,10 +63,11 @@ class Options:
     listen: str | None
     machine: Machine | None = None  # instead of the host's
     update_socket: Path | None = None  # instead of the runtime's usual CRI socket
+    clock: Clock = field(default_factory=Clock)  # locality's
 
 
 def run(options: Options) -> None:
-    """Serve until SIGTERM or SIGINT. All stays in force, unless the plugin leaves this node for good."""
+    """Serve until SIGTERM or SIGINT. Pins stay in force, unless the plugin leaves this node for good."""
 
     async def until_signalled() -> None:
         loop, task = asyncio.get_running_loop(), asyncio.ensure_future(serve(options))
@@ -131,9 +134,11 @@ async def serve(options: Options) -> None:
         engine.view, partial(memory_by_node, CgroupTree(root)), partial(available_memory, root)
     )
     listeners: list[Listener] = [memory, places, devices, DecisionLog(), cluster, publisher]
-    jobs: list[Job] = [partial(serve_admin, options.admin_socket, engine.view, memory.local_shares)]
+    locality = LocalitySwitch()
+    jobs: list[Job] = [partial(serve_admin, options.admin_socket, engine.view, memory.local_shares, locality)]
     if options.listen:
-        listeners.append(metrics := Metrics(engine.view, lambda: cluster.dropped_events, memory.local_shares))
+        metrics = Metrics(engine.view, lambda: cluster.dropped_events, memory.local_shares, locality)
+        listeners.append(metrics)
         jobs.append(partial(metrics.serve, options.listen))
 
     host, kernel, turn = Host(), Kernel(), AsyncExitStack()
@@ -159,6 +164,7 @@ async def serve(options: Options) -> None:
         watch.run,
         namespaces.run,
         partial(memory.run, service.background.note),
+        partial(locality.run, service, root, devices, options.clock),
         partial(keep_footprint, service, footprint, RuntimeAddress(str(options.socket), options.cri or "")),
     ]
     if has_cgroups:

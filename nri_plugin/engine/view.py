@@ -14,14 +14,16 @@ from nri_plugin.formats.status import ContainerView, Snapshot
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Decision, DesiredHost, DomainRoom, MemoryRoom, Update
-from nri_plugin.model.pod import Container, Pod, QoS
+from nri_plugin.model.pod import Container, DeviceReport, Pod, QoS
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.policy.allocator.read import is_sandboxed
 from nri_plugin.policy.explain.alternatives import better_places
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.pools import Pools
+from nri_plugin.policy.request.request import Request
 from nri_plugin.policy.rules.bounds import preferred_weights
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
+from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
 
 
@@ -34,6 +36,10 @@ class NodeView:
     @property
     def machine(self) -> Machine:
         return self._state().env.domains.machine
+
+    @property
+    def domains(self) -> Domains:
+        return self._state().env.domains
 
     @property
     def config(self) -> Config:
@@ -111,6 +117,30 @@ class NodeView:
         """Return the pinned and the confined containers, each with a copy of its grant."""
         containers = self._state().containers.by_id.values()
         return [(each.container, copy(each.grant)) for each in containers if each.grant.cpus]
+
+    def pod_uids(self) -> list[str]:
+        """Return the pods that have a running container."""
+        return list(self._state().containers.by_pod)
+
+    def members(self, uid: str) -> list[tuple[Container, Request]]:
+        """Return a pod's running containers, each with what it asks for."""
+        return [(each.container, each.grant.request) for each in self._state().containers.of_pod(uid)]
+
+    def has_preset(self, container_id: str) -> bool:
+        """Return whether the runtime gave a running container a cpuset of its own accord."""
+        return bool(self._state().containers.by_id[container_id].preset)
+
+    def devices(self, pod: Pod, container: Container) -> DeviceReport:
+        return self._state().env.probes.devices(pod, container)
+
+    def barred_for(self, pod: Pod) -> CpuSet:
+        """Return the CPUs that the required anti-affinity of running pods rules out for this one."""
+        if not (ledger := self._state().ledger).with_terms:
+            return EMPTY
+        terms = ledger.term_index.selecting(pod).items()
+        return CpuSet.union(
+            ledger.domains[term.level].around(own.cpus) for term, own in terms if term.binding
+        )
 
     def keeps_quota(self, container_id: str) -> bool:
         """Return whether a pinned container's quota is to be lifted in its cgroup, and not by the runtime."""

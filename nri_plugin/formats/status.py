@@ -67,6 +67,25 @@ class ContainerView(Struct, frozen=True):
         return f"{self.namespace}/{self.pod}/{self.container}"
 
 
+class CacheView(Struct, frozen=True):
+    """One L3 cache, or its part in one NUMA node, and the ordinary pods that live there."""
+
+    l3: int
+    numa: int
+    cpus: CpuSet  # its shared ones
+    load: float  # how many of those are busy
+    pods: tuple[str, ...]  # the busiest first
+
+
+class LocalityView(Struct, frozen=True, rename="camel"):
+    """Where locality keeps the ordinary pods."""
+
+    trouble: str  # why it is off or does not work, if so
+    caches: tuple[CacheView, ...] = ()
+    wide: tuple[str, ...] = ()  # the pods that have the whole shared pool for now
+    held_out: tuple[str, ...] = ()
+
+
 class Snapshot(Struct, frozen=True):
     """A node and its containers at one moment."""
 
@@ -76,6 +95,7 @@ class Snapshot(Struct, frozen=True):
     shared: CpuSet = EMPTY
     dry_run: bool = False
     warnings: tuple[str, ...] = ()
+    locality: LocalityView | None = None  # only the node itself has this, and only while it is enabled
 
 
 class Explanation(Struct, frozen=True):
@@ -87,7 +107,8 @@ class Explanation(Struct, frozen=True):
 
 def snapshot_document(node: Snapshot) -> dict[str, Any]:
     """What `plan` and `status` print as JSON. The machine is left to `topology`."""
-    return {key: value for key, value in msgspec.structs.asdict(node).items() if key != "machine"}
+    fields = msgspec.structs.asdict(node).items()
+    return {key: value for key, value in fields if key != "machine" and value is not None}
 
 
 def encode(value: object) -> bytes:

@@ -8,7 +8,8 @@ import msgspec
 
 from nri_plugin.host.files import RUN_FOLDER
 
-_NOTES = ("earlier-values.json", "quiet-values.json", "places")
+HOME_NOTES = "pod-homes.json"
+_NOTES = ("earlier-values.json", "quiet-values.json", HOME_NOTES, "places")
 
 
 class RuntimeAddress(msgspec.Struct, frozen=True):

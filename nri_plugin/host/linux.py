@@ -92,9 +92,12 @@ class CgroupHost(Host):
 
 async def reset_host(host_root: Path) -> Undoing:
     """Put back all that any run of the plugin has noted."""
+    from nri_plugin.host.controllers.pod_homes import PodHomesController
+
     writer, result = CgroupWriter(host_root), Undoing()
     try:
-        for controller in reversed(_Controllers.of(host_root, writer, Reports(_ignore, _ignore))):
+        controllers = _Controllers.of(host_root, writer, Reports(_ignore, _ignore))
+        for controller in PodHomesController(host_root, writer), *reversed(controllers):
             result.add(await controller.reset())
     finally:
         writer.bus.close()

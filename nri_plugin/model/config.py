@@ -92,6 +92,22 @@ class Platform(_Section, frozen=True):
         return self.cgroup.lower().removeprefix("/").removesuffix(".slice")
 
 
+class Locality(_Section, frozen=True):
+    """Keeps ordinary pods in few L3 caches, by what they use."""
+
+    enabled: bool = False
+    holdout: str | Literal[0] = "0%"
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(rf"{_PERCENT.pattern}|100 *%", str(self.holdout)):
+            raise ValueError(f"holdout cannot be {quote(self.holdout)}: write a percentage, as in 10%")
+
+    @property
+    def held_out(self) -> float:
+        """The share of ordinary pods that is left alone."""
+        return float(str(self.holdout).rstrip("% ")) / 100
+
+
 class Config(_Section, frozen=True, dict=True):
     """nri-topology's settings for one node."""
 
@@ -113,6 +129,7 @@ class Config(_Section, frozen=True, dict=True):
     platform: Platform = field(default_factory=Platform)
     publish_state: bool = False
     strict_memory: bool = False
+    locality: Locality = field(default_factory=Locality)
     profiles: tuple[Profile, ...] = ()
 
     def __post_init__(self) -> None:

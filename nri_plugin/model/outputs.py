@@ -77,6 +77,7 @@ class DesiredHost:
     unthrottled_pods: Set[str] = frozenset()  # pod cgroups that are to have no CFS quota
     quiet: tuple[QuietCpus, ...] = ()
     no_pods: bool = False  # the runtime has listed its pods, and none shows kubelet's tree
+    pod_homes: Mapping[str, CpuSet] = field(default_factory=dict)  # locality's cpusets, by pod cgroup
 
 
 class LastPlace(NamedTuple):
@@ -148,6 +149,7 @@ class Topic(StrEnum):
     PODS = "pods"  # their specs are being watched, or not
     UPDATES = "updates"  # there is a way to deliver them, or not
     HOST = "host"  # what we set there is in force, or not
+    LOCALITY = "locality"  # once enabled, it works, or not
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from typing import TYPE_CHECKING
 import msgspec
 
 from nri_plugin.formats.status import ContainerView, Explanation, LocalShares, encode
+from nri_plugin.model.outputs import Decision
+from nri_plugin.report.ports import LocalityReport
 
 if TYPE_CHECKING:
     from nri_plugin.engine.view import NodeView
@@ -48,12 +50,15 @@ def default_admin_socket(host_root: Path) -> Path:
     return host_root / "run/nri-topology/admin.sock"
 
 
-async def serve_admin(path: Path, view: "NodeView", local_shares: LocalShares) -> None:
+async def serve_admin(
+    path: Path, view: "NodeView", local_shares: LocalShares, locality: LocalityReport
+) -> None:
     """Serve until cancelled. While the socket cannot be had, as during an upgrade, keep trying."""
 
     def protocol() -> asyncio.Protocol:
         reader = asyncio.StreamReader(MAX_REQUEST_BYTES)
-        return asyncio.StreamReaderProtocol(reader, partial(_talk, partial(_answer, view, local_shares)))
+        answer = partial(_answer, view, local_shares, locality)
+        return asyncio.StreamReaderProtocol(reader, partial(_talk, answer))
 
     warned = False
     while True:
@@ -85,16 +90,24 @@ async def _talk(
         writer.transport.abort()
 
 
-async def _answer(view: "NodeView", local_shares: LocalShares, reader: asyncio.StreamReader) -> object:
+async def _answer(
+    view: "NodeView", local_shares: LocalShares, locality: LocalityReport, reader: asyncio.StreamReader
+) -> object:
     try:
         request = msgspec.json.decode(await reader.readline(), type=StatusRequest | ExplainRequest)
     except (ValueError, RecursionError):
         return {"error": f"send one line of JSON, of at most {MAX_REQUEST_BYTES} bytes, with a known type"}
     shares = await local_shares()
+
+    def show(decision: Decision) -> ContainerView:
+        return locality.describe(ContainerView.of(decision).measured(shares))
+
     if isinstance(request, StatusRequest):
-        return view.snapshot(ContainerView.of(each).measured(shares) for each in view.decisions())
+        return msgspec.structs.replace(
+            view.snapshot(map(show, view.decisions())), locality=locality.overview()
+        )
     return [
-        Explanation(ContainerView.of(decision).measured(shares), tuple(passed_over))
+        Explanation(show(decision), tuple(passed_over))
         for decision, passed_over in view.explain(request.namespace, request.pod)
     ]
 

@@ -13,6 +13,7 @@ from nri_plugin.formats.status import LocalShares
 from nri_plugin.model.outputs import Class, Decision, DomainRoom, Notice, Topic, Trigger
 from nri_plugin.report.exposition import CONTENT_TYPE, Durations, Family, Labels, render, single
 from nri_plugin.report.http import HttpServer, Response
+from nri_plugin.report.ports import LocalityReport
 from nri_plugin.service.ports import Listener
 
 if TYPE_CHECKING:
@@ -28,8 +29,14 @@ _ALIGNED = {True: "true", False: "false", None: "n/a"}
 class Metrics(Listener):
     """Counts what happens, and serves the counts with the node's state over HTTP."""
 
-    def __init__(self, view: NodeView, dropped_events: Callable[[], int], local_shares: LocalShares) -> None:
-        self._local_shares = local_shares
+    def __init__(
+        self,
+        view: NodeView,
+        dropped_events: Callable[[], int],
+        local_shares: LocalShares,
+        locality: LocalityReport,
+    ) -> None:
+        self._local_shares, self._locality = local_shares, locality
         self._view = view
         self._dropped_events = dropped_events
         self._placements: Counter[Labels] = Counter()
@@ -94,7 +101,7 @@ class Metrics(Listener):
         """The engine is read on its own loop. Only copies go to the thread."""
         async with self._scraping:
             shares, decisions = await self._local_shares(), await self._decisions()
-            families = self._counters() + self._gauges(decisions, shares)
+            families = self._counters() + self._gauges(decisions, shares) + self._locality.families()
             return Response(HTTPStatus.OK, await asyncio.to_thread(render, PREFIX, families), CONTENT_TYPE)
 
     async def _decisions(self) -> list[Decision]:

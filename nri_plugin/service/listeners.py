@@ -1,7 +1,8 @@
 """Several listeners as one, so that a fault in one reaches neither the others nor a reply."""
 
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
 from nri_plugin.model.outputs import Decision, Notice, Topic
 from nri_plugin.model.pod import Pod
@@ -16,6 +17,15 @@ class Listeners(Listener):
     def __init__(self, listeners: Iterable[Listener]) -> None:
         self._listeners = list(listeners)
         self._notices: dict[Topic, Notice] = {}
+
+    @contextmanager
+    def also(self, listener: Listener) -> Iterator[None]:
+        """Notify one more listener during the block."""
+        self._listeners.append(listener)
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
 
     def is_ok(self, topic: Topic) -> bool:
         return topic in self._notices and self._notices[topic].ok

@@ -1,6 +1,7 @@
 """Small parts for background work: a shared tick, a worker that never overlaps itself, and backoff."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 FIRST_RETRY = 0.25
@@ -10,6 +11,16 @@ LAST_RETRY = 30.0
 async def next_tick(period: float) -> None:
     """Sleep until the next multiple of `period`, so that one wake-up serves all who poll."""
     await asyncio.sleep(period - asyncio.get_running_loop().time() % period)
+
+
+class Clock:
+    """The time, for work that the demo and the tests run faster than real time."""
+
+    def now(self) -> float:
+        return time.monotonic()
+
+    async def tick(self, period: float) -> None:
+        await next_tick(period)
 
 
 class Worker:

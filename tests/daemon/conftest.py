@@ -12,6 +12,7 @@ from nri_plugin.report.admin_client import ask_status
 from nri_plugin.report.log import DecisionLog
 from nri_plugin.runtime.nri import plugin
 from nri_plugin.sim.node import REAL_WORLD, sim_node
+from nri_plugin.support.tasks import Clock
 from tests.support.kube import StandInApi, write_kubeconfig
 from tests.support.nri import eventually, running
 
@@ -20,6 +21,7 @@ class Node:
     def __init__(self, sim):
         self.sim, self.runtime, self.kubelet = sim, sim.runtime, sim.kubelet
         self.start = sim.kubelet.start
+        self.clock = Clock()
         self._daemon = AsyncExitStack()
 
     def burstable(self, name, cpus=0.1, **details):
@@ -35,6 +37,7 @@ class Node:
             admin_socket=sim.admin_socket,
             listen=None,
             machine=None,
+            clock=self.clock,
         )
         serving = await self._daemon.enter_async_context(running(daemon.serve(options)))
         synchronized = asyncio.create_task(self.runtime.synchronized(times))

@@ -18,6 +18,7 @@ from nri_plugin.model.outputs import Class, Decision, Notice, Topic, Trigger
 from nri_plugin.model.pod import Pod, QoS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.report.metrics import Metrics
+from nri_plugin.report.ports import LocalityReport
 from nri_plugin.topology.shapes import MACHINES
 from tests.support.rig import no_shares
 
@@ -30,7 +31,9 @@ QUERIES = {rule["alert"]: rule["expr"] for rule in ALERTS} | {
 
 async def scrape():
     """The samples of a plugin to which a bit of everything has happened."""
-    metrics = Metrics(Engine(MACHINES["epyc-7763-1p-nps1"].build(), Config()).view, lambda: 0, no_shares)
+    metrics = Metrics(
+        Engine(MACHINES["epyc-7763-1p-nps1"].build(), Config()).view, lambda: 0, no_shares, LocalityReport()
+    )
     pod = Pod("id", "uid", "default", "db", QoS.GUARANTEED)
     reasons = tuple(Reason(code, "") for code in Code)
     for class_ in Class:

@@ -14,6 +14,7 @@ from nri_plugin.model.pod import Container, Pod, QoS, Resources
 from nri_plugin.model.reasons import Refused
 from nri_plugin.report import admin_server
 from nri_plugin.report.admin_client import NoAnswer, ask_status
+from nri_plugin.report.ports import LocalityReport
 from nri_plugin.topology.shapes import Shape
 from tests.support.command import command
 from tests.support.machines import write_files
@@ -40,7 +41,7 @@ def engine():
 
 @asynccontextmanager
 async def serving(path, engine):
-    task = asyncio.create_task(admin_server.serve_admin(path, engine.view, no_shares))
+    task = asyncio.create_task(admin_server.serve_admin(path, engine.view, no_shares, LocalityReport()))
     await asyncio.sleep(0)  # it listens before it first waits
     try:
         yield task

@@ -11,6 +11,7 @@ from nri_plugin.model.outputs import Class, Notice, Topic, Trigger
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.report import http
 from nri_plugin.report.metrics import PREFIX, Metrics
+from nri_plugin.report.ports import LocalityReport
 from tests.support.kube import TWO_NODES, decision, eventually, place, refusal, running
 from tests.support.rig import no_shares
 
@@ -20,7 +21,7 @@ UP, DOWN = Notice(Topic.RUNTIME, True, "connected"), Notice(Topic.RUNTIME, False
 class Served:
     def __init__(self):
         self.engine = Engine(TWO_NODES, Config())
-        self.metrics = Metrics(self.engine.view, lambda: 3, no_shares)
+        self.metrics = Metrics(self.engine.view, lambda: 3, no_shares, LocalityReport())
         self.squatter = socket.create_server(("127.0.0.1", 0))
         self.port = self.squatter.getsockname()[1]
 

@@ -7,6 +7,7 @@ from string import ascii_letters
 
 from rich.text import Text
 
+from nri_plugin.cli.render.caches import draw_caches
 from nri_plugin.cli.render.machine import Mark, draw_distances, draw_map, draw_pci, summary
 from nri_plugin.cli.render.terminal import wrap
 from nri_plugin.formats.status import ContainerView, Explanation, Snapshot
@@ -50,6 +51,8 @@ def draw(node: Snapshot, width: int, reasons: bool = False) -> Text:
     lines = [Text(wrap(summary(node.machine), width), "bold"), Text(), *draw_map(node.machine, marks, width)]
     lines += [Text(), *_key(set(marks.values()), sum(letter != _NONE for letter in letters), width), Text()]
     lines += _table(node.containers, letters, width, reasons) if node.containers else [Text("No containers.")]
+    if node.locality:
+        lines += [Text(), *draw_caches(node.locality, width)]
     notes = ("dryRun is on, so none of this is applied",) * node.dry_run + node.warnings
     if notes:
         lines += [Text(), *(Text(wrap(note, width, "! "), "yellow") for note in notes)]

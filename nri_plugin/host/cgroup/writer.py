@@ -77,7 +77,7 @@ class CgroupWriter:
         if not self.tree.exists(cgroup):
             self.tree.require_mounted()
             async with self._noted(Purpose.CREATED, cgroup, ""):
-                await self._driver(cgroup).create(cgroup)
+                await self.driver(cgroup).create(cgroup)
             if weight and cgroup not in self.notes.of(Purpose.WEIGHT):
                 self.notes.add(Purpose.WEIGHT, cgroup, "")
         if weight:
@@ -108,7 +108,7 @@ class CgroupWriter:
         elif purpose is Purpose.CREATED:
             if self.tree.holds_anything(cgroup):
                 return f"{cgroup} stays, because it holds containers"
-            await self._driver(cgroup).remove(cgroup)
+            await self.driver(cgroup).remove(cgroup)
             done = f"removed {cgroup}"
         elif purpose is Purpose.QUOTA and self._is_new_quota(cgroup, self.tree.read(cgroup, QUOTA)):
             done = ""
@@ -134,7 +134,7 @@ class CgroupWriter:
                 return
             async with self._noted(purpose, cgroup, current):
                 if not current:
-                    await self._driver(cgroup).enable(cgroup, _FILES[purpose])
+                    await self.driver(cgroup).enable(cgroup, _FILES[purpose])
                 await self._write(purpose, cgroup, value)
         self._last_set[key] = value
 
@@ -143,7 +143,7 @@ class CgroupWriter:
         """Note the earlier value around a change. If the first is turned down, drop the note again."""
         first = cgroup not in self.notes.of(purpose)
         if first:
-            await self._driver(cgroup).reach()
+            await self.driver(cgroup).reach()
             self.notes.add(purpose, cgroup, earlier)
         try:
             yield
@@ -159,9 +159,9 @@ class CgroupWriter:
 
     async def _write(self, purpose: Purpose, cgroup: str, value: str) -> None:
         self._unconfirmed.add((purpose, cgroup))
-        await self._driver(cgroup).set(cgroup, _FILES[purpose], value)
+        await self.driver(cgroup).set(cgroup, _FILES[purpose], value)
         self._unconfirmed.discard((purpose, cgroup))
 
-    def _driver(self, cgroup: str) -> Cgroupfs | Systemd:
+    def driver(self, cgroup: str) -> Cgroupfs | Systemd:
         # system.slice is systemd's whichever driver kubelet uses.
         return self._systemd if cgroup.endswith(".slice") else self._cgroupfs

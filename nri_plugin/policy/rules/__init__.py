@@ -16,7 +16,7 @@ from nri_plugin.policy.rules.devices import BesideDevices
 from nri_plugin.policy.rules.gathering import Gathering
 from nri_plugin.policy.rules.l3 import OwnL3
 from nri_plugin.policy.rules.memory import AvailableMemory, LocalMemory
-from nri_plugin.policy.rules.pool import Pool
+from nri_plugin.policy.rules.pool import Pool, WholePool
 from nri_plugin.policy.rules.quiet import Quiet
 from nri_plugin.policy.rules.reservations import AvoidReservations
 from nri_plugin.policy.rules.restricted import Restricted
@@ -48,6 +48,7 @@ RULES: tuple[Rule[Any], ...] = (
     PreferredTerms(),
     Gathering(),
     Quiet(),
+    WholePool(),
 )
 
 

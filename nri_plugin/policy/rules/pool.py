@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from nri_plugin.model.annotation_keys import OURS
 from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.annotations import Annotations
 from nri_plugin.policy.request.request import Isolation, Mode, Request
 from nri_plugin.policy.rules.base import Context, Rule
@@ -35,6 +36,18 @@ class Pool(Rule[str]):
             yield from _too_few_cpus(context)
         elif free:
             yield from _too_little_shared(context, free)
+
+
+class WholePool(Rule[bool]):
+    """`locality: none` leaves a shared container's pod on the whole pool. Only locality reads the setting."""
+
+    key, values = "locality", ("auto", "none")
+
+    def read(self, request: Request, annotations: Annotations) -> bool | None:
+        return annotations.choice(self.key, *self.values) == "none" or None
+
+    def applies(self, request: Request, ledger: Ledger) -> bool:
+        return False
 
 
 def _peer_cpus(annotations: Annotations) -> str:
