@@ -4,6 +4,7 @@ import asyncio
 import json
 import re
 import socket
+from collections import Counter
 from contextlib import suppress
 from urllib.request import ProxyHandler, build_opener
 
@@ -13,14 +14,17 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.generate import CHART
 from nri_plugin.engine.engine import Engine
+from nri_plugin.locality.metrics import families
+from nri_plugin.locality.residents import Group, Residents, Totals
 from nri_plugin.model.config import Config
 from nri_plugin.model.outputs import Class, Decision, Notice, Topic, Trigger
 from nri_plugin.model.pod import Pod, QoS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.report.metrics import Metrics
 from nri_plugin.report.ports import LocalityReport
+from nri_plugin.service.ports import DeviceLookup
 from nri_plugin.topology.shapes import MACHINES
-from tests.support.rig import no_shares
+from tests.support.rig import Rig, no_shares
 
 ALERTS = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]
 PANELS = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
@@ -29,10 +33,19 @@ QUERIES = {rule["alert"]: rule["expr"] for rule in ALERTS} | {
 }
 
 
+def locality():
+    """Reports a workload with pods in both groups."""
+    rig, report = Rig(), LocalityReport()
+    residents = Residents(rig.engine.view, "", DeviceLookup(), set())
+    residents.totals = {("default", "web", group.value): Totals() for group in Group}
+    report.families = lambda: families(residents, Counter())
+    return report
+
+
 async def scrape():
     """The samples of a plugin to which a bit of everything has happened."""
     metrics = Metrics(
-        Engine(MACHINES["epyc-7763-1p-nps1"].build(), Config()).view, lambda: 0, no_shares, LocalityReport()
+        Engine(MACHINES["epyc-7763-1p-nps1"].build(), Config()).view, lambda: 0, no_shares, locality()
     )
     pod = Pod("id", "uid", "default", "db", QoS.GUARANTEED)
     reasons = tuple(Reason(code, "") for code in Code)
@@ -55,8 +68,8 @@ async def scrape():
                 break
             await asyncio.sleep(0.05)
         with page:
-            families = text_string_to_metric_families(page.read().decode())
-        return [sample for family in families for sample in family.samples]
+            found = text_string_to_metric_families(page.read().decode())
+        return [sample for family in found for sample in family.samples]
     finally:
         serving.cancel()
 

@@ -26,6 +26,9 @@ because a file that is mounted alone goes stale when it is replaced.
 {{- $paths = append $paths (dict "name" "sys" "path" "/sys" "type" "Directory") }}
 {{- $paths = append $paths (dict "name" "cgroups" "path" "/sys/fs/cgroup" "type" "Directory" "write" $writesCgroups) }}
 {{- $paths = append $paths (dict "name" "state" "path" "/run/nri-topology" "write" true) }}
+{{- if dig "enabled" false (.Values.config.locality | default dict) }}
+{{- $paths = append $paths (dict "name" "cpu-times" "path" "/proc/stat" "type" "File") }}
+{{- end }}
 {{- if .Values.quiet.enabled }}
 {{- range $name, $path := dict "interrupts" "/proc/irq" "cpus" "/sys/devices/system/cpu" "workqueues" "/sys/devices/virtual/workqueue" }}
 {{- $paths = append $paths (dict "name" $name "path" $path "type" "Directory" "write" true) }}
