@@ -133,10 +133,12 @@ def test_memory_is_bound_only_where_the_operator_chose_that(node, installed):
     trusted = cluster.start(trusted, guaranteed("tenant", 1, wants=strict | {"align": "numa"}))
     assert (trusted.mems, node.container("tenant").mems) == (trusted.numa_nodes, ALL_NODES)
     installed.configure(strictMemory=True)
-    eventually(lambda: (tenant := node.container("tenant")).mems == tenant.numa_nodes)
+    eventually(lambda: "changed: strictMemory" in installed.log())
+    plain = cluster.start(guaranteed("plain", 1))
     installed.configure()
-    eventually(lambda: node.container("tenant").mems == ALL_NODES)
-    cluster.delete("tenant")
+    assert plain.mems == plain.numa_nodes
+    eventually(lambda: node.container("plain").mems == ALL_NODES)
+    cluster.delete("tenant", "plain")
     cluster.delete("trusted", namespace="kube-system")
 
 
