@@ -207,12 +207,12 @@ def test_reserved_cpus_are_honoured_from_the_first_pod(node, installed):
 
 def test_without_configz_the_socket_and_a_mounted_file_stand_in(node, release):
     def log():  # `kubectl logs` is a debugging handler too
-        return node.run(f"cat /var/log/containers/*{release.plugins()[0].id}.log")
+        return "".join(node.run(f"cat /var/log/containers/*{each.id}.log") for each in release.plugins())
 
     release.upgrade(kubelet={"configFile": "/etc/kubernetes/kubelet.yaml"})
     release.wait_ready()
     with node.kubelet_with(enableDebuggingHandlers=False, reservedSystemCPUs="0-3"):
-        eventually(lambda: release.plugins() and "reserved: 0-3" in log())
+        eventually(lambda: "reserved: 0-3" in log())
         release.upgrade()
         release.wait_ready()
         with node.static_policies():
