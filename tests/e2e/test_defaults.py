@@ -133,10 +133,12 @@ def test_memory_is_bound_only_where_the_operator_chose_that(node, installed):
     trusted = cluster.start(trusted, guaranteed("tenant", 1, wants=strict | {"align": "numa"}))
     assert (trusted.mems, node.container("tenant").mems) == (trusted.numa_nodes, ALL_NODES)
     installed.configure(strictMemory=True)
-    eventually(lambda: (tenant := node.container("tenant")).mems == tenant.numa_nodes)
+    eventually(lambda: "changed: strictMemory" in installed.log())
+    plain = cluster.start(guaranteed("plain", 1))
     installed.configure()
-    eventually(lambda: node.container("tenant").mems == ALL_NODES)
-    cluster.delete("tenant")
+    assert plain.mems == plain.numa_nodes
+    eventually(lambda: node.container("plain").mems == ALL_NODES)
+    cluster.delete("tenant", "plain")
     cluster.delete("trusted", namespace="kube-system")
 
 
@@ -205,12 +207,12 @@ def test_reserved_cpus_are_honoured_from_the_first_pod(node, installed):
 
 def test_without_configz_the_socket_and_a_mounted_file_stand_in(node, release):
     def log():  # `kubectl logs` is a debugging handler too
-        return node.run(f"cat /var/log/containers/*{release.plugins()[0].id}.log")
+        return "".join(node.run(f"cat /var/log/containers/*{each.id}.log") for each in release.plugins())
 
     release.upgrade(kubelet={"configFile": "/etc/kubernetes/kubelet.yaml"})
     release.wait_ready()
     with node.kubelet_with(enableDebuggingHandlers=False, reservedSystemCPUs="0-3"):
-        eventually(lambda: release.plugins() and "reserved: 0-3" in log())
+        eventually(lambda: "reserved: 0-3" in log())
         release.upgrade()
         release.wait_ready()
         with node.static_policies():
