@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.markdown import Markdown
 
-from bench import alignment, chart, joining, latency, memory, scale, scheduling, worst_case
+from bench import alignment, chart, fleet, joining, latency, memory, scale, scheduling, worst_case
 from bench.results import Row
 
 SUITES = {
@@ -21,6 +21,7 @@ SUITES = {
     "joining": joining,
     "scheduling": scheduling,
     "scale": scale,
+    "fleet": fleet,
 }
 
 

@@ -1,5 +1,6 @@
-"""CreateContainer's round trip on 384 CPUs. Three plugins take turns, so that noise falls on all alike."""
+"""CreateContainer's round trip on 384 CPUs. The plugins take turns, so that noise falls on all alike."""
 
+import json
 import random
 import sys
 from collections.abc import AsyncIterator
@@ -12,6 +13,23 @@ from bench.traces import Player, recorded
 from nri_plugin.sim.node import SimNode, sim_node
 
 TURN = 10  # steps
+
+
+def _hundred_profiles() -> str:
+    """Return a config with every kind of condition. Four profiles match each pod, and move none."""
+    profiles: list[dict[str, object]] = []
+    for number in range(24):
+        given = {"defaults": {"align": "l3"}}
+        test = {"key": f"role-{number}", "operator": "In", "values": ["primary", "replica"]}
+        profiles += [
+            {"namespaces": [f"team-{number}-*"], "forced": {"smt": "whole-cores"}},
+            {"matchLabels": {"app": f"db-{number}"}} | given,
+            {"namespaces": ["*"], "matchLabels": {f"tier-{number}": "gold"}} | given,
+            {"matchExpressions": [test]} | given,
+        ]
+    profiles += [{"forbidden": ["anti-affinity"]}, {"namespaces": ["*"], "forbidden": ["spread"]}]
+    profiles += [{"defaults": {"memory": "local"}}, {"namespaces": ["*"], "forced": {"smt": "auto"}}]
+    return f"profiles: {json.dumps([{'name': f'p{n}'} | each for n, each in enumerate(profiles)])}"
 
 
 def _timed(node: SimNode) -> list[float]:
@@ -28,15 +46,16 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
     machine = trace.shape.build()
     nodes, players = [], []
     async with AsyncExitStack() as stack:
-        for shared, does_nothing in (50, True), (50, False), (500, False):
+        cases = (50, True, ""), (50, False, ""), (500, False, ""), (50, False, _hundred_profiles())
+        for shared, does_nothing, profiles in cases:
             node = await stack.enter_async_context(sim_node(machine))
-            node.config.write_text(f"reservedCPUs: '{trace.reserved}'")
+            node.config.write_text(f"reservedCPUs: '{trace.reserved}'\n{profiles}")
             command = [sys.executable, idle_plugin.__file__, str(node.runtime.socket)] if does_nothing else []
             await stack.enter_async_context(node.process(*command))
             nodes.append(node)
             players.append(Player(node.kubelet))
             await players[-1].add_shared(shared)
-        idle, ours, crowded = map(_timed, nodes)
+        idle, ours, crowded, profiled = map(_timed, nodes)
         chance = random.Random(seed)
         for at in progress(range(0, len(trace.steps), TURN), "CreateContainer"):
             for player in chance.sample(players, len(players)):
@@ -52,3 +71,5 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
     yield Row("CreateContainer: p99, against the median", p99 / typical, "x", 5, note)
     note = f"{median(crowded):.0f} us"
     yield Row("CreateContainer: 500 shared containers, against 50", median(crowded) / typical, "x", 1.5, note)
+    note = f"{median(profiled):.0f} us"
+    yield Row("CreateContainer: 100 profiles, against none", median(profiled) / typical, "x", 1.1, note)

@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from nri_plugin.formats.kinds import Object, Resource
+from nri_plugin.formats.kinds import NODES, Object, Resource
 from nri_plugin.formats.node_placement import PLACEMENTS, Placement, read_placement
 from nri_plugin.kube.access import ApiFailure
 from nri_plugin.kube.client import Api
@@ -26,9 +27,25 @@ class Reader:
     async def placements(self) -> list[Placement]:
         return sorted(await self.all(PLACEMENTS, read_placement), key=lambda each: each.name)
 
-    async def all(self, resource: Resource, read: Callable[[Object], T]) -> list[T]:
+    async def figures(self, selector: str) -> list[Placement]:
+        """Return the placements without their states, of the Nodes that a label selector selects."""
+        found = await self.all(PLACEMENTS, lambda each: replace(read_placement(each), text=""))
+        if selector:
+            names = set(await self.all(NODES, lambda each: each["metadata"]["name"], labels=selector))
+            found = [each for each in found if each.name in names]
+        return sorted(found, key=lambda each: each.name)
+
+    async def all(
+        self,
+        resource: Resource,
+        read: Callable[[Object], T],
+        namespace: str = "",
+        fields: str = "",
+        labels: str = "",
+    ) -> list[T]:
+        pages = self._api.pages(resource, namespace, fields, labels)
         with self._explained("list", resource):
-            return [read(each) async for page, _ in self._api.pages(resource) for each in page]
+            return [read(each) async for page, _ in pages for each in page]
 
     async def one(self, resource: Resource, name: str, namespace: str = "") -> Object | None:
         """Get an object, or None if there is none of that name."""

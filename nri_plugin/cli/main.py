@@ -13,6 +13,7 @@ from nri_plugin.cli.doctor.command import doctor
 from nri_plugin.cli.extender import extender
 from nri_plugin.cli.nodes import nodes
 from nri_plugin.cli.plan import plan
+from nri_plugin.cli.pods import pods
 from nri_plugin.cli.render.terminal import complain
 from nri_plugin.cli.run import reset, run
 from nri_plugin.cli.status import explain, status
@@ -27,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (run, demo, topology, plan, status, explain, nodes, doctor, reset, extender, schema):
+for command in (run, demo, topology, plan, status, explain, nodes, pods, doctor, reset, extender, schema):
     app.command()(command)
 
 

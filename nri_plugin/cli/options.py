@@ -1,6 +1,7 @@
 """Options that several commands share, and the reading of what they name."""
 
 import os
+import re
 import sys
 from dataclasses import replace
 from enum import StrEnum
@@ -19,6 +20,8 @@ from nri_plugin.topology.shapes import MACHINES
 ROOT = Path("/")
 STDIN = Path("-")
 NRI_SOCKET = Path("/var/run/nri/nri.sock")
+
+_NAMESPACE = re.compile(r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?")
 
 
 class Output(StrEnum):
@@ -100,7 +103,44 @@ KubeconfigFile = Annotated[
 ContextName = Annotated[
     str | None, typer.Option("--context", metavar="NAME", help="The kubeconfig's context.")
 ]
+Namespace = Annotated[
+    str,
+    typer.Option(
+        "--namespace",
+        "-n",
+        metavar="NAME",
+        callback=lambda name: _namespace(name),
+        show_default=False,
+        help="The namespace, as for kubectl.",
+    ),
+]
 OutputFormat = Annotated[Output, typer.Option("--output", "-o", case_sensitive=False, help="How to print.")]
+
+
+def _namespace(name: str) -> str:
+    if (name := name.strip()) and not _NAMESPACE.fullmatch(name):
+        raise BadInput(f"{quote(name)} is not a namespace's name")
+    return name
+
+
+def on_a_laptop(command: typer.Context) -> bool:
+    """Return whether to use the cluster untold: there is a kubeconfig, no daemon here, and no word of one."""
+    from nri_plugin.report.admin_server import default_admin_socket
+
+    source = command.get_parameter_source("host_root")
+    if command.params.get("admin_socket") or (source and source.name != "DEFAULT"):
+        return False
+    if command.params.get("kubeconfig") or command.params.get("context"):
+        return True
+    try:
+        default_admin_socket(ROOT).stat()
+    except FileNotFoundError:
+        from nri_plugin.kube.kubeconfig import has_kubeconfig
+
+        return has_kubeconfig()
+    except OSError:
+        pass  # there is a daemon, which only root may ask
+    return False
 
 
 def default_nri_socket(host_root: Path) -> Path:

@@ -15,21 +15,23 @@ from nri_plugin.cli.options import (
     HostRoot,
     KubeconfigFile,
     MachineName,
+    Namespace,
     Output,
     OutputFormat,
     load_config,
     load_machine,
+    on_a_laptop,
     read_file,
 )
-from nri_plugin.cli.render.terminal import console, print_json
+from nri_plugin.cli.render.terminal import complain, console, print_json
 from nri_plugin.formats.status import snapshot_document
 from nri_plugin.manifests.files import MAX_MANIFEST_BYTES, blame, read_manifests
-from nri_plugin.model.outputs import Class
 from nri_plugin.support.text import BadInput
 from nri_plugin.whatif.device_manager import TopologyPolicy
 
 
 def plan(
+    command: typer.Context,
     files: Annotated[
         list[Path] | None,
         typer.Argument(metavar="FILE", help="YAML or JSON manifests; - is standard input."),
@@ -51,6 +53,7 @@ def plan(
         typer.Option(case_sensitive=False, help="kubelet's topologyManagerPolicy, which picks the devices."),
     ] = None,
     cluster: Annotated[bool, typer.Option("--cluster", help="Plan on the cluster as it is now.")] = False,
+    namespace: Namespace = "",
     kubeconfig: KubeconfigFile = None,
     context: ContextName = None,
 ) -> None:
@@ -62,25 +65,33 @@ def plan(
 
     if not files and sys.stdin.isatty():
         raise BadInput("name at least one manifest file, or pipe one in")
-    if cluster:
+    if cluster and (machine or device or topology_policy):
+        raise BadInput("--cluster takes the machines and their devices from the nodes, so give none")
+    if cluster and config:
+        raise BadInput("--cluster plans with each node's own config, so give none")
+    settings, sources = load_config(config), []
+    if cluster or (not (machine or device or topology_policy or config) and on_a_laptop(command)):
         from nri_plugin.cli.cluster import Access
-        from nri_plugin.cli.plan_cluster import plan_on_cluster
+        from nri_plugin.cli.plan_cluster import plan_on_cluster, read_cluster
 
-        if machine or device or topology_policy:
-            raise BadInput("--cluster takes the machines and their devices from the nodes, so give none")
-        if config:
-            raise BadInput("--cluster plans with each node's own config, so give none")
-        manifests = read_manifests(map(_read, files or [STDIN]))
-        raise typer.Exit(plan_on_cluster(Access(kubeconfig, context), manifests, output))
+        sources = list(map(_read, files or [STDIN]))
+        try:
+            objects, usual = Access(kubeconfig, context).read(read_cluster)
+        except BadInput as error:
+            if cluster or kubeconfig or context or command.command_path.startswith("kubectl"):
+                raise
+            complain(f"planning on this machine, not on the cluster: {error}")
+        else:
+            raise typer.Exit(plan_on_cluster(read_manifests(sources, namespace or usual), objects, output))
 
-    settings, found = load_config(config), load_machine(host_root, machine)
+    found = load_machine(host_root, machine)
     devices, stock = parse_devices(device or (), found)
-    manifests = read_manifests(map(_read, files or [STDIN]))
+    manifests = read_manifests(sources or map(_read, files or [STDIN]), namespace or "default")
     kubelet = read_kubelet(host_root).for_placement() if machine is None else KubeletSettings()
     if topology_policy:
         kubelet = dataclasses.replace(kubelet, topology_policy=topology_policy.value)
 
-    node = plan_node(manifests, found, settings, kubelet, devices, stock)
+    node, fits = plan_node(manifests, found, settings, kubelet, devices, stock)
     if output is Output.JSON:
         print_json(snapshot_document(node))
     else:
@@ -88,7 +99,7 @@ def plan(
 
         out = console()
         out.print(draw(node, out.width, reasons=True))
-    if any(view.class_ is Class.REFUSED for view in node.containers):
+    if not fits:
         raise typer.Exit(1)
 
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import msgspec
 
-from nri_plugin.cli.cluster import Access, Reader
+from nri_plugin.cli.cluster import Reader
 from nri_plugin.cli.options import Output
 from nri_plugin.cli.render.nodes import NONE_PUBLISHED, print_table
 from nri_plugin.cli.render.terminal import console, print_json, wrap
@@ -18,18 +18,19 @@ from nri_plugin.whatif.plan_cluster import ClusterObjects, ClusterPlan, plan_clu
 T = TypeVar("T")
 
 
-def plan_on_cluster(access: Access, manifests: Manifests, output: Output) -> int:
+def plan_on_cluster(manifests: Manifests, cluster: ClusterObjects, output: Output) -> int:
     """Print the plan, and return the exit status."""
-    plan = plan_cluster(manifests, access.read(_read_cluster))
+    plan = plan_cluster(manifests, cluster)
     if output is Output.JSON:
         entries = [msgspec.to_builtins(view, enc_hook=str) | {"node": node} for node, view in plan.landings]
         print_json({"containers": entries, "room": plan.rooms, "warnings": plan.warnings})
     else:
         _print(plan)
-    return int(any(view.class_ is Class.REFUSED for _, view in plan.landings))
+    return int(not plan.landings or any(view.class_ is Class.REFUSED for _, view in plan.landings))
 
 
-async def _read_cluster(reader: Reader) -> ClusterObjects:
+async def read_cluster(reader: Reader) -> tuple[ClusterObjects, str]:
+    """Return the cluster's objects, and the namespace of the user's context."""
     if not (placements := await reader.placements()):
         raise BadInput(NONE_PUBLISHED)
     warnings: list[str] = []
@@ -41,13 +42,14 @@ async def _read_cluster(reader: Reader) -> ClusterObjects:
             warnings.append(f"{left_out} are left out, as {error}")
             return {}
 
-    return ClusterObjects(
+    objects = ClusterObjects(
         placements,
         await by_name(NODES, _trimmed, "taints, node selectors and allocatable totals"),
         await by_name(NAMESPACES, labels_of, "namespaces' labels"),
         await by_name(RUNTIME_CLASSES, lambda each: each["handler"], "RuntimeClasses"),
         warnings,
     )
+    return objects, reader.namespace
 
 
 def _trimmed(node: Object) -> Object:

@@ -27,7 +27,7 @@ async def explain_pod(reader: Reader, namespace: str, name: str) -> list[Explana
     if not (pod := await reader.one(PODS, name, namespace)):
         raise BadInput(f"the cluster has no pod {quote(f'{namespace}/{name}')}")
     if not (node := pod["spec"].get("nodeName")):
-        return _pending(pod)
+        return [Explanation(view, ()) for view in describe_unbound(pod)]
     node_view, caveats = await _restored(reader, node)
     if not (found := node_view.explain(namespace, name)):
         why = "; ".join(caveats) or "it has yet to start, or has finished"
@@ -44,16 +44,23 @@ async def explain_pod(reader: Reader, namespace: str, name: str) -> list[Explana
     ]
 
 
-def _pending(pod: Object) -> list[Explanation]:
+def scheduler_message(pod: Object) -> str:
     conditions = (pod.get("status") or {}).get("conditions") or ()
-    said = next((each.get("message") for each in conditions if each.get("type") == "PodScheduled"), None)
-    why, manifest = (
-        (f"it is Pending, with no node: {said or 'no scheduler has looked at it yet'}",),
-        read_pod(pod),
-    )
-    names = manifest.namespace, manifest.name
+    return next((each.get("message") or "" for each in conditions if each.get("type") == "PodScheduled"), "")
+
+
+def describe_unbound(pod: Object) -> list[ContainerView]:
+    """Describe a pod with no node. It counts as refused only once a scheduler has turned it away."""
+    gates = ", ".join(quote(each.get("name")) for each in pod["spec"].get("schedulingGates") or ())
+    if gates:
+        class_, why = Class.PENDING, f"it waits for the scheduling gate {gates}; no scheduler looks at it yet"
+    elif said := scheduler_message(pod):
+        class_, why = Class.REFUSED, f"it is Pending, with no node: {said}"
+    else:
+        class_, why = Class.PENDING, "it is Pending, with no node: no scheduler has looked at it yet"
+    manifest, warnings = read_pod(pod), (why,) if class_ is Class.REFUSED else ()
     return [
-        Explanation(ContainerView(*names, each.name, Class.REFUSED, reasons=why, warnings=why), ())
+        ContainerView(manifest.namespace, manifest.name, each.name, class_, reasons=(why,), warnings=warnings)
         for each in manifest.spec.containers
     ]
 

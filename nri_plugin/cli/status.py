@@ -15,9 +15,12 @@ from nri_plugin.cli.options import (
     ContextName,
     HostRoot,
     KubeconfigFile,
+    Namespace,
     Output,
     OutputFormat,
+    on_a_laptop,
 )
+from nri_plugin.cli.pods import pods
 from nri_plugin.cli.render.terminal import console, print_json, wrap
 from nri_plugin.formats.status import ContainerView, snapshot_document
 from nri_plugin.model.outputs import Class
@@ -30,6 +33,7 @@ if TYPE_CHECKING:
 
 
 def status(
+    command: typer.Context,
     admin_socket: AdminSocket = None,
     host_root: HostRoot = ROOT,
     output: OutputFormat = Output.TEXT,
@@ -39,10 +43,14 @@ def status(
     node_name: Annotated[
         str | None, typer.Option("--node", metavar="NAME", help="Show that node, through the API server.")
     ] = None,
+    namespace: Namespace = "",
     kubeconfig: KubeconfigFile = None,
     context: ContextName = None,
 ) -> None:
-    """Show where every container is now."""
+    """Show where every container is now. Where no daemon runs, list those that the cluster has placed."""
+    if node_name is None and not verify and on_a_laptop(command):
+        pods(namespace, not namespace, False, output, kubeconfig, context)
+        return
     if verify and sys.platform != "linux":
         raise BadInput(
             "--verify needs Linux's cgroups; on Windows the daemon reads back each affinity itself"
@@ -56,20 +64,21 @@ def status(
         from nri_plugin.cli.remote_status import status_of
 
         node = Access(kubeconfig, context).read(lambda reader: status_of(reader, node_name.strip().lower()))
-    node = replace(node, containers=tuple(sorted(node.containers, key=_listing_order)))
+    everyone = replace(node, containers=tuple(sorted(node.containers, key=_listing_order)))
+    node = replace(node, containers=tuple(v for v in everyone.containers if namespace in ("", v.namespace)))
     checks = []
     if verify:
         from nri_plugin.daemon.reload import Sources
         from nri_plugin.host.cgroup.verify import verify as check_all
 
-        checks = check_all(node.containers, host_root, Sources(None, host_root).kubelet().runtime_cpus)
+        checks = check_all(everyone.containers, host_root, Sources(None, host_root).kubelet().runtime_cpus)
     if output is Output.JSON:
         print_json(snapshot_document(node) | ({"checks": checks} if verify else {}))
     else:
         from nri_plugin.cli.render.node import draw
 
         out = console()
-        out.print(draw(node, out.width))
+        out.print(draw(everyone, out.width, namespace=namespace))
         if verify:
             out.print("", *(wrap(line, out.width) for line in _describe_checks(checks)), sep="\n")
     if any(check.outcome == "mismatch" for check in checks):
@@ -77,7 +86,9 @@ def status(
 
 
 def explain(
-    pod: Annotated[str, typer.Argument(metavar="NAMESPACE/POD")],
+    command: typer.Context,
+    pod: Annotated[str, typer.Argument(metavar="[NAMESPACE/]POD")],
+    namespace: Namespace = "",
     admin_socket: AdminSocket = None,
     host_root: HostRoot = ROOT,
     output: OutputFormat = Output.TEXT,
@@ -88,11 +99,9 @@ def explain(
     context: ContextName = None,
 ) -> None:
     """Say why a pod is where it is, or why it was refused."""
-    namespace, _, name = pod.strip().rpartition("/")
-    if not name or "/" in namespace or len(pod) > 512 or not pod.isprintable():
-        raise BadInput(f"{quote(pod)} is not a pod's name: write NAMESPACE/POD")
+    namespace, name = _pod_name(pod, namespace)
     path = admin_socket or default_admin_socket(host_root)
-    if cluster:
+    if cluster or on_a_laptop(command):
         from nri_plugin.cli.cluster import Access
         from nri_plugin.cli.remote_status import explain_pod
 
@@ -110,6 +119,16 @@ def explain(
 
     out = console()
     out.print(draw_explanations(explanations, out.width))
+
+
+def _pod_name(text: str, namespace: str) -> tuple[str, str]:
+    """Return the namespace, which may be empty, and the name. With -n, kubectl's pod/NAME is taken too."""
+    before, _, name = text.strip().rpartition("/")
+    if not name or "/" in before or len(text) > 512 or not text.isprintable():
+        raise BadInput(f"{quote(text)} is not a pod's name: write NAMESPACE/POD")
+    if namespace and before not in ("", namespace, "pod", "pods", "po"):
+        raise BadInput(f"{quote(text)} is not in the namespace {quote(namespace)}: name only one")
+    return namespace or before, name
 
 
 def _listing_order(view: ContainerView) -> tuple[int, int, str]:

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from itertools import accumulate
 
-from nri_plugin.model.outputs import DomainRoom, MemoryRoom
+from nri_plugin.model.outputs import DomainRoom, Fit, MemoryRoom
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.ledger.memory import UNKNOWN_BYTES, capacity
 from nri_plugin.policy.rules.holds import held_back
@@ -26,6 +26,17 @@ def cpu_room(ledger: Ledger) -> list[DomainRoom]:
                 DomainRoom(level, domain.id, domain.cpus, len(allocatable & domain.cpus), count, largest)
             )
     return rooms
+
+
+def fit(ledger: Ledger, whole_cores: bool) -> Fit:
+    free = ledger.pools.allocatable - ledger.held - ledger.withheld
+    free -= held_back(ledger, free, len(free))
+    domains, spare = ledger.domains, ledger.spare
+    if whole_cores:
+        free, spare = domains.cores.inside(free), spare - spare % domains.cores.width
+    whole = sorted(len(each.cpus) for each in domains.l3 if each.cpus <= free)
+    largest = (min(max(level.counts(free), default=0), spare) for level in (domains.l3, domains.numa))
+    return Fit(sum(total <= spare for total in accumulate(whole)), *largest)
 
 
 class _Reach:

@@ -13,7 +13,7 @@ from nri_plugin.formats.node_state import NodeState
 from nri_plugin.formats.status import ContainerView, Snapshot
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
-from nri_plugin.model.outputs import Decision, DesiredHost, DomainRoom, MemoryRoom, Update
+from nri_plugin.model.outputs import Decision, DesiredHost, DomainRoom, Fit, MemoryRoom, Update
 from nri_plugin.model.pod import Container, DeviceReport, Pod, QoS
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.policy.allocator.read import is_sandboxed
@@ -188,6 +188,9 @@ class NodeView:
 
     def cpu_room(self) -> list[DomainRoom]:
         return room.cpu_room(self._state().ledger)
+
+    def fit(self) -> Fit:
+        return room.fit(self._state().ledger, self.config.whole_cores)
 
     def memory_room(self) -> list[MemoryRoom]:
         return room.memory_room(self._state().ledger)

@@ -30,6 +30,10 @@ class PlacementStatus(msgspec.Struct, rename="camel"):
     misaligned: int = 0
     refused: int = 0
     state: str = ""
+    warned: int | None = None
+    free_l3_caches: int | None = None
+    largest_l3_cpus: int | None = msgspec.field(default=None, name="largestL3CPUs")
+    largest_numa_cpus: int | None = msgspec.field(default=None, name="largestNumaCPUs")
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +50,11 @@ class Placement:
     misaligned: int = 0
     refused: int = 0
     text: str = ""  # the state, still encoded
+    # The rest are None where the node's release does not publish them.
+    warned: int | None = None  # running containers with a Warning
+    free_l3_caches: int | None = None
+    largest_l3_cpus: int | None = None
+    largest_numa_cpus: int | None = None
 
     def stale(self, now: float) -> bool:
         return now - self.updated > STALE_SECONDS

@@ -100,11 +100,20 @@ def service_context() -> KubeContext:
 
 def user_context(file: Path | None, name: str | None) -> KubeContext:
     """Return the context that kubectl would use with this --kubeconfig and --context. Raises BadInput."""
-    paths = [file.expanduser()] if file else _listed_files() or [Path.home() / ".kube/config"]
+    paths = [file.expanduser()] if file else _usual_files()
     in_pod = os.environ.get("KUBERNETES_SERVICE_HOST") and not (file or name or any(map(Path.exists, paths)))
     context = _pod_context() if in_pod else _merged_context(paths, name)
     context.environment_proxy = proxy_from_environment(context.cluster.server)
     return context
+
+
+def has_kubeconfig() -> bool:
+    """Return whether kubectl would find a kubeconfig file without being told of one."""
+    return any(map(os.path.exists, _usual_files()))
+
+
+def _usual_files() -> list[Path]:
+    return _listed_files() or [Path.home() / ".kube/config"]
 
 
 def _listed_files() -> list[Path]:

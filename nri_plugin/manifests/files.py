@@ -73,11 +73,14 @@ class _Object(NamedTuple):
         return f"{self.source}: {self.written_kind} {quote(self.name)}"
 
 
-def read_manifests(files: Iterable[tuple[str, bytes]]) -> Manifests:
-    """Read files, each given with its name. Raises BadInput, naming the file, the object and the field."""
+def read_manifests(files: Iterable[tuple[str, bytes]], namespace: str = "default") -> Manifests:
+    """Read files, each given with its name. `namespace` is for the objects that name none.
+
+    Raises BadInput, naming the file, the object and the field.
+    """
     objects: list[_Object] = []
     lone_pods = 0
-    for each in _objects(files):
+    for each in _objects(files, namespace):
         objects.append(each)
         if each.type == ("", "pod") and not each.owners:
             with blame(each.title):
@@ -118,11 +121,11 @@ def blame(what: str) -> Iterator[None]:
         raise BadInput(f"{what}: {error}") from None
 
 
-def _objects(files: Iterable[tuple[str, bytes]]) -> Iterator[_Object]:
+def _objects(files: Iterable[tuple[str, bytes]], namespace: str) -> Iterator[_Object]:
     for source, data in files:
         with blame(source):
             for document in stream_documents(data, MAX_MANIFEST_BYTES, lenient=True):
-                yield from _unpack(source, _as_fields(document))
+                yield from _unpack(source, _as_fields(document), namespace)
 
 
 def _as_fields(document: Any) -> Fields:
@@ -130,7 +133,7 @@ def _as_fields(document: Any) -> Fields:
     return Fields({"kind": "List", "items": document} if isinstance(document, list) else document)
 
 
-def _unpack(source: str, fields: Fields, implied_kind: str = "") -> Iterator[_Object]:
+def _unpack(source: str, fields: Fields, namespace: str, implied_kind: str = "") -> Iterator[_Object]:
     """Yield the object, or the items of a list. Those of a PodList and its like may have no kind."""
     if not fields:
         return
@@ -143,10 +146,10 @@ def _unpack(source: str, fields: Fields, implied_kind: str = "") -> Iterator[_Ob
     built_in = group in _GROUPS
     if built_in and kind.lower().endswith("list") and "items" in fields:
         for item in fields.each("items", skip_empty=True):
-            yield from _unpack(source, item, kind[: -len("list")])
+            yield from _unpack(source, item, namespace, kind[: -len("list")])
         return
     metadata = fields.section("metadata")
-    namespace = metadata.text("namespace") or "default"
+    namespace = metadata.text("namespace") or namespace
     yield _Object(
         source,
         kind[:64],

@@ -105,6 +105,7 @@ class Class(StrEnum):
     PLATFORM = "platform"
     UNTOUCHED = "untouched"
     REFUSED = "refused"
+    PENDING = "pending"  # its pod has yet to be scheduled; never said by a node
 
 
 class Trigger(StrEnum):
@@ -135,6 +136,10 @@ class Decision:
     refused_resize: frozenset[Code] = frozenset()  # why, if this is news of a resize that was refused
     last_place: LastPlace | None = None  # what it would return to, if it is pinned or confined
     memory_bound: bool = False  # whether it can use no other nodes than `mems`
+
+    @property
+    def warned(self) -> bool:
+        return any(reason.warning for reason in self.reasons)
 
 
 class Topic(StrEnum):
@@ -182,3 +187,11 @@ class MemoryRoom:
     capacity: int
     allocatable: int
     free: int
+
+
+class Fit(NamedTuple):
+    """What one more pinned container could get, counting CPUs alone."""
+
+    free_l3_caches: int = 0  # that could each be given out whole
+    largest_in_l3: int = 0  # CPUs
+    largest_in_numa: int = 0

@@ -42,7 +42,12 @@ _NORMAL = frozenset(
     {Code.PINNED, Code.CONFINED, Code.SHARED, Code.PLATFORM, Code.UNTOUCHED}
     | {Code.DETAIL, Code.PROFILE, Code.NEAR_MISS}
 )
-WARNING_CODES = tuple(code for code in Code if code not in _NORMAL)
+_REFUSALS = frozenset(
+    {Code.BAD_ANNOTATION, Code.NOT_ELIGIBLE, Code.NO_CPUS, Code.NO_MEMORY}
+    | {Code.ALIGNMENT, Code.AFFINITY, Code.ANTI_AFFINITY, Code.DEVICES}
+)
+# Those that a running container can have.
+WARNING_CODES = tuple(code for code in Code if code not in _NORMAL | _REFUSALS)
 
 
 class Reason(NamedTuple):

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from nri_plugin import __version__
 from nri_plugin.formats.status import LocalShares
 from nri_plugin.model.outputs import Class, Decision, DomainRoom, Notice, Topic, Trigger
+from nri_plugin.model.reasons import WARNING_CODES
 from nri_plugin.report.exposition import CONTENT_TYPE, Durations, Family, Labels, render, single
 from nri_plugin.report.http import HttpServer, Response
 from nri_plugin.report.ports import LocalityReport
@@ -144,13 +145,21 @@ class Metrics(Listener):
         view = self._view
         by_class = Counter(decision.class_ for decision in decisions)
         misaligned = sum(decision.aligned is False for decision in decisions)
+        running = (decision for decision in decisions if decision.class_ is not Class.REFUSED)
+        standing = Counter(code for each in running for code in {reason.code for reason in each.reasons})
         rooms: dict[Labels, DomainRoom] = {(room.level, str(room.id)): room for room in view.cpu_room()}
         return [
             Family(
                 "containers",
                 "Containers that are running or stand refused.",
                 ("class",),
-                {(class_.value,): by_class[class_] for class_ in Class},
+                {(class_.value,): by_class[class_] for class_ in Class if class_ is not Class.PENDING},
+            ),
+            Family(
+                "standing_warnings",
+                "Running containers that have this Warning now.",
+                ("reason",),
+                {(code.value,): standing[code] for code in WARNING_CODES},
             ),
             Family(
                 "free_cpus",

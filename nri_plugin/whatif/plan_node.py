@@ -30,8 +30,8 @@ def plan_node(
     kubelet: KubeletSettings,
     devices: Mapping[str, CpuSet],
     stock: Stock,
-) -> Snapshot:
-    """Return the node once every pod has started.
+) -> tuple[Snapshot, bool]:
+    """Return the node once every pod has started, and whether there were pods and all of them fit.
 
     `devices` gives the NUMA nodes of extended resources that never run out, and `stock` those that do. The
     machine's own GPUs are added to the stock.
@@ -50,6 +50,7 @@ def plan_node(
     totals = NodeTotals(machine, reserved=kubelet.reserved_cpus)
     manager = DeviceManager(stock, TopologyPolicy.of(kubelet))
     views: list[ContainerView] = []
+    together: Counter[str] = Counter()
     for number, pod in enumerate(manifests.pods):
         try:
             if lacks := list(totals.describe_lacks(requests_of(pod.spec))):
@@ -60,6 +61,7 @@ def plan_node(
         except NotAdmitted as refusal:
             views += refused_views(pod, refusal.args)
             continue
+        together += requests_of(pod.spec)
         for spec in pod.spec.containers:
             fixed = Counter(CpuSet.union(devices.get(name, EMPTY) for name in spec.devices))
             counts[spec.name] += fixed
@@ -71,7 +73,13 @@ def plan_node(
     now = {view.id: view for view in map(ContainerView.of, model.engine.view.decisions())}
     running = (view if view.class_ is Class.REFUSED else now.get(view.id, view) for view in views)
     node = model.engine.view.snapshot(running)
-    return replace(node, warnings=(*node.warnings, *_caveats(manifests, {*devices, *stock})))
+    del together["pods"]  # kubelet's limit on those is not known
+    too_much = [
+        f"kube-scheduler would leave some of these pods Pending: together they request {each}"
+        for each in totals.describe_lacks(together)
+    ]
+    fits = bool(views) and not too_much and all(view.class_ is not Class.REFUSED for view in views)
+    return replace(node, warnings=(*node.warnings, *too_much, *_caveats(manifests, {*devices, *stock}))), fits
 
 
 def _caveats(manifests: Manifests, devices: set[str]) -> Iterator[str]:

@@ -64,8 +64,13 @@ def restore(
 
 def machine_of(state: NodeState) -> Machine:
     """Raises BadState."""
+    return domains_of(state).machine
+
+
+def domains_of(state: NodeState) -> Domains:
+    """Raises BadState."""
     try:
-        return _domains(bytes(state.machine)).machine
+        return _domains(bytes(state.machine))
     except (ValueError, LookupError, ArithmeticError) as error:
         raise BadState(f"its machine makes no sense: {error}") from None
 

@@ -44,13 +44,18 @@ def draw_machine(machine: Machine, width: int) -> Text:
     return Text("\n").join([*lines, *draw_distances(machine, width), *draw_pci(machine, width)])
 
 
-def draw(node: Snapshot, width: int, reasons: bool = False) -> Text:
-    """A machine and its containers, each with its warnings or, if asked, with all of its reasons."""
+def draw(node: Snapshot, width: int, reasons: bool = False, namespace: str = "") -> Text:
+    """Draw a machine and its containers, each with its warnings or, if asked, with all of its reasons.
+
+    With a namespace, the table has only its containers.
+    """
     letters = _hand_out_letters(node.containers)
     marks = _mark_cpus(node, letters)
     lines = [Text(wrap(summary(node.machine), width), "bold"), Text(), *draw_map(node.machine, marks, width)]
     lines += [Text(), *_key(set(marks.values()), sum(letter != _NONE for letter in letters), width), Text()]
-    lines += _table(node.containers, letters, width, reasons) if node.containers else [Text("No containers.")]
+    shown = [index for index, view in enumerate(node.containers) if namespace in ("", view.namespace)]
+    views, letters = [node.containers[index] for index in shown], [letters[index] for index in shown]
+    lines += _table(views, letters, width, reasons) if views else [Text("No containers.")]
     if node.locality:
         lines += [Text(), *draw_caches(node.locality, width)]
     notes = ("dryRun is on, so none of this is applied",) * node.dry_run + node.warnings
@@ -64,7 +69,7 @@ def draw_explanations(explanations: Sequence[Explanation], width: int) -> Text:
     for each in explanations:
         view = each.placement
         where = f" on CPUs {view.cpus}" * bool(view.cpus) + f", memory nodes {view.mems}" * bool(view.mems)
-        lines = [Text(wrap(f"{view.name}: {_class(view)}{where}", width), "bold")]
+        lines = [Text(wrap(f"{view.name}: {class_of(view)}{where}", width), "bold")]
         lines += _reasons(view, view.reasons, width, "  ")
         if each.passed_over:
             lines.append(Text("  Why not elsewhere:"))
@@ -113,7 +118,7 @@ def _key(shown: set[Mark], pinned: int, width: int) -> Iterator[Text]:
 def _table(views: Sequence[ContainerView], letters: list[Mark], width: int, reasons: bool) -> Iterator[Text]:
     header: tuple[str, ...] = ("NAMESPACE/POD/CONTAINER", "CLASS", "CPUS", "MEMS")
     rows: list[tuple[str, ...]] = [
-        (plain(view.name), _class(view), str(view.cpus) or "-", str(view.mems) or "-") for view in views
+        (plain(view.name), class_of(view), str(view.cpus) or "-", str(view.mems) or "-") for view in views
     ]
     if any(view.local_memory is not None for view in views):
         header += ("LOCAL",)
@@ -145,7 +150,7 @@ def _fold(cell: str, width: int) -> list[str]:
     return [part for line in lines for part in textwrap.wrap(line, width)]
 
 
-def _class(view: ContainerView) -> str:
+def class_of(view: ContainerView) -> str:
     return "confined" if view.confined and view.class_ is Class.SHARED else view.class_.value
 
 

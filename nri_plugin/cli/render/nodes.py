@@ -8,17 +8,22 @@ from nri_plugin.cli.options import Output
 from nri_plugin.cli.render.terminal import complain, print_json
 from nri_plugin.formats.node_placement import ACTIVE, Placement
 from nri_plugin.formats.node_state import VERSION
-from nri_plugin.support.text import plain
+from nri_plugin.support.text import counted, plain, quote
 
 NONE_PUBLISHED = "no node publishes a NodePlacement; set publishState: true in the plugin's config"
 
-_HEADER = ("NAME", "FREE", "ALIGNED", "PINNED", "MISALIGNED", "REFUSED", "UPDATED", "NOTE")
+_HEADER = (
+    *("NAME", "FREE", "ALIGNED", "FREE-L3S", "MAX-L3", "MAX-NUMA"),
+    *("PINNED", "MISALIGNED", "REFUSED", "WARNED", "UPDATED", "NOTE"),
+)
 
 
-def print_rooms(placements: Sequence[Placement], output: Output) -> None:
+def print_rooms(placements: Sequence[Placement], selector: str, output: Output) -> None:
     now = time.time()
     if not placements:
-        complain(NONE_PUBLISHED)
+        complain(
+            f"no node that {quote(selector)} selects has a NodePlacement" if selector else NONE_PUBLISHED
+        )
     if output is Output.JSON:
         print_json({"nodes": [_entry(each, now) for each in placements]})
     elif placements:
@@ -29,11 +34,20 @@ def print_rooms(placements: Sequence[Placement], output: Output) -> None:
             f"\n{len(usable)} of {len(placements)} nodes are current and placing. They have "
             f"{sum(each.free_cpus for each in usable)} CPUs free, and could align a container of {largest}."
         )
+        if in_l3 := max((each.largest_l3_cpus or 0 for each in usable), default=0):
+            in_numa = max(each.largest_numa_cpus or 0 for each in usable)
+            print(f"The largest that fits in one L3 cache has {in_l3} CPUs, and in one NUMA node {in_numa}.")
+        if troubled := sum(each.refused + (each.warned or 0) for each in placements):
+            print(f"In trouble: {counted(troubled, 'container')}. `pods -A --warnings` says why.")
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:
+    print("\n".join(table_lines(rows)))
+
+
+def table_lines(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def _entry(node: Placement, now: float) -> dict[str, object]:
@@ -41,9 +55,13 @@ def _entry(node: Placement, now: float) -> dict[str, object]:
         "name": node.name,
         "freeCPUs": node.free_cpus,
         "largestAlignedCPUs": node.largest_aligned_cpus,
+        "freeL3Caches": node.free_l3_caches,
+        "largestL3CPUs": node.largest_l3_cpus,
+        "largestNumaCPUs": node.largest_numa_cpus,
         "exclusive": node.exclusive,
         "misaligned": node.misaligned,
         "refused": node.refused,
+        "warned": node.warned,
         "mode": node.mode,
         "version": node.version,
         "stale": node.stale(now),
@@ -51,9 +69,10 @@ def _entry(node: Placement, now: float) -> dict[str, object]:
 
 
 def _row(node: Placement, now: float) -> tuple[str, ...]:
-    figures = node.free_cpus, node.largest_aligned_cpus, node.exclusive, node.misaligned, node.refused
+    room = node.free_cpus, node.largest_aligned_cpus, node.free_l3_caches, node.largest_l3_cpus
+    figures = *room, node.largest_numa_cpus, node.exclusive, node.misaligned, node.refused, node.warned
     age = describe_age(now - node.updated) if node.updated else "-"
-    return plain(node.name), *map(str, figures), age, _note(node, now)
+    return plain(node.name), *("-" if each is None else str(each) for each in figures), age, _note(node, now)
 
 
 def _note(node: Placement, now: float) -> str:

@@ -6,6 +6,8 @@ import sys
 import textwrap
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from nri_plugin.formats.status import encode
 from nri_plugin.support.text import plain
 
@@ -34,8 +36,9 @@ def wrap(text: str, width: int, lead: str = "") -> str:
 
 
 def print_json(document: object) -> None:
-    # The standard library writes ASCII alone, which suits any terminal.
-    print(json.dumps(json.loads(encode(document)), indent=2))
+    text = msgspec.json.format(encode(document), indent=2).decode()
+    # The standard library is far slower, but it writes ASCII alone, which suits any terminal.
+    print(text if text.isascii() else json.dumps(json.loads(text), indent=2))
 
 
 def complain(text: str) -> None:

@@ -25,7 +25,7 @@ from nri_plugin.formats.node_state import VERSION, encode
 from nri_plugin.kube.access import keep_trying
 from nri_plugin.kube.publish.runtime_status import RuntimeStatus
 from nri_plugin.kube.publish.withdrawal import withdraw
-from nri_plugin.model.outputs import Class, Notice
+from nri_plugin.model.outputs import Class, Fit, Notice
 from nri_plugin.service.ports import Listener
 from nri_plugin.topology.domains import Level
 
@@ -98,6 +98,7 @@ def _mode(view: NodeView) -> str:
 def describe(node_name: str, node_uid: str, view: NodeView, state: str, disconnected: bool = False) -> Object:
     """Return the NodePlacement for an encoded state. The API server deletes it with its Node."""
     decisions, rooms = view.decisions(), [] if disconnected else view.cpu_room()
+    fit = Fit() if disconnected else view.fit()
     status = PlacementStatus(
         VERSION,
         datetime.now(UTC).replace(microsecond=0),
@@ -108,6 +109,10 @@ def describe(node_name: str, node_uid: str, view: NodeView, state: str, disconne
         misaligned=sum(each.aligned is False for each in decisions),
         refused=sum(each.class_ is Class.REFUSED for each in decisions),
         state=state if len(state.encode()) <= MAX_STATE_BYTES else "",
+        warned=sum(each.class_ is not Class.REFUSED and each.warned for each in decisions),
+        free_l3_caches=fit.free_l3_caches,
+        largest_l3_cpus=fit.largest_in_l3,
+        largest_numa_cpus=fit.largest_in_numa,
     )
     owner = {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_uid}
     return {

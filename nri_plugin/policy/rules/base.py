@@ -249,4 +249,5 @@ class Rule(Generic[S]):
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterable[Reason]:
         """Yield what there is to say of its place. By default, a warning unless it `is_met`."""
         if not self.is_met(grant, ledger):
-            yield Reason(Code.UNMET, f"{self.key}{OURS} is not met where it was found running; restart it")
+            what = self.key + OURS if self.key else "a requirement of other pods' or of the node's"
+            yield Reason(Code.UNMET, f"{what} is not met where it was found running; restart it")
