@@ -101,7 +101,7 @@ class Survey:
 def _views(state: NodeState, pods: Iterable[PodState], as_published: bool) -> list[ContainerView]:
     """Describe these pods' containers, but for the plainly shared.
 
-    To restore the node is the slow part. With `as_published`, a pinned container does without, and has no reasons.
+    Restoring the node is the slow part. `as_published` spares it for pinned ones, which then lack reasons.
     """
     views, wanted = [], {}
     for pod in pods:
