@@ -2,7 +2,7 @@
 
 import json
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from pathlib import Path
 
@@ -64,8 +64,8 @@ def generate(name: str, shape: Shape, seed: int, starts: int) -> Trace:
 class Player:
     """Plays a trace on one node, a step at a time."""
 
-    def __init__(self, kubelet: Kubelet) -> None:
-        self.kubelet = kubelet
+    def __init__(self, kubelet: Kubelet, wants: Callable[[int], dict[str, str]] = lambda start: {}) -> None:
+        self.kubelet, self.wants = kubelet, wants
         self.live: dict[int, SimContainer] = {}
         self.starts = 0
 
@@ -79,6 +79,8 @@ class Player:
         if verb == "stop":
             await self.live.pop(number).pod.delete()
             return None
-        started = self.live[self.starts] = await self.kubelet.start(f"pinned-{self.starts}", number)
+        started = self.live[self.starts] = await self.kubelet.start(
+            f"pinned-{self.starts}", number, wants=self.wants(self.starts)
+        )
         self.starts += 1
         return started

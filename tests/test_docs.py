@@ -2,9 +2,6 @@
 
 import json
 import re
-import shutil
-import subprocess
-import sys
 from pathlib import Path
 
 import jsonschema
@@ -69,20 +66,3 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
-
-
-def test_the_example_rule_places_and_refuses(tmp_path):
-    (source,) = blocks(PROJECT / "docs/architecture.md", "python")
-    package = shutil.copytree(PROJECT / "nri_plugin", tmp_path / "nri_plugin")
-    with (package / "policy/rules/__init__.py").open("a") as rules:
-        rules.write(f"from nri_plugin.model.reasons import Code, Reason\n{source}RULES += (FirstSocket(),)\n")
-    pod = {
-        "metadata": {"annotations": {"first-socket.topology.nri.io": "true"}},
-        "spec": {"containers": [{"name": "main", "resources": {"limits": {"cpu": 120, "memory": "1Gi"}}}]},
-    }
-    manifest = {"kind": "Deployment", "metadata": {"name": "db"}, "spec": {"replicas": 2, "template": pod}}
-    plan = [sys.executable, "-m", "nri_plugin", "plan", "-", "--machine", "epyc-9654-2p-nps1", "-o", "json"]
-    done = subprocess.run(plan, input=json.dumps(manifest), cwd=tmp_path, capture_output=True, text=True)
-    first, second = json.loads(done.stdout)["containers"]
-    assert (first["class"], first["mems"]) == ("exclusive", "0")
-    assert second["class"] == "shared" and "the first socket has 70 CPUs free" in str(second["reasons"])

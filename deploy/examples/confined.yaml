@@ -1,5 +1,5 @@
 # Burstable pods get no CPUs of their own, but each can be kept to one NUMA node's shared CPUs.
-# They gather while their requests fit, which leaves whole nodes to pinned pods.
+# They spread while there is room, and move together when a pinned pod needs a whole node.
 apiVersion: apps/v1
 kind: Deployment
 metadata:

@@ -335,7 +335,10 @@ class Adoption:
         return recorded if home <= recorded else home
 
     def _keep(self, running: RunningContainer, grant: Grant) -> None:
-        chosen = read_record(running.container.record).memory_nodes
+        record, mems = read_record(running.container.record), running.container.mems
+        chosen, was_bound = record.memory_nodes, (running.earlier or record).memory_bound
+        if mems == self._ledger.domains.memory_nodes and not was_bound:
+            mems = EMPTY  # as an upgrade or a dry run left it
         if (
             running.earlier
             and grant.cpus
@@ -351,7 +354,7 @@ class Adoption:
             )
             chosen = grant.mems
         if grant.cpus and self._env.abilities.cgroups:
-            running.notes = keep_memory(grant, running.container.mems, chosen, self._ledger)
+            running.notes = keep_memory(grant, mems, chosen, self._ledger)
         running.unjudged, running.earlier = False, None
         self._swap(running, grant)
         self._report(running, Trigger.RESTORED)

@@ -161,9 +161,8 @@ def test_every_real_machine_can_be_placed_on(name):
     assert not pinned.cpus & neighbour.cpus
 
 
-def test_confined_replicas_gather_on_one_node():
-    first, second = plan(EXAMPLES / "confined.yaml")
-    assert first.nodes == second.nodes == [0]
+def test_confined_replicas_that_can_burst_get_a_node_each():
+    assert sorted(each.nodes for each in plan(EXAMPLES / "confined.yaml")) == [[0], [1]]
 
 
 GPUS = "--device=nvidia.com/gpu=0:4,4:4", "--device=nic.test/vf=0:2,4:2"

@@ -247,3 +247,15 @@ def test_a_quiet_containers_idle_siblings_are_quiet_too():
     rig.start("poller", 4, namespace="kube-system", wants={"quiet": "all", "smt": "single-thread"})
     (quiet,) = rig.engine.view.desired_host().quiet
     assert (quiet.cpus, quiet.idle_siblings) == (cpus("2-3"), cpus("10-11"))
+
+
+def test_widened_memory_is_still_counted_on_its_own_node_when_binding_is_switched_on():
+    rig = Rig()
+    id_ = rig.start_unseen("db", 2, on="2-3", mems="0-1")
+    rig.restart_plugin()
+    rig.reconfigure("strictMemory: true")
+    assert (rig.mems(id_), rig.decision(id_).aligned, set(rig.warnings(id_))) == (
+        "0",
+        True,
+        {Code.NEEDS_RESTART},
+    )

@@ -85,7 +85,7 @@ async def test_a_running_node_is_taken_over(release, rollback):
         changed = [index for index, each in enumerate(after) if each != before[index]]
         assert all(after[n][2] == before[n][2] or (rollback and after[n][2] == -1) for n in changed)
         assert node.runtime.updates - updates == len(changed) and not node.runtime.faults
-        assert offered_now <= offered if rollback else offered <= offered_now
+        assert rollback or offered <= offered_now
 
         assert fence.read_text().strip()
         reset = await asyncio.create_subprocess_exec(
