@@ -10,7 +10,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.markdown import Markdown
 
-from bench import alignment, chart, fleet, joining, latency, memory, scale, scheduling, worst_case
+from bench import alignment, chart, fleet, joining, latency, locality, memory, scale, scheduling, worst_case
 from bench.results import Row
 
 SUITES = {
@@ -22,6 +22,7 @@ SUITES = {
     "scheduling": scheduling,
     "scale": scale,
     "fleet": fleet,
+    "locality": locality,
 }
 
 

@@ -78,6 +78,17 @@ def demands(pods: Sequence[ModelPod], kind: str, seconds: int, rng: random.Rando
         ]
 
 
+def make_load(
+    cpus: float, kind: str, seconds: int, rng: random.Random
+) -> tuple[list[ModelPod], list[list[float]]]:
+    """Return pods and their demand in each second, which averages `cpus` with its bursts included."""
+    pods = make_pods(cpus, rng)
+    demand = list(demands(pods, kind, seconds, rng))
+    scale = cpus * (seconds - WARM_UP) / sum(map(sum, demand[WARM_UP:]))
+    scaled = [ModelPod(pod.usual * scale, pod.limit * scale) for pod in pods]
+    return scaled, [[each * scale for each in second] for second in demand]
+
+
 def by_limit(pods: Sequence[ModelPod], caches: Caches) -> list[Home]:
     """Place each pod once, in the emptiest of the smallest domains that hold its limit, or in a socket."""
     every = range(len(caches.cpus))
@@ -128,7 +139,8 @@ def simulate(
     rng, policy = random.Random(f"{seed} {load} {kind}"), Policy(domains)
     caches, online = policy.caches, domains.machine.online
     count, size, cores = len(caches.cpus), caches.size[0], len(domains.machine.cores) // len(caches.cpus)
-    pods, everywhere = make_pods(load * len(online), rng), tuple(range(count))
+    pods, demand_by_second = make_load(load * len(online), kind, WARM_UP + seconds, rng)
+    everywhere = tuple(range(count))
     uids = [str(index) for index in range(len(pods))]
     for uid, pod in zip(uids, pods, strict=True):
         limited = pod.limit < math.inf
@@ -151,7 +163,7 @@ def simulate(
             score.pod_minutes += len(pods) / 60
         return [min(each, size) for each in loads], [min(1.0, size / levels[home]) for home in homes]
 
-    for now, demand in enumerate(demands(pods, kind, WARM_UP + seconds, rng)):
+    for now, demand in enumerate(demand_by_second):
         for name, homes in fixed.items() if now >= WARM_UP else ():
             run(name, homes, demand)
         busy, done = run("by use", [each.home or everywhere for each in policy.tenants.values()], demand)
