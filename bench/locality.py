@@ -85,7 +85,7 @@ async def _count(node: SimNode, containers: list[SimContainer]) -> None:
         )
         lines = (f"cpu{cpu} {ticks} 0 0 {4 * ticks} 0 0 0 0 0 0" for cpu in cpus)
         write_files(node.root / "proc", {"stat": "\n".join(lines)})
-        stat = f"usage_usec {used}\nuser_usec {used}\nsystem_usec 0\nnr_periods 0\nnr_throttled 0\nthrottled_usec 0"
+        stat = f"usage_usec {used}\nuser_usec {used}\nsystem_usec 0\nnr_throttled 0\nthrottled_usec 0"
         pressure = "\n".join(
             f"{kind} avg10=0.00 avg60=0.00 avg300=0.00 total={waited}" for kind in ("some", "full")
         )

@@ -42,6 +42,11 @@ class Caches:
     def size_of(self, home: Iterable[int]) -> int:
         return sum([self.size[index] for index in home])
 
+    def span_of(self, home: Home) -> tuple[int, int]:
+        """Return how many caches and NUMA nodes these are."""
+        caches = home or self.open
+        return len(caches), len({self.node[index] for index in caches})
+
     def heat_of(self, home: Home) -> float:
         """Return the share of these caches' shared CPUs that is busy."""
         return sum([self.busy[index] for index in home]) / (self.size_of(home) or 1)

@@ -62,6 +62,8 @@ class LocalityKeeper(Listener, LocalityReport):
             while self._view.config.locality.enabled:
                 await self._step()
                 await self._clock.tick(INTERVAL)
+                if self._clock.now() - self._now < INTERVAL / 4:  # rates over so short a time are noise
+                    await self._clock.tick(INTERVAL)
             self._residents.forget_all_but(set())
             while failures := (await self._controller.reset()).failures:
                 self._report(False, f"it is off, but {failures[0]}")

@@ -217,7 +217,7 @@ class Policy:
                 seen[home] = caches.size_of(home), whole, caches.cpus_of(home).mask
             size, whole, mask = seen[home]
             if not whole or mask & ~tenant.needs.allowed.mask or size < tenant.needs.least:
-                self._widen(tenant, 0, Cause.DISPLACED)
+                self._move(tenant, self._choose(tenant, tenant.wants(HEADROOM), ()), Cause.DISPLACED)
             elif size < tenant.wants(_LEAST_HEADROOM):
                 self._widen(tenant, 0, Cause.GREW)
 
@@ -245,21 +245,53 @@ class Policy:
         for tenant in sorted(due, key=lambda each: (each.calm_at, -each.load))[:_NARROWINGS]:
             tenant.calm_at = self._now + _RETRY
             home = self._choose(tenant, tenant.wants(HEADROOM), ())
-            if home and len(home) < len(tenant.home or self.caches.open):
+            if home and self.caches.span_of(home) < self.caches.span_of(tenant.home):
                 tenant.narrowed_at = self._now
                 self._move(tenant, home, Cause.NARROWED)
             elif not tenant.home:
                 tenant.cause = Cause.NO_ROOM
 
     def _widen(self, tenant: Tenant, cpus: float, cause: Cause) -> None:
-        """Add caches to those that it can keep, until it has `cpus` and all that it wants."""
-        caches, allowed = self.caches, tenant.needs.allowed
-        kept = tuple(index for index in tenant.home if caches.size[index] and caches.cpus[index] <= allowed)
+        """Add caches to those that it has, until it has `cpus` and all that it wants."""
         tenant.calm_at = max(tenant.calm_at, self._now + tenant.patience)
-        self._move(tenant, self._choose(tenant, max(cpus, tenant.wants(HEADROOM)), kept), cause)
+        self._move(tenant, self._choose(tenant, max(cpus, tenant.wants(HEADROOM)), tenant.home), cause)
 
     def _choose(self, tenant: Tenant, cpus: float, kept: Home) -> Home:
         """Return the fewest caches with `cpus` and room for its load, in one NUMA node if any will do."""
+        caches, (spare, rank) = self.caches, self._survey(tenant)
+        by_node = defaultdict(list)
+        for index in sorted(spare.keys() - kept, key=lambda index: (rank[index], index)):
+            by_node[caches.node[index]].append(index)
+
+        def fill(order: Iterable[int]) -> Home:
+            home = list(kept)
+            size, room = caches.size_of(kept), sum([spare.get(index, 0.0) for index in kept])
+            for index in order:
+                if home and size >= cpus and room >= tenant.load:
+                    break
+                home.append(index)
+                size, room = size + caches.size[index], room + spare[index]
+            return tuple(sorted(home)) if size >= cpus and room >= tenant.load else ()
+
+        def cost(home: Home) -> tuple[bool, int, float]:
+            node = caches.node[home[0]]  # a quiet one also leaves it room to widen
+            own, around = (sum([rank[index] for index in each]) / len(each) for each in (home, by_node[node]))
+            return node != tenant.node, len(home), own + around
+
+        if not by_node:
+            return ()
+        if not kept and (homes := [home for home in map(fill, by_node.values()) if home]):
+            home = min(homes, key=cost)
+        else:
+            nodes = {caches.node[index] for index in kept}
+            first = min(nodes or by_node.keys(), key=lambda node: node != tenant.node)
+            far = caches.domains.distances[first]
+            nearest = sorted(by_node, key=lambda node: (node not in nodes, node != first, far[node]))
+            home = fill(index for node in nearest for index in by_node[node])
+        return home if len(home) < len(caches.open) else ()
+
+    def _survey(self, tenant: Tenant) -> tuple[dict[int, float], dict[int, float]]:
+        """Return, for each cache that has room for more of a pod, how much, and a rank. Less is better."""
         caches, allowed = self.caches, tenant.needs.allowed.mask
         own = [0.0] * len(caches.cpus)
         caches.spread(own, tenant.home, tenant.load)
@@ -273,40 +305,13 @@ class Policy:
             others = max(busy - own[index], 0.0)
             # Up to the node's average, the load of wide pods can go elsewhere. Above it, some is stuck here.
             stuck = max(placed, others if busy > (average + _UNEVEN / 2) * size else 0.0)
-            if index in kept or (stuck < caches.room[index] and others < _SATURATED * size):
-                spare[index] = max(caches.room[index] - stuck, 0.0)
+            if stuck < caches.room[index] and others < _SATURATED * size:
+                spare[index] = caches.room[index] - stuck
                 # Its present caches hold its data, so they win a close call.
                 rank[index] = (placed + others + self._booked[index] + 1) / size - _UNEVEN * (
                     index in tenant.home
                 )
-        ranked = sorted(spare.keys() - kept, key=lambda index: (rank[index], index))
-
-        def fill(order: Iterable[int]) -> Home:
-            home = list(kept)
-            size, room = caches.size_of(kept), sum([spare[index] for index in kept])
-            for index in order:
-                if home and size >= cpus and room >= tenant.load:
-                    break
-                home.append(index)
-                size, room = size + caches.size[index], room + spare[index]
-            return tuple(sorted(home)) if size >= cpus and room >= tenant.load else ()
-
-        by_node = defaultdict(list)
-        for index in ranked:
-            by_node[caches.node[index]].append(index)
-        if not kept and (homes := [home for home in map(fill, by_node.values()) if home]):
-            home = min(
-                homes, key=lambda h: (caches.node[h[0]] != tenant.node, len(h), sum(rank[i] for i in h))
-            )
-        elif kept or ranked:
-            nodes = {caches.node[index] for index in kept}
-            first = tenant.node if tenant.node is not None else caches.node[(*kept, *ranked)[0]]
-            far = caches.domains.distances[first]
-            nearest = sorted(by_node, key=lambda node: (node not in nodes, node != first, far[node]))
-            home = fill(index for node in nearest for index in by_node[node])
-        else:
-            home = ()
-        return home if len(home) < len(caches.open) else ()
+        return spare, rank
 
     def _move(self, tenant: Tenant, home: Home, cause: Cause) -> None:
         caches, tenant.cause = self.caches, cause

@@ -9,17 +9,22 @@ import pytest
 
 from nri_plugin.daemon import main as daemon
 from nri_plugin.daemon.reset import Sockets, reset
+from nri_plugin.engine.engine import Engine
+from nri_plugin.engine.environment import Abilities
 from nri_plugin.locality import policy
 from nri_plugin.locality.keeper import LocalityKeeper
+from nri_plugin.model.config import parse_config
 from nri_plugin.model.outputs import Topic
 from nri_plugin.model.pod import DeviceReport, QoS
 from nri_plugin.report.admin_client import ask_explain
+from nri_plugin.service.ports import DeviceLookup, Host
 from nri_plugin.sim.hostroot import CGROUPS, write_files
 from nri_plugin.sim.kubelet import Size
 from nri_plugin.sim.load import SimLoad
+from nri_plugin.support.tasks import Clock
 from nri_plugin.topology.shapes import Shape
 from tests.support.command import command
-from tests.support.nri import eventually
+from tests.support.nri import eventually, running, service_of
 
 MACHINE = Shape(2, 1, 4, 16, 2, 64).build()  # two NUMA nodes, each with four caches of eight CPUs
 ON = "locality: {enabled: true}\n"
@@ -284,3 +289,17 @@ async def test_while_it_is_off_none_of_it_is_loaded(boot):
         await process.wait()
     imported = node.sim.log.read_text()
     assert "nri_plugin.daemon.main" in imported and "locality" not in imported and "pod_homes" not in imported
+
+
+async def test_a_profile_can_leave_pods_on_the_whole_pool(start):
+    node = await start(ON + "profiles: [{name: jvm, matchLabels: {app: jvm}, defaults: {locality: none}}]")
+    jvm, web = await narrowed(node, "jvm", labels={"app": "jvm"}), await narrowed(node)
+    assert jvm.cpus == MACHINE.online and web.cpus in MACHINE.l3
+
+
+async def test_without_cgroups_it_says_that_it_is_off(tmp_path):
+    engine = Engine(MACHINE, parse_config(ON), abilities=Abilities(intercept=False, cgroups=False))
+    keeper = LocalityKeeper(service_of(engine, Host(), []), tmp_path, DeviceLookup(), Clock())
+    async with running(keeper.run()):
+        await eventually(lambda: "Windows" in keeper.overview().trouble)
+    assert not [*tmp_path.iterdir()]

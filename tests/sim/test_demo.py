@@ -19,3 +19,7 @@ def test_the_demo_shows_pinned_shared_and_refused_pods(arguments, tmp_path):
         ("default/giant/main", "refused"),
     } <= rows
     assert max(map(len, result.stdout.splitlines())) <= 80
+    if not arguments:
+        said = " ".join(result.stdout.split())
+        assert "is narrowed: 1 cache" in said and "is widened: 4 caches" in said
+        assert "so cron moves: 1 cache" in said and "the whole shared pool again" in said

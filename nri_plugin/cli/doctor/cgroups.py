@@ -40,6 +40,20 @@ async def check_cgroups(host_root: Path, config: Config, kubelet: KubeletFacts) 
     return findings
 
 
+def check_locality(host_root: Path) -> Finding:
+    try:
+        CgroupTree(host_root).require_v2()
+        (host_root / "proc/stat").read_bytes()
+    except HostError as error:
+        return Finding(
+            "locality", Status.WARNING, f"it is off: {error}", "Boot with cgroup v2, or disable it."
+        )
+    except OSError as error:
+        text = f"no pod is narrowed, since {error.filename} cannot be read: {error.strerror}"
+        return Finding("locality", Status.WARNING, text, "Mount the node's /proc/stat under --host-root.")
+    return Finding("locality", Status.OK, "the node's CPU counters can be read")
+
+
 def _check_version(tree: CgroupTree, config: Config) -> Finding:
     try:
         tree.require_v2()

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from nri_plugin.cli.doctor.api import check_api
-from nri_plugin.cli.doctor.cgroups import check_cgroups
+from nri_plugin.cli.doctor.cgroups import check_cgroups, check_locality
 from nri_plugin.cli.doctor.finding import Finding, Status
 from nri_plugin.cli.doctor.kubelet import check_devices, check_kubelet, check_reserved, check_topology_policy
 from nri_plugin.cli.doctor.runtime import check_cri, check_nri
@@ -41,6 +41,8 @@ async def examine(
         findings += await check_cri(cri or WINDOWS_CRI)
     if on_linux:
         findings += await check_cgroups(host_root, config or Config(), kubelet)
+        if config and config.locality.enabled:
+            findings.append(check_locality(host_root))
     findings += check_kubelet(kubelet)
     if machine and config:
         findings += check_reserved(machine, config, kubelet)
