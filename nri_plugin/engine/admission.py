@@ -55,7 +55,7 @@ def create(state: State, pod: Pod, container: Container, out_of_time: OutOfTime)
 
 
 def resize(state: State, running: RunningContainer, resized: Container, out_of_time: OutOfTime) -> None:
-    """`resized` has the settings that it is about to get. Raises Refused, and then nothing changes."""
+    """Give a container its new size, or raise Refused and change nothing."""
     old, new = running.container.resources, resized.resources
     container = replace(running.container, resources=new, cpus=resized.cpus, mems=resized.mems)
     same_limit = (

@@ -40,7 +40,9 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 _FELL_BACK = Reason(
     Code.FELL_BACK, "it runs shared: there was no room when it started; restart it to try again"
 )
-_CLAIMED = Reason(Code.FELL_BACK, "it runs shared: the CPUs that it needs await a stopped container's return")
+_RESERVED = Reason(
+    Code.FELL_BACK, "it runs shared: the CPUs that it needs await a stopped container's return"
+)
 _REPORTED = Reason(Code.NEEDS_RESTART, "it was found running, and adopt: report leaves it shared; restart it")
 _WITHOUT_TERMS = ""  # in place of a namespace
 
@@ -124,13 +126,16 @@ class Adoption:
         self._state.room_freed()
 
     def read_terms(self, out_of_time: OutOfTime, namespace: str | None = None) -> None:
-        """With a namespace, only the terms that can bear on its pods, so that no other tenant's delay it."""
+        """Read running pods' terms.
+
+        Given a namespace, read only those that bear on it, so no tenant delays it.
+        """
         for key in self._bearing_on(namespace):
             while self._queues.unread[key] and not out_of_time():
                 self._step(self._queues.unread[key].popleft(), self._read)
 
     def check_later(self, running: RunningContainer) -> None:
-        """It was just placed. If terms that bear on it are still unread, they have their say afterwards."""
+        """Queue a newly placed container to be judged again, if terms that bear on it are still unread."""
         if self._queues.unread and running.grant.cpus and self._bearing_on(running.pod.namespace):
             self._queues.unplaced.append(running)
 
@@ -150,7 +155,7 @@ class Adoption:
             self._state.review_room()
 
     def _bearing_on(self, namespace: str | None) -> list[str]:
-        """Only a trusted namespace's terms reach into others."""
+        """Return the namespaces whose unread terms bear on this one. Only trusted ones reach into others."""
         if not self._queues.unread:
             return []
         self._queues.unread = {key: queue for key, queue in self._queues.unread.items() if queue}
@@ -180,7 +185,7 @@ class Adoption:
         return size_of(self._env, pod, container, total, others)
 
     def _read(self, running: RunningContainer) -> None:
-        """Completes its request, and keeps it where it is if that is plainly where we put it."""
+        """Complete its request, and keep it where it is if that is plainly where we put it."""
         container, request, record = (
             running.container,
             running.grant.request,
@@ -273,7 +278,7 @@ class Adoption:
                 self._env, request, container, self._ledger, container.cpus if small else EMPTY
             )
             if fell_back and running.grant.held:
-                running.grant = self._sparing_claims(running.grant, container)
+                running.grant = self._avoiding_reservations(running.grant, container)
             if self._env.abilities.cgroups:
                 running.notes = never_narrow(running.grant, container.mems, self._ledger)
         running.unjudged, running.earlier = False, None
@@ -296,31 +301,34 @@ class Adoption:
             self._report(running, Trigger.CHANGED)
         return moves
 
-    def _sparing_claims(self, grant: Grant, container: Container) -> Grant:
-        """One that runs already takes no CPUs that a stopped container is to return to."""
-        ledger, claimed = self._ledger, self._ledger.reservations.of_others("")
-        if not grant.held & claimed:
+    def _avoiding_reservations(self, grant: Grant, container: Container) -> Grant:
+        """Return a grant for a running container that takes no CPUs reserved for a stopped one."""
+        ledger, reserved = self._ledger, self._ledger.reservations.of_others("")
+        if not grant.held & reserved:
             return grant
-        withheld, ledger.withheld = ledger.withheld, ledger.withheld | claimed
+        withheld, ledger.withheld = ledger.withheld, ledger.withheld | reserved
         try:
             other = place_running(self._env, grant.request, container, ledger, EMPTY)
         finally:
             ledger.withheld = withheld
-        return other if other.held and not other.held & claimed else run_shared(grant.request, _CLAIMED)
+        return other if other.held and not other.held & reserved else run_shared(grant.request, _RESERVED)
 
     def _requeue_the_crowded_out(self) -> None:
-        """A container may keep the CPUs that it runs on, though they be the last of a confined one's."""
+        """Place again the confined containers whose last CPUs an adopted container has kept."""
         for running in list(self._containers.confined):
             request = running.grant.request
             if request.resources.millicpu and not running.grant.cpus & self._ledger.shared:
                 self._containers.remove(running)
-                running.unjudged = True  # withdraws the news that it stays
+                running.unjudged = True  # withdraws the report that it stays
                 afresh = replace(running, grant=run_shared(request), notes=())
                 self._containers.add(afresh)
                 self._queues.unplaced.append(afresh)
 
     def _plainly_pinned(self, grant: Grant, record: Record) -> bool:
-        """Otherwise its cpuset may be an earlier shared pool that happens to have its size."""
+        """Return whether we pinned it.
+
+        Otherwise its cpuset may be an earlier shared pool of the same size.
+        """
         quota = grant.request.resources.quota
         put_back = quota > 0 and self._env.config.lift_quota
         return quota == NO_QUOTA or (record.exclusive == len(grant.taken) and not put_back)

@@ -112,7 +112,7 @@ class ContainerIndex:
         return list(self.by_pod.get(uid, {}).values())
 
     def counted_beside(self, uid: str, name: str) -> list[Resources]:
-        """What the pod's other containers count for."""
+        """Return what the pod's other containers count for."""
         if not (siblings := self.by_pod.get(uid)):
             return []
         return [running.grant.request.resources for other, running in siblings.items() if other != name]

@@ -15,7 +15,7 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
 def cpus_of(running: RunningContainer, ledger: Ledger) -> CpuSet:
-    """Where it is to run."""
+    """Return the CPUs on which a container is to run."""
     cpus = runs_on(running.grant, ledger)
     return (running.preset & cpus or cpus) if running.preset.mask else cpus
 
@@ -56,7 +56,7 @@ class DesiredSettings:
             self._containers.dirty[running] = None
 
     def pending(self) -> list[tuple[RunningContainer, Update]]:
-        """Updates that running containers need."""
+        """Return the updates that running containers need."""
         if not (self._env.permissions.cpusets or self.to_release):
             self._containers.dirty.clear()
             return []
@@ -69,7 +69,10 @@ class DesiredSettings:
         return needed
 
     def take(self) -> list[Update]:
-        """Those that give up CPUs come first, so that an exclusive container never gains a neighbour."""
+        """Return the updates and count them as sent.
+
+        Those that give up CPUs come first, so pinned ones stay alone.
+        """
         if not (needed := self.pending()):
             return []
         needed.sort(key=lambda pair: pair[0].grant.mode is Mode.EXCLUSIVE)
@@ -86,7 +89,7 @@ class DesiredSettings:
         return self._unshared if needed else EMPTY
 
     def _outlook(self) -> tuple[bool, int]:
-        """What the cpusets of those behind the fence depend on."""
+        """Return what the cpusets of those behind the fence depend on."""
         return self.fenced, self._let_through.mask
 
     def _notice_pool_changes(self) -> None:
@@ -107,7 +110,7 @@ class DesiredSettings:
         return Update(container.id, container.cpus, container.mems, quota).then(change)
 
     def _differences(self, running: RunningContainer, creating: bool) -> tuple[CpuSet, CpuSet, int | None]:
-        """Its CPUs, memory nodes and quota, as far as they are to change."""
+        """Return its CPUs, memory nodes and quota, as far as they are to change."""
         container, grant, may = running.container, running.grant, self._env.permissions
         if grant.mode is Mode.UNTOUCHED:
             return EMPTY, EMPTY, None
@@ -146,7 +149,7 @@ class DesiredSettings:
         return size.quota if pinnable and size.quota > 0 and self._env.abilities.cgroups else None
 
     def _cpus(self, running: RunningContainer) -> CpuSet:
-        """Empty if whatever it has will do."""
+        """Return the cpuset that it should have; empty if whatever it has will do."""
         grant, shareable = running.grant, self._ledger.pools.shareable
         if not (self.fenced and running.behind_fence):
             return cpus_of(running, self._ledger)

@@ -89,7 +89,7 @@ class Engine:
         return admission.create(self._state, pod, container, out_of_time)
 
     def resize(self, container: Container, out_of_time: OutOfTime = never) -> None:
-        """`container` has the settings that it is about to get. Raises Refused, and then nothing changes."""
+        """Give a container the settings that it is about to get, or raise Refused and change nothing."""
         if running := self._state.containers.by_id.get(container.id):
             admission.resize(self._state, running, container, out_of_time)
 

@@ -75,7 +75,7 @@ def export(node: State) -> NodeState:
 
 
 def _requested(node: State) -> dict[str, int]:
-    """By the pods' specs, or where those are not known by what their containers count for."""
+    """Return all pods' requests: by their specs, or else by what their containers count for."""
     total = sum(
         (requests_of(each.spec) for each in node.env.probes.manifests() if not each.mirror), Counter[str]()
     )
@@ -87,7 +87,7 @@ def _requested(node: State) -> dict[str, int]:
 
 
 def _is_own_label(key: str) -> bool:
-    """kubelet adds labels to each sandbox that only repeat its names."""
+    """Return whether a label is the pod's. kubelet adds some to each sandbox that only repeat its names."""
     return not key.startswith(("io.kubernetes.", "io.cri-containerd."))
 
 
@@ -129,13 +129,13 @@ def _notes(reasons: tuple[Reason, ...]) -> ReasonStates:
 
 
 def _settings(config: Config) -> dict[str, object]:
-    """Only those that are set, so that a new key troubles an older reader only where it is used."""
+    """Return only the keys that are set, so that a new one troubles an older reader only where used."""
     usual = msgspec.to_builtins(Config())
     return {key: value for key, value in msgspec.to_builtins(config).items() if value != usual[key]}
 
 
 def _rounded(machine: Machine) -> Machine:
-    """Servers of one model differ by a few pages. With memory rounded down by up to 0.1%, they are equal."""
+    """Round memory down by up to 0.1%, as servers of one model differ by a few pages."""
 
     def round_down(node: Node) -> Node:
         if not node.memory_bytes:

@@ -38,7 +38,7 @@ class Lookahead:
         return self._work is not None
 
     def start_over(self) -> None:
-        """Who waits, or the room for them, has changed."""
+        """Begin again, as the pending containers or the room for them have changed."""
         self._future, self._work = None, self._plan() if self._ledger.reservations.pending else None
 
     def proceed(self, out_of_time: OutOfTime, steps: int | None = None) -> None:
@@ -48,7 +48,10 @@ class Lookahead:
                 self._work = work
 
     def place_for(self, request: Request, out_of_time: OutOfTime) -> CpuSet:
-        """Where a container that is about to start leaves room for the rest. Empty if that is no matter."""
+        """Return where a container that is about to start leaves room for the rest.
+
+        Empty if that is no matter.
+        """
         self.proceed(out_of_time, _STEPS_BEFORE_A_REPLY)
         if not (future := self._future):
             return EMPTY
@@ -79,7 +82,7 @@ class Lookahead:
             self.start_over()
 
     def _plan(self) -> Iterator[None]:
-        """Tries one order after another, each with those that the last left out at its head."""
+        """Try one order after another, each headed by those that the last left out."""
         before, self._expected = self._expected, {}
         waiting = list(self._ledger.reservations.made_way_for())
         order = []
@@ -112,7 +115,7 @@ class Lookahead:
 def _place_all(
     order: list[Request], future: Ledger, before: dict[_Key, Grant]
 ) -> Generator[None, None, dict[_Key, Grant]]:
-    """Each is followed at once by the rest of its pod, and by those that are drawn to it."""
+    """Place them in order, each followed at once by the rest of its pod and by those drawn to it."""
     placed: dict[_Key, Grant] = {}
     queue, stuck = list(order), list[Request]()
     while queue:

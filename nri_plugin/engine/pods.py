@@ -43,7 +43,7 @@ class Sandboxes:
                 self.sandboxed_cgroups.add(cgroup.path)
 
     def remove(self, pod: Pod) -> bool:
-        """Whether that was the pod's last sandbox."""
+        """Remove a sandbox, and return whether it was its pod's last."""
         del self.by_id[pod.id]
         self.uids[pod.uid] -= 1
         if self.uids[pod.uid]:
@@ -55,7 +55,9 @@ class Sandboxes:
         return True
 
     def note_containers(self, containers: list[RunningContainer]) -> None:
-        """These are all of one pod's. With one of them pinned, the pod's quota could throttle it, so it goes.
+        """Note whether one of a pod's containers is pinned.
+
+        The pod's quota could throttle that, so it is lifted.
 
         While a pod has no containers nothing runs, so its quota stays as it was.
         """
@@ -84,11 +86,11 @@ class PodTotals:
         return PodTotals(self._changed)
 
     def of(self, pod: Pod) -> int:
-        """0 if the runtime does not say."""
+        """Return a pod's millicpu; 0 if the runtime does not say."""
         return self._changed.get(pod.uid, pod.total.millicpu)
 
     def after_resize(self, running: RunningContainer, millicpu: int) -> int:
-        """A container that had its pod's whole size still has it. Any other changes the total by as much."""
+        """Return the pod's new total. A container that had the whole pod's size still has it."""
         total, old = self.of(running.pod), running.container.resources.millicpu
         if not total or (running.size and running.size.capped):
             return total

@@ -16,7 +16,10 @@ _WORKLOAD = "target.workload.openshift.io/"
 def found_preset(
     request: Request, container: Container, record: Record, ledger: Ledger, runtime: str
 ) -> CpuSet:
-    """The preset of a running container. With no record, only on CRI-O can a cpuset be told from ours."""
+    """Return the preset of a running container.
+
+    With no record, only on CRI-O can a cpuset be told from ours.
+    """
     if record.preset:
         return record.preset_cpus
     if runtime != "cri-o" or request.mode is not Mode.SHARED or container.record:
@@ -27,7 +30,7 @@ def found_preset(
 
 
 def honour_preset(running: RunningContainer, ledger: Ledger) -> None:
-    """Before it enters the containers. A preset binds only a container that asks for no place of its own."""
+    """Apply a preset before its container is indexed. It binds only one that asks for no place of its own."""
     request = running.grant.request
     if not running.preset:
         return

@@ -26,7 +26,7 @@ _STATIC_POLICY = "kubelet's static CPU policy manages cpusets on this node"
 def size_of(
     env: Environment, pod: Pod, container: Container, total: int = 0, others: Sequence[Resources] = ()
 ) -> CountedSize:
-    """`total` and `others` are its pod's millicpu and other containers, for want of the pod's spec."""
+    """Return what a container counts for. Its pod's `total` and `others` stand in for an unknown spec."""
     seen = container.resources
     if manifest := env.probes.manifest(pod.uid):
         return by_spec(container.name, seen, manifest.spec)
@@ -60,7 +60,7 @@ def request_for(
 def place_new(
     env: Environment, request: Request, container: Container, ledger: Ledger, expected: CpuSet
 ) -> Grant:
-    """For a new container. Raises Refused, where we can refuse."""
+    """Place a new container. Raises Refused, where we can refuse."""
     wants_pages = any(request.resources.hugepages.values()) and request.located
     has_choice = request.located and request.local_memory and len(env.domains.numa) > 1
     free_memory = FreeMemory(
@@ -76,7 +76,7 @@ def place_new(
 def place_resized(
     env: Environment, request: Request, container: Container, ledger: Ledger, previous: CpuSet
 ) -> Grant:
-    """Raises Refused, where we can refuse."""
+    """Place a resized container. Raises Refused, where we can refuse."""
     return _place(env, request, container, env.abilities.intercept, ledger, UNSEEN, previous=previous)
 
 
@@ -97,7 +97,10 @@ def find_devices(env: Environment, request: Request, container: Container) -> No
 
 
 def _class_is_known(env: Environment, pod: Pod) -> bool:
-    """A pod whose cgroup tells nothing arrives as Burstable, unless CRI mode has looked at its limits."""
+    """Return whether its QoS class is known.
+
+    With an unusual cgroup, only CRI mode can tell, from its limits.
+    """
     judged_by_limits = not pod.cgroup_parent and not env.abilities.intercept
     return pod.qos is not QoS.BURSTABLE or judged_by_limits or bool(parse_pod_cgroup(pod.cgroup_parent))
 
@@ -163,7 +166,7 @@ def _as_platform(env: Environment, request: Request, container: Container) -> Re
 
 
 def _with_spec(pod: Pod, spec: PodSpec) -> Pod:
-    """The pod with its class, if its cgroup does not tell that, and with today's totals."""
+    """Return the pod with its class, if its cgroup does not tell that, and with today's totals."""
     qos = pod.qos if parse_pod_cgroup(pod.cgroup_parent) else spec.qos
     total = pod.total
     if pod.annotations:  # only they can make its totals matter

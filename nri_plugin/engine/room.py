@@ -41,7 +41,7 @@ class _Reach:
         self._odd_thread = bool(cpus - whole)
 
     def largest_aligned(self, empty: "_Reach") -> int:
-        """The largest count in whole cores that needs no more nodes and L3s than on an empty machine."""
+        """Return the most CPUs in whole cores that span no more nodes and L3s than on an empty machine."""
         pairs = list(zip(self._levels, empty._levels, strict=True))
         for count in sorted({count for level in self._levels for count in level}, reverse=True):
             if all(bisect_left(ours, count) <= bisect_left(ideal, count) for ours, ideal in pairs):

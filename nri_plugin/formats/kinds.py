@@ -21,7 +21,7 @@ class Resource(NamedTuple):
         return "/".join((root, self.api_version, *(_segment(part) for part in parts if part)))
 
     def typed(self, body: Object) -> Object:
-        """The body with its apiVersion and kind, unless it has its own."""
+        """Return the body with its apiVersion and kind, unless it has its own."""
         return {"apiVersion": self.api_version, "kind": self.kind, **body}
 
 
@@ -30,7 +30,7 @@ def labels_of(found: Object) -> dict[str, str]:
 
 
 def _segment(name: str) -> str:
-    """Whatever a name holds, it stays one part of the path."""
+    """Escape a name, so that it stays one part of a URL's path."""
     return quote(name, safe="") if name.strip(".") else name.replace(".", "%2E")
 
 

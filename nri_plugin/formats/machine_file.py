@@ -44,7 +44,7 @@ class _Document(msgspec.Struct):
 
 
 def parse_machine(source: bytes) -> Machine:
-    """Raises BadInput."""
+    """Parse a machine file. Raises BadInput."""
     document = load_document(source, MAX_MACHINE_BYTES)
     if not (isinstance(document, dict) and "online" in document):
         raise BadInput("it is not what `nri-topology topology -o json` prints")
@@ -125,7 +125,7 @@ def _check_nodes(found: _Document) -> None:
 
 
 def machine_document(machine: Machine) -> dict[str, Any]:
-    """What `topology` prints as JSON."""
+    """Return what `topology` prints as JSON."""
     return {
         "online": machine.online,
         "cores": machine.cores,

@@ -94,7 +94,7 @@ def encode(state: NodeState) -> str:
 
 
 def decode(text: str) -> NodeState:
-    """Raises BadState."""
+    """Decode a published state. Raises BadState."""
     try:
         state = msgspec.json.decode(text, type=NodeState)
     except (msgspec.DecodeError, RecursionError) as error:

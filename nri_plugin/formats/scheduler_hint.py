@@ -14,12 +14,12 @@ _decoder = msgspec.json.Decoder(dict[str, str])
 
 
 def write_hint(places: Mapping[str, CpuSet]) -> str:
-    """`places` has, by container name, the CPUs that it takes or the domain that it is confined to."""
+    """Encode each container's CPUs, or the domain that it is confined to, by its name."""
     return msgspec.json.encode({name: str(cpus) for name, cpus in places.items()}).decode()
 
 
 def read_hint(text: str) -> dict[str, str]:
-    """Cpulists by container name; none if the text is no plan."""
+    """Return cpulists by container name; none if the text is no hint."""
     try:
         return _decoder.decode(text) if 0 < len(text) <= _MAX_BYTES else {}
     except ValueError:

@@ -86,17 +86,17 @@ class Explanation(Struct, frozen=True):
 
 
 def snapshot_document(node: Snapshot) -> dict[str, Any]:
-    """What `plan` and `status` print as JSON. The machine is left to `topology`."""
+    """Return what `plan` and `status` print as JSON. The machine is left to `topology`."""
     return {key: value for key, value in msgspec.structs.asdict(node).items() if key != "machine"}
 
 
 def encode(value: object) -> bytes:
-    """JSON on one line, with CPU sets as cpulists."""
+    """Return JSON on one line, with CPU sets as cpulists."""
     return msgspec.json.encode(value, enc_hook=str)
 
 
 def decode(data: bytes, into: type[T]) -> T:
-    """Raises msgspec.DecodeError."""
+    """Decode the daemon's answer. Raises msgspec.DecodeError."""
     return msgspec.json.decode(data, type=into, dec_hook=lambda _, text: CpuSet.parse(str(text)))
 
 

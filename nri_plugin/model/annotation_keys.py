@@ -27,12 +27,12 @@ _HONOURED = re.compile(
 
 
 def is_unhonoured(key: str) -> bool:
-    """`key` is in lower case."""
+    """Return whether a key, in lower case, is another tool's that we do not honour."""
     return bool(_PLACEMENT.fullmatch(key)) and not _HONOURED.fullmatch(key)
 
 
 def concerning_us(annotations: Mapping[str, str]) -> dict[str, str]:
-    """The few of a pod's annotations that are worth keeping in memory."""
+    """Return the few of a pod's annotations that are worth keeping in memory."""
     return {key: annotations[key] for key in annotations if is_steering_key(key) or key.startswith(_KUBELETS)}
 
 

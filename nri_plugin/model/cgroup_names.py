@@ -12,7 +12,7 @@ _QOS = {None: QoS.GUARANTEED, "burstable": QoS.BURSTABLE, "besteffort": QoS.BEST
 
 
 def slice_path(unit: str) -> str:
-    """`a-b.slice` lives at `/a.slice/a-b.slice`."""
+    """Return a slice's path: `a-b.slice` lives at `/a.slice/a-b.slice`."""
     parts = unit.removesuffix(".slice").split("-")
     return "".join(f"/{'-'.join(parts[: depth + 1])}.slice" for depth in range(len(parts)))
 
@@ -46,7 +46,7 @@ class Hierarchy:
         return f"/{name}.slice" if self.systemd else f"/{name}"
 
     def container_path(self, name: str, container_id: str, old_path: str) -> str:
-        """The OCI cgroups path that puts a container directly in the top-level cgroup `name`."""
+        """Return the OCI cgroups path that puts a container directly in the top-level cgroup `name`."""
         if self.systemd:
             scope = old_path.partition(":")[2] or f"cri-containerd:{container_id}"
             return f"{name}.slice:{scope}"
@@ -67,7 +67,7 @@ _hierarchy = lru_cache(maxsize=4)(Hierarchy)  # one object for all of a node's p
 
 @lru_cache(maxsize=2048)
 def parse_pod_cgroup(cgroup_parent: str) -> PodCgroup | None:
-    """None for a cgroup that is not one of kubelet's pods."""
+    """Parse the name of a pod's cgroup. None if kubelet would not have named it so."""
     if match := _SYSTEMD.fullmatch(cgroup_parent):
         path = slice_path(cgroup_parent.rpartition("/")[2])
         return PodCgroup(_hierarchy(True, slice_path(match[1])), _QOS[match[2]], path)
@@ -77,12 +77,12 @@ def parse_pod_cgroup(cgroup_parent: str) -> PodCgroup | None:
 
 
 def qos_of(cgroup_parent: str) -> QoS:
-    """A pod outside kubelet's tree counts as Burstable: it has made no claim to CPUs of its own."""
+    """Return a pod's QoS class. One outside kubelet's tree counts as Burstable, and so is not pinned."""
     cgroup = parse_pod_cgroup(cgroup_parent)
     return cgroup.qos if cgroup else QoS.BURSTABLE
 
 
 def top_level_of(container_path: str) -> str:
-    """The name of the top-level cgroup that directly holds a container, or "" if it sits deeper."""
+    """Return the name of the top-level cgroup that directly holds a container, or "" if it sits deeper."""
     match = re.fullmatch(r"(\w+)\.slice:.*|/(\w+)(?:\.slice)?/[^/]+", container_path, re.ASCII)
     return (match[1] or match[2]) if match else ""

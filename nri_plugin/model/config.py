@@ -142,13 +142,13 @@ def matches_any(name: str, globs: Iterable[str]) -> bool:
 
 @lru_cache(maxsize=64)
 def _with_plain_parts(globs: tuple[str, ...]) -> list[tuple[str, str]]:
-    """Each glob, with a stretch of it that every name that it matches must contain."""
+    """Return each glob, with a stretch of it that every name that it matches must contain."""
     # Kubernetes' names are lower case, so a capital in a glob can only be a slip.
     return [(glob, max(_WILDCARDS.split(glob), key=len)) for glob in map(str.lower, globs)]
 
 
 def parse_config(source: bytes | str) -> Config:
-    """Raises BadInput, naming the key at fault."""
+    """Parse a config file. Raises BadInput, naming the key at fault."""
     document = load_document(source, MAX_CONFIG_BYTES)
     if not isinstance(document, dict | None):
         found = describe_text(document) if isinstance(document, str) else "a list"

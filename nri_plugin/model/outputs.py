@@ -39,7 +39,7 @@ class Update:
         )
 
     def then(self, newer: "Update") -> "Update":
-        """This change and a later one, as one."""
+        """Return this update and a later one, as one."""
         quota = self.quota if newer.quota is None else newer.quota
         return replace(self, cpus=newer.cpus or self.cpus, mems=newer.mems or self.mems, quota=quota)
 
@@ -92,7 +92,7 @@ class LastPlace(NamedTuple):
         return cls(CpuSet.parse(place), CpuSet.parse(held), millicpu, memory)
 
     def spelled(self) -> tuple[str, str, int, int]:
-        """As it is stored, and as `parse` takes it."""
+        """Return it as it is stored, and as `parse` takes it."""
         return str(self.place), str(self.held), self.millicpu, self.memory
 
 
@@ -112,7 +112,7 @@ class Trigger(StrEnum):
     CREATED = "created"
     RESIZED = "resized"
     ADOPTED = "adopted"  # found running, and not yet where it belongs
-    RESTORED = "restored"  # found running where an earlier run of the plugin left it: no news
+    RESTORED = "restored"  # found running where an earlier run of the plugin left it: nothing to report
     CHANGED = "changed"  # by other pods, the config or the machine
 
 
@@ -131,7 +131,7 @@ class Decision:
     held: CpuSet = EMPTY  # kept from everyone else: an exclusive container's CPUs and its idle siblings
     confined: bool = False
     aligned: bool | None = None  # as tight as on an empty machine; None unless exclusive
-    refused_resize: frozenset[Code] = frozenset()  # why, if this is news of a resize that was refused
+    refused_resize: frozenset[Code] = frozenset()  # why, if this reports a resize that was refused
     last_place: LastPlace | None = None  # what it would return to, if it is pinned or confined
     memory_bound: bool = False  # whether it can use no other nodes than `mems`
 

@@ -45,7 +45,7 @@ class Resources:
         return self.quota * 1000 // (self.period or DEFAULT_PERIOD) if self.quota > 0 else 0
 
     def same_size(self, other: "Resources") -> bool:
-        """With capped shares and no quota, these say nothing about CPUs."""
+        """Return whether the requests are equal. Capped shares with no quota say nothing about CPUs."""
         unknown_cpus = self.millicpu == CAPPED_MILLICPU <= other.millicpu and self.quota <= 0
         return (self.millicpu == other.millicpu or unknown_cpus) and self.memory == other.memory
 

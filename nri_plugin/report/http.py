@@ -28,7 +28,7 @@ Pages = Mapping[str, Callable[[], Awaitable[Response]]]
 
 
 def parse_listen(listen: str) -> tuple[str, int]:
-    """`HOST:PORT`, `[IPv6]:PORT`, or `:PORT` for every address. Raises ValueError."""
+    """Parse `HOST:PORT`, `[IPv6]:PORT`, or `:PORT` for every address. Raises ValueError."""
     with suppress(ValueError):
         address = urlsplit(f"//{listen.strip()}")
         if address.port is not None and not address.path:

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 def configure_logging(format: str = "text", level: int | str = logging.INFO) -> None:
-    """`level` is for our own messages. Libraries are heard from warnings up."""
+    """Log our own messages from `level` up, and libraries' from warnings up."""
     # If stderr was closed at the start, its descriptor may by now be the runtime's socket.
     handler = BackgroundHandler(2) if sys.__stderr__ else logging.NullHandler()
     handler.setFormatter(JsonFormatter() if format == "json" else TextFormatter())
@@ -110,7 +110,7 @@ class BackgroundHandler(logging.Handler):
             self._waiting.put(f"a log line of {record.name} could not be formatted: {error!r}")
 
     def flush(self) -> None:
-        """`logging` calls this at exit."""
+        """Write out what is queued. `logging` calls this at exit."""
         written = threading.Event()
         self._waiting.put(written)
         written.wait(FLUSH_SECONDS)

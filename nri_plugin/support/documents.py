@@ -27,7 +27,7 @@ _TOO_DEEP = f"it is nested more than {MAX_DEPTH} levels deep"
 
 
 def load_documents(source: bytes | str, limit: int, *, lenient: bool = False) -> list[Any]:
-    """The documents in `source` that are not empty. `limit` is in bytes, with aliases expanded.
+    """Return the documents in `source` that are not empty. `limit` is in bytes, with aliases expanded.
 
     `lenient` is for other tools' files: where a key is given twice the last wins, as in those tools.
     """
@@ -35,7 +35,7 @@ def load_documents(source: bytes | str, limit: int, *, lenient: bool = False) ->
 
 
 def stream_documents(source: bytes | str, limit: int, *, lenient: bool = False) -> Iterator[Any]:
-    """As `load_documents`, but each is parsed only when it is asked for."""
+    """Yield what `load_documents` returns, parsing each document only when it is asked for."""
     data = source.encode(errors="replace") if isinstance(source, str) else source
     if len(data) > limit:
         raise BadInput(f"it is larger than the limit of {describe_size(limit)}")
@@ -54,7 +54,7 @@ def stream_documents(source: bytes | str, limit: int, *, lenient: bool = False) 
 
 
 def load_document(source: bytes | str, limit: int, *, lenient: bool = False) -> Any:
-    """The one document in `source`, or None."""
+    """Return the one document in `source`, or None."""
     documents = load_documents(source, limit, lenient=lenient)
     if len(documents) > 1:
         raise BadInput(f"it holds {len(documents)} YAML documents; join them into one")
@@ -62,7 +62,7 @@ def load_document(source: bytes | str, limit: int, *, lenient: bool = False) -> 
 
 
 def describe_text(text: str) -> str:
-    """For a message about text where structure belongs. One wrong character can turn a mapping into text."""
+    """Describe text that stands where structure belongs. One wrong character can turn a mapping into text."""
     return f"a single value ({quote(text)}){_hints(text.encode(errors='replace'))}"
 
 
@@ -78,7 +78,7 @@ def _parse(data: bytes, limit: int, lenient: bool) -> Iterable[Any]:
 
 
 def _as_text(value: Any, depth: int) -> Any:
-    """In place, since a copy of a large document takes hundreds of megabytes."""
+    """Turn scalars into text in place, since a copy of a large document takes hundreds of megabytes."""
     if isinstance(value, str) or value is None:
         return value
     if not isinstance(value, dict | list):
@@ -105,7 +105,7 @@ class _Builder:
         return (self._value(next(self._events), 0)[0] for _ in starts)
 
     def _value(self, event: Any, depth: int) -> tuple[Any, int]:
-        """The value that starts with `event`, and how many levels it has."""
+        """Return the value that starts with `event`, and how many levels it has."""
         size_before = self._size
         value: Any
         if isinstance(event, yaml.ScalarEvent):

@@ -18,7 +18,10 @@ _describe = cache(inspect.type_info)
 
 
 def convert(document: Any, into: type[T]) -> T:
-    """Raises BadInput with every unknown key and word, or else with the first bad value."""
+    """Return the data as the given type.
+
+    Raises BadInput with every unknown key and word, or the first bad value.
+    """
     problems: list[str] = []
     tidy = _tidy(document, _describe(into), "", problems)  # type: ignore[arg-type]
     if problems:

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def plain(text: str) -> str:
-    """`text` on one line, with escape codes and other invisible characters spelled out."""
+    """Return `text` on one line, with escape codes and other invisible characters spelled out."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
@@ -24,13 +24,13 @@ class BadInput(ValueError):
 
 
 def quote(text: object) -> str:
-    """A user's text for a message: short, on one line, with no control characters."""
+    """Return a user's text for a message: short, on one line, with no control characters."""
     shown = str(text)
     return repr(shown if len(shown) <= 64 else shown[:61] + "...")
 
 
 def suggest(word: str, known: Iterable[str], ending: str = "") -> str:
-    """The end of a message about an unknown word: the nearest known one, or else all of them."""
+    """Return the end of a message about an unknown word: the nearest known one, or else all of them."""
     by_lower_case = {each.lower(): each for each in known}
     nearest = difflib.get_close_matches(word.strip().lower()[:64], by_lower_case, n=1, cutoff=0.5)
     if nearest:

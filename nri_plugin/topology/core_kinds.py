@@ -17,7 +17,7 @@ _FREQUENCY_STEP = 0.9
 
 
 def read_kinds(devices: Path, cores: tuple[CpuSet, ...], sockets: int) -> tuple[CpuSet, ...]:
-    """The CPUs of each kind, fastest first, or nothing if all cores are alike."""
+    """Return the CPUs of each kind, fastest first, or nothing if all cores are alike."""
     folder = devices / "system/cpu"
     kinds = _by_performance_counters(devices, CpuSet.union(cores))
     if len(kinds) < 2:
@@ -28,7 +28,7 @@ def read_kinds(devices: Path, cores: tuple[CpuSet, ...], sockets: int) -> tuple[
 
 
 def _by_performance_counters(devices: Path, online: CpuSet) -> list[CpuSet]:
-    """Intel's kinds each have their own counters, which the kernel lists."""
+    """Return Intel's kinds of cores, which each have their own counters in the kernel's list."""
     kinds = [(read_cpus(devices / f"cpu_{name}", "cpus") or EMPTY) & online for name in ("core", "atom")]
     if not all(kinds) or kinds[0] & kinds[1]:
         return []
@@ -37,7 +37,7 @@ def _by_performance_counters(devices: Path, online: CpuSet) -> list[CpuSet]:
 
 
 def _by_frequency_and_build(folder: Path, cores: tuple[CpuSet, ...]) -> list[CpuSet]:
-    """Frequency alone proves nothing: the slower cores must also be built differently."""
+    """Return kinds of cores that differ in both frequency and build, as frequency alone proves nothing."""
 
     def build(core: CpuSet) -> tuple[int, str | None, bool]:
         l2 = folder / f"cpu{core.first}/cache/index2"
@@ -56,7 +56,7 @@ def _by_frequency_and_build(folder: Path, cores: tuple[CpuSet, ...]) -> list[Cpu
 
 
 def _tiers(folder: Path, cores: tuple[CpuSet, ...], file: str, step: float) -> list[list[CpuSet]]:
-    """The cores by the figure in `file`, highest first, split wherever it drops by a whole step."""
+    """Return the cores by the figure in `file`, highest first, split wherever it drops by a whole step."""
     by_figure = defaultdict(list)
     for core in cores:
         figure = read_number(folder / f"cpu{core.first}/{file}")

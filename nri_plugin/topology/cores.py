@@ -21,7 +21,7 @@ class Cores:
         self._all_leaders = sum(self._leaders.values())
 
     def by_threads(self, mask: int) -> list[int]:
-        """At index n, the leaders of the cores that have exactly n + 1 of these CPUs."""
+        """Return, at index n, the leaders of the cores that have exactly n + 1 of these CPUs."""
         if self._sibling:
             first, second = mask & self._all_leaders, mask >> self._sibling & self._all_leaders
             return [first ^ second, first & second]
@@ -35,7 +35,7 @@ class Cores:
         return [at_least[n] ^ at_least[n + 1] for n in range(self.width)]
 
     def leaders(self, mask: int) -> int:
-        """The leaders of the cores that have any of these CPUs."""
+        """Return the leaders of the cores that have any of these CPUs."""
         if self._sibling:
             return (mask | mask >> self._sibling) & self._all_leaders
         found = 0
@@ -45,7 +45,7 @@ class Cores:
         return found
 
     def threads(self, leaders: int) -> int:
-        """All CPUs of the cores with these leaders."""
+        """Return all CPUs of the cores with these leaders."""
         if self._sibling:
             leaders &= self._all_leaders
             return leaders | leaders << self._sibling
@@ -59,9 +59,9 @@ class Cores:
         return self.leaders(cpus.mask).bit_count()
 
     def around(self, cpus: CpuSet) -> CpuSet:
-        """These CPUs and their siblings."""
+        """Return these CPUs and their siblings."""
         return CpuSet(self.threads(self.leaders(cpus.mask)))
 
     def inside(self, cpus: CpuSet) -> CpuSet:
-        """The whole cores among these CPUs."""
+        """Return the whole cores among these CPUs."""
         return cpus - self.around(self.around(cpus) - cpus)

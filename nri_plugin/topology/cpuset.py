@@ -118,7 +118,7 @@ def _cpulist(mask: int) -> str:
 
 
 def listed(noun: str, ids: CpuSet) -> str:
-    """Such as `CPU 3` or `NUMA nodes 0-1`, cut short if it is very ragged."""
+    """Return words such as `CPU 3` or `NUMA nodes 0-1`, cut short if the list is very ragged."""
     text = str(ids)
     if len(text) > _MAX_LIST:
         text = f"{text[: text.rindex(',', 0, _MAX_LIST)]},... ({len(ids)} in all)"

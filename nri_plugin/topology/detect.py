@@ -8,7 +8,10 @@ from nri_plugin.topology.machine import Machine
 
 
 def detect_machine(host_root: Path) -> Machine:
-    """Raises BadTopology. On Windows, a root that holds a copy of a Linux node's `sys/` is read as that."""
+    """Read the machine, or raise BadTopology.
+
+    On Windows, a root with a copy of Linux's `sys/` is read as that.
+    """
     if sys.platform == "win32" and not (host_root / "sys/devices").is_dir():
         from nri_plugin.topology import windows
 

@@ -56,7 +56,7 @@ class Partition:
         return self._of[cpu]
 
     def split(self, mask: int) -> list[tuple[Domain, int]]:
-        """Each domain that has some of these CPUs, with its part of them."""
+        """Return each domain that has some of these CPUs, with its part of them."""
         parts = []
         mask &= self._all
         while mask:
@@ -69,25 +69,25 @@ class Partition:
         return parts
 
     def indexes(self, mask: int) -> tuple[int, ...]:
-        """Of the domains that have some of these CPUs."""
+        """Return the indexes of the domains that have some of these CPUs."""
         last = self._of.get(mask.bit_length() - 1)
         if last and mask & last.cpus.mask == mask:
             return (last.index,)
         return tuple([domain.index for domain, _ in self.split(mask)])
 
     def counts(self, cpus: CpuSet) -> list[int]:
-        """How many of these CPUs each domain has, for those that have any."""
+        """Return how many of these CPUs each domain has, for those that have any."""
         return [part.bit_count() for _, part in self.split(cpus.mask)]
 
     def touching(self, cpus: CpuSet) -> list[Domain]:
         return [domain for domain, _ in self.split(cpus.mask)]
 
     def around(self, cpus: CpuSet) -> CpuSet:
-        """All CPUs of the domains that have any of these."""
+        """Return all CPUs of the domains that have any of these."""
         return CpuSet.union(domain.cpus for domain in self.touching(cpus))
 
     def inside(self, cpus: CpuSet) -> CpuSet:
-        """All CPUs of the domains that have none but these."""
+        """Return all CPUs of the domains that have none but these."""
         return CpuSet.union(domain.cpus for domain, part in self.split(cpus.mask) if part == domain.cpus.mask)
 
 
@@ -128,7 +128,7 @@ class Domains:
         return self.l3 if level is Level.L3 else self.numa if level is Level.NUMA else self.sockets
 
     def cells(self, levels: frozenset[Level]) -> Partition:
-        """The largest sets of CPUs that lie in one domain of each of these levels."""
+        """Return the largest sets of CPUs that lie in one domain of each of these levels."""
         if levels not in self._cells:
             masks = [self.machine.online.mask]
             for level in levels:
@@ -137,13 +137,13 @@ class Domains:
         return self._cells[levels]
 
     def cpus_near(self, node_ids: CpuSet) -> CpuSet:
-        """The CPUs of these nodes. A node with none borrows those of its nearest neighbours."""
+        """Return the CPUs of these nodes. A node with none borrows those of its nearest neighbours."""
         return CpuSet.union(
             node.cpus or self._nearest(node) for node in self.machine.nodes if node.id in node_ids
         )
 
     def _lend_cpuless_memory(self) -> None:
-        """Where all memory is on nodes without CPUs, each such node serves the CPUs that are nearest."""
+        """Let each node without CPUs serve the nearest CPUs, where all memory is on such nodes."""
         if self.cpuless_nodes != self.memory_nodes:
             return
         for node in (node for node in self.machine.nodes if node.id in self.cpuless_nodes):
@@ -167,7 +167,7 @@ class Domains:
 
 
 def _complete(sets: Iterable[CpuSet], fillers: Iterable[CpuSet]) -> list[CpuSet]:
-    """`sets` made disjoint, then what they leave of each filler."""
+    """Return `sets` made disjoint, then what they leave of each filler."""
     parts, covered = [], EMPTY
     for cpus in (*sets, *fillers):
         if rest := cpus - covered:

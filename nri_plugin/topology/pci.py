@@ -37,7 +37,7 @@ class PciDevice:
 
 
 def read_devices(host_root: Path) -> tuple[PciDevice, ...]:
-    """In the order of their addresses."""
+    """Return the PCI devices, in the order of their addresses."""
     found = []
     for path in sorted((host_root / _DEVICES).glob("*")):
         code = read_text(path / "class") or ""
@@ -48,13 +48,13 @@ def read_devices(host_root: Path) -> tuple[PciDevice, ...]:
 
 
 def node_of_address(host_root: Path, address: str) -> int | None:
-    """None if it is no address, there is no such device, or the firmware gives it no node."""
+    """Return a device's NUMA node. None for a bad address, no such device, or no node from the firmware."""
     match = _ADDRESS.fullmatch(address.strip().lower())
     return _node(host_root / _DEVICES / f"{int(match[1] or '0', 16):04x}:{match[2]}") if match else None
 
 
 def node_of_root(host_root: Path, root: str) -> int | None:
-    """The node of a root complex, such as `pci0000:80`. sysfs has it only on the devices beneath."""
+    """Return the node of a root complex, such as `pci0000:80`. sysfs has it only on the devices beneath."""
     if not _ROOT.fullmatch(root := root.strip().lower()):
         return None
     nodes = {_node(device) for device in (host_root / "sys/devices" / root).glob("*:*:*.*")} - {None}

@@ -22,7 +22,7 @@ _SOCKET_FILES = ("package_cpus_list", "core_siblings_list", "core_siblings")
 
 
 def read_machine(host_root: Path) -> Machine:
-    """Raises BadTopology."""
+    """Read the machine from sysfs. Raises BadTopology."""
     folder = host_root / _CPUS
     present = numbered(folder, r"cpu([0-9]{1,5})")
     online = read_cpus(folder, "online") or CpuSet.of(
@@ -50,7 +50,7 @@ def read_machine(host_root: Path) -> Machine:
 
 
 def free_hugepages(host_root: Path) -> dict[int, dict[int, int]]:
-    """Node id -> page size in bytes -> pages that are free now."""
+    """Return the huge pages that are free now, by node id and page size in bytes."""
     nodes = numbered(host_root / _NODES, r"node([0-9]{1,4})")
     return {id_: _read_hugepages(path, "free_hugepages") for id_, path in nodes.items()}
 
@@ -66,7 +66,10 @@ def available_memory(host_root: Path, nodes: CpuSet) -> dict[int, int]:
 
 
 def _partition(cpus: CpuSet, siblings: Callable[[int], CpuSet]) -> tuple[CpuSet, ...]:
-    """Split `cpus` into groups, asking only the first CPU of each. Ids repeat and skip, so are not used."""
+    """Return split `cpus` into groups, asking only the first CPU of each.
+
+    Ids repeat and skip, so are not used.
+    """
     groups = []
     while cpus:
         groups.append(siblings(cpus.first) & cpus | CpuSet.of([cpus.first]))

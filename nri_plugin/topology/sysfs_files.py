@@ -24,7 +24,7 @@ def read_number(path: Path) -> int | None:
 
 
 def read_cpus(folder: Path, *names: str) -> CpuSet | None:
-    """The first of these files that is there, be it a list or a hexadecimal mask."""
+    """Return the first of these files that is there, be it a list or a hexadecimal mask."""
     for name in names:
         text = read_text(folder / name)
         if text is None:
@@ -37,7 +37,7 @@ def read_cpus(folder: Path, *names: str) -> CpuSet | None:
 
 
 def numbered(folder: Path, pattern: str) -> dict[int, Path]:
-    """The entries that match `pattern`, by the number in its one group, in order."""
+    """Return the entries that match `pattern`, by the number in its one group, in order."""
     try:
         matches = [(re.fullmatch(pattern, entry.name), entry) for entry in folder.iterdir()]
     except OSError:

@@ -24,7 +24,7 @@ class _CounterValue(ctypes.Structure):
 
 
 def read_machine() -> Machine:
-    """Raises BadTopology."""
+    """Read the machine from Windows. Raises BadTopology."""
     return with_memory(parse_machine(_processor_information()))
 
 
@@ -42,7 +42,7 @@ def _processor_information() -> bytes:
 
 
 def with_memory(machine: Machine) -> Machine:
-    """Where Windows does not give each node's size, share the machine's memory out as the CPUs are."""
+    """Share the machine's memory out as the CPUs are, where Windows does not give each node's size."""
     sizes = [_node_memory(node.id) for node in machine.nodes]
     if None in sizes:
         import psutil
@@ -55,7 +55,10 @@ def with_memory(machine: Machine) -> Machine:
 
 @cache
 def _node_memory(node: int) -> int | None:
-    """Only a performance counter has the total: GetNumaAvailableMemoryNodeEx counts unused pages."""
+    """Read each node's memory from a performance counter.
+
+    GetNumaAvailableMemoryNodeEx counts unused pages.
+    """
     pdh = ctypes.WinDLL("pdh")
     query, counter, value = wintypes.HANDLE(), wintypes.HANDLE(), _CounterValue()
     if pdh.PdhOpenQueryW(None, None, byref(query)):

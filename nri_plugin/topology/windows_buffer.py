@@ -23,7 +23,7 @@ _BODIES = {
 
 
 def parse_machine(buffer: bytes) -> Machine:
-    """The nodes come without their memory, which the buffer does not hold. Raises BadTopology."""
+    """Parse Windows' processor information, which has no memory sizes. Raises BadTopology."""
     found: dict[tuple[int, int], list[CpuSet]] = defaultdict(list)
     try:
         for relationship, detail, cpus in _records(buffer):

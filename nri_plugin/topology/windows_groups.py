@@ -12,14 +12,17 @@ GROUP_AFFINITY = struct.Struct("<QH6x")
 
 
 def to_masks(cpus: CpuSet) -> list[tuple[int, int]]:
-    """A (mask, group) pair for each group that has any of these CPUs. Windows rejects an empty mask."""
+    """Return a (mask, group) pair for each group that has any of these CPUs.
+
+    Windows rejects an empty mask.
+    """
     groups = range(cpus.mask.bit_length() // GROUP_SIZE + 1)
     masks = ((cpus.mask >> group * GROUP_SIZE) % (1 << GROUP_SIZE) for group in groups)
     return [(mask, group) for group, mask in enumerate(masks) if mask]
 
 
 def from_masks(masks: Iterable[tuple[int, int]]) -> CpuSet:
-    """The CPUs of (mask, group) pairs. Raises ValueError."""
+    """Return the CPUs of (mask, group) pairs. Raises ValueError."""
     cpus = 0
     for mask, group in masks:
         if group * GROUP_SIZE > MAX_ID:

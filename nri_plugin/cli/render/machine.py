@@ -80,7 +80,7 @@ def draw_map(machine: Machine, marks: Mapping[int, Mark], width: int) -> Iterato
 
 
 def draw_distances(machine: Machine, width: int) -> Iterator[Text]:
-    """The table of NUMA distances, where there is one and it fits."""
+    """Draw the table of NUMA distances, where there is one and it fits."""
     nodes = machine.nodes
     if 1 < len(nodes) <= (width - 10) // 4 and any(node.distances for node in nodes):
         yield Text()
@@ -139,7 +139,10 @@ def _width(cores: list[CpuSet]) -> int:
 
 
 def _brief(cpus: CpuSet, width: int) -> str:
-    """A cpulist that fits its column. Interleaved sockets' CPUs are written with a step, as taskset does."""
+    """Return a cpulist that fits its column.
+
+    Interleaved sockets' CPUs are written with a step, as taskset does.
+    """
     text = str(cpus)
     if len(text) > _LEAST_CPULIST_WIDTH:
         text = min(text, _with_steps(list(cpus)), key=len)
@@ -153,7 +156,7 @@ def _with_steps(cpus: list[int]) -> str:
 
 
 def draw_pci(machine: Machine, width: int) -> Iterator[Text]:
-    """Each node's PCI devices, with those of one model on one line."""
+    """Draw each node's PCI devices, with those of one model on one line."""
     models = defaultdict(list)
     for device in machine.pci:
         where = "no node given" if device.node is None else f"node {device.node}"

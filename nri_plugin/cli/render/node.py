@@ -33,7 +33,7 @@ _COLOURS = ("cyan", "green", "magenta", "yellow", "bright_blue")
 
 
 def draw_machine(machine: Machine, width: int) -> Text:
-    """A machine with nothing on it."""
+    """Draw a machine with nothing on it."""
     marks = {cpu: _ISOLATED if cpu in machine.isolated else Mark("o") for cpu in machine.online}
     lines = [Text(wrap(summary(machine), width), "bold"), Text(), *draw_map(machine, marks, width), Text()]
     lines.append(Text(wrap("Each mark is a CPU, and each group of marks a core.", width)))
@@ -44,7 +44,7 @@ def draw_machine(machine: Machine, width: int) -> Text:
 
 
 def draw(node: Snapshot, width: int, reasons: bool = False) -> Text:
-    """A machine and its containers, each with its warnings or, if asked, with all of its reasons."""
+    """Draw a machine and its containers, each with its warnings or, if asked, with all of its reasons."""
     letters = _hand_out_letters(node.containers)
     marks = _mark_cpus(node, letters)
     lines = [Text(wrap(summary(node.machine), width), "bold"), Text(), *draw_map(node.machine, marks, width)]
@@ -133,7 +133,7 @@ def _table(views: Sequence[ContainerView], letters: list[Mark], width: int, reas
 
 
 def _fold(cell: str, width: int) -> list[str]:
-    """Lines of at most `width`, broken after a comma or a slash where there is one."""
+    """Return lines of at most `width`, broken after a comma or a slash where there is one."""
     lines = [""]
     for piece in cell.replace(",", ",\n").replace("/", "/\n").split("\n"):
         if lines[-1] and len(lines[-1]) + len(piece) > width:

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def console() -> "Console":
-    """Standard output. Strings are printed as they are: no markup, no emoji codes, no wrapping."""
+    """Return standard output. Strings are printed as they are: no markup, no emoji codes, no wrapping."""
     from rich.console import Console
 
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -23,7 +23,7 @@ def console() -> "Console":
 
 
 def wrap(text: str, width: int, lead: str = "") -> str:
-    """`text` made plain and wrapped, hanging from `lead`."""
+    """Return `text` made plain and wrapped, hanging from `lead`."""
     return textwrap.fill(
         plain(text),
         max(width, len(lead) + 20),

@@ -31,7 +31,10 @@ class _Option(NamedTuple):
 
 
 def pin(context: Context) -> Grant | None:
-    """The best grant, with as many of `previous` as it can keep; None if no CPUs meet its requirements."""
+    """Return the best grant, with as many of `previous` as it can keep.
+
+    None if no CPUs meet its requirements.
+    """
     request, ledger, previous, pools = context.request, context.ledger, context.previous, [context.pool]
     if request.isolation is Isolation.PREFERRED:
         pools = sorted([ledger.pools.isolated, *pools], key=lambda pool: not pool & previous)
@@ -54,7 +57,9 @@ def pin(context: Context) -> Grant | None:
 
 
 def _remoteness(context: Context, cpus: CpuSet) -> tuple[int, int]:
-    """How many of these are not beside its devices, and how many of the devices' nodes have none of them."""
+    """Return how many of these are not beside its devices, and how many of the devices' nodes have none of
+    them.
+    """
     away = len(cpus - context.beside_devices) if context.beside_devices else 0
     return away, sum([not cpus & side for side in sides_of(context)])
 
@@ -104,7 +109,7 @@ class _Chooser:
         return option if cores(self._take(option)) < cores(self._take(hinted)) else hinted
 
     def _at(self, cpus: CpuSet, free: CpuSet) -> _Option | None:
-        """Just these CPUs, if they will do."""
+        """Return the option of just these CPUs, if they will do."""
         if cpus.mask.bit_count() != self._count or self._previous or not cpus <= free:
             return None
         needed = self._domains.cores.around(cpus) if self._context.rules_with(Rule.takes) else cpus
@@ -137,7 +142,7 @@ class _Chooser:
         return self._taken[1]
 
     def _divided(self, free: CpuSet, tightest: CpuSet, rules: Sequence[Rule[Any]]) -> CpuSet:
-        """As many CPUs as `tightest`, shared out by each of `rules` in turn, as far as that can be done."""
+        """Return as many CPUs as `tightest`, shared out by each of `rules` in turn as far as can be."""
         if not rules:
             return tightest
         for shares in rules[0].divide(self._context, free, tightest):
@@ -182,12 +187,12 @@ class _Chooser:
         return best
 
     def _loose_memory(self) -> MemoryNeed | None:
-        """What it needs, if it is not kept to one domain. None if it fits nowhere."""
+        """Return what it needs, if it is not kept to one domain. None if it fits nowhere."""
         memory = self._context.memory
         return memory if memory and memory.fits_anywhere else None
 
     def _cells(self, allowed: CpuSet) -> Iterator[tuple[CpuSet, MemoryNeed | None]]:
-        """The CPUs on offer, one aligned domain at a time, and the memory that goes with them."""
+        """Return the CPUs on offer, one aligned domain at a time, and the memory that goes with them."""
         context = self._context
         if not context.aligned_levels:
             yield allowed, self._loose_memory()
@@ -231,7 +236,7 @@ class _Chooser:
         return rank
 
     def _fit(self, region: CpuSet, kept: CpuSet, memory: MemoryNeed | None) -> tuple[CpuSet, Fit | None]:
-        """Which CPUs to hold back for confined containers is a guess, so it is made only if it must be."""
+        """Search a region. CPUs are held back for confined containers only if need be, as that is a guess."""
         ledger, wide = self._ledger, suitable(self._context, region) if self._holders else region
         fit = self._search.best(wide.mask, kept.mask & wide.mask, memory)
         if not fit or not ledger.confined_load:
@@ -243,7 +248,7 @@ class _Chooser:
         return narrow, self._search.best(narrow.mask, (kept & narrow).mask, memory)
 
     def _preferred_parts(self, region: CpuSet, plain: _Option) -> list[CpuSet]:
-        """Parts of `region` that meet the most preferred terms and still have room on as few nodes."""
+        """Return parts of `region` that meet the most preferred terms and still have room on as few nodes."""
         if not plain.rank[Criterion.OWN_TERMS]:
             return []
         weights = {region.mask: 0}

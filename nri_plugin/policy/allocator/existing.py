@@ -16,7 +16,10 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet, listed
 def recognise(
     request: Request, ledger: Ledger, cpus: CpuSet, recorded_count: int, in_use: CpuSet
 ) -> Grant | None:
-    """The exclusive grant that a cpuset amounts to, if any. Its idle siblings are never among `in_use`."""
+    """Return the exclusive grant that a cpuset amounts to, if any.
+
+    Its idle siblings are never among `in_use`.
+    """
     if request.resources.millicpu == CAPPED_MILLICPU and request.resources.quota <= 0:
         # With its shares at their cap and its quota lifted, only the cpuset still shows its size.
         for count in sorted({len(cpus), recorded_count}, reverse=True):
@@ -39,14 +42,17 @@ def _as_grant(request: Request, ledger: Ledger, cpus: CpuSet, in_use: CpuSet) ->
 
 
 def sole_domain(request: Request, ledger: Ledger, cpus: CpuSet) -> CpuSet:
-    """The domain, at the levels that a shared container cares about, that has all of `cpus`; else nothing."""
+    """Return the domain, at the levels that a shared container cares about, that has all of `cpus`.
+
+    Else nothing.
+    """
     cpus &= ledger.domains.machine.online
     homes = (ledger.domains.cells(levels).of(cpus.first).cpus for levels in request.confining_levels if cpus)
     return next((home for home in homes if cpus <= home), EMPTY)
 
 
 def meets_requirements(grant: Grant, ledger: Ledger) -> bool:
-    """Whether its rules allow it to stay where it is."""
+    """Return whether its rules allow it to stay where it is."""
     return all(rule.is_met(grant, ledger) for rule in rules_of(grant.request, ledger))
 
 

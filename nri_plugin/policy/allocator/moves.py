@@ -75,7 +75,7 @@ def _elsewhere(grant: Grant, ledger: Ledger) -> CpuSet:
 
 
 def _better_home(grant: Grant, ledger: Ledger, elsewhere: CpuSet, starved: bool) -> Grant | None:
-    """Its pages stay where they are, so it leaves its NUMA node only to reach its request or limit."""
+    """Return a better grant. Its pages stay behind, so it changes node only to reach its request or limit."""
     size, crowding = grant.request.resources, ledger.crowding(grant.cpus)
 
     def reach(home: CpuSet) -> int:

@@ -46,7 +46,7 @@ def place(
 
 
 def find(request: Request, ledger: Ledger, expected: CpuSet = EMPTY) -> Grant | None:
-    """The grant that `place` would give now, or None if it would refuse or fall back."""
+    """Return the grant that `place` would give now, or None if it would refuse or fall back."""
     return _find(context_for(request, ledger, expected=expected))
 
 
@@ -91,7 +91,7 @@ def _find_or_gather(context: Context) -> Grant | None:
 
 
 def _find_at_others_cost(context: Context) -> Grant:
-    """What nobody counted gives way: idle siblings, and then the CPU that is held back for a few millicpu."""
+    """Return a grant that takes idle siblings, or else the CPU that is held back for a few millicpu."""
     with context.ledger.siblings_lent():
         grant = _find(context) if context.ledger.lenders else None
         if not grant and context.request.mode is Mode.EXCLUSIVE and context.ledger.tenants:
@@ -124,6 +124,6 @@ def _fall_back(context: Context) -> Grant:
 
 
 def _barred_by_others(context: Context) -> bool:
-    """Whether running pods' anti-affinity is all that stands in its way."""
+    """Return whether running pods' anti-affinity is all that stands in its way."""
     unbarred = OTHERS_ANTI_AFFINITY.lift(context)
     return bool(unbarred and _find(unbarred))

@@ -18,7 +18,7 @@ _STEPS = 1_000  # any place will do
 
 
 def diagnose(context: Context) -> list[Reason]:
-    """The container would be placed if all that these reasons name were lifted."""
+    """Return the reasons for a refusal. Were all that they name lifted, the container would be placed."""
     rules = [rule for rule in context.rules if rule.lift(context)]
     if not _fits(bare := _with_only(context, [])):
         found = [*POOL.why_not(bare, context.free)]
@@ -42,7 +42,7 @@ def diagnose(context: Context) -> list[Reason]:
 
 
 def _conflict(context: Context, rules: Sequence[Rule[Any]]) -> list[Rule[Any]]:
-    """Some of `rules` that cannot all be met, though all but any one of them can."""
+    """Return some of `rules` that cannot all be met, though all but any one of them can."""
     conflict = list(rules)
     for rule in reversed(rules):
         fewer = [each for each in conflict if each is not rule]
@@ -66,7 +66,7 @@ def _fits(context: Context) -> bool:
 
 
 def _left(context: Context, rules: Sequence[Rule[Any]], but: Rule[Any] | None = None) -> CpuSet:
-    """The free CPUs that the other rules leave, or all of them if those leave none."""
+    """Return the free CPUs that the other rules leave, or all of them if those leave none."""
     free = context.free
     for rule in rules:
         free = free if rule is but else rule.narrow(context, free)

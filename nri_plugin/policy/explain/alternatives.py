@@ -18,7 +18,7 @@ _MAX_PLACES = 32
 
 
 def better_places(grant: Grant, ledger: Ledger) -> list[str]:
-    """For each domain that could have held it whole, why it is not there."""
+    """Return why it is not in each other domain that could have held it whole."""
     if not grant.cpus:
         return []
     request, pool = grant.request, ledger.pools.allocatable | (ledger.pools.isolated & grant.cpus)

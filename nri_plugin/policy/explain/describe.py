@@ -26,7 +26,7 @@ def runs_on(grant: Grant, ledger: Ledger) -> CpuSet:
 
 
 def describe(grant: Grant, ledger: Ledger) -> tuple[list[Reason], bool | None]:
-    """Its reasons, and for an exclusive container whether it is as tight as it could ever be."""
+    """Return its reasons, and for an exclusive container whether it is as tight as it could ever be."""
     request, aligned = grant.request, None
     if grant.mode is Mode.EXCLUSIVE:
         reasons = [*_pinned(grant, ledger), *_remarks(grant, ledger)]

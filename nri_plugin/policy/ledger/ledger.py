@@ -40,7 +40,7 @@ class Ledger:
         self.term_index = TermIndex(self.located)
         self.lenders: dict[Grant, None] = {}
         """Those whose idle siblings are theirs only while no other pod needs them."""
-        self._robbed: set[Grant] = set()  # lenders whose siblings were taken since the last balance
+        self._borrowed_from: set[Grant] = set()  # lenders whose siblings were taken since the last balance
         self.confined_load: dict[CpuSet, int] = {}
         """For each domain that has confined containers, their millicpu and that of domains inside it."""
         self.own_load: Counter[CpuSet] = Counter()
@@ -61,7 +61,7 @@ class Ledger:
         twin.located = {uid: [twins[grant] for grant in grants] for uid, grants in self.located.items()}
         twin.with_terms = {twins[grant]: None for grant in self.with_terms}
         twin.lenders = {twins[grant]: None for grant in self.lenders}
-        twin._robbed = {twins[grant] for grant in self._robbed if grant in twins}
+        twin._borrowed_from = {twins[grant] for grant in self._borrowed_from if grant in twins}
         twin.confined_load, twin.own_load = copy(self.confined_load), copy(self.own_load)
         twin.own_limits, twin.tenants = copy(self.own_limits), copy(self.tenants)
         twin.term_index = TermIndex(twin.located)
@@ -82,7 +82,7 @@ class Ledger:
     def add(self, grant: Grant) -> None:
         for lender in [each for each in self.lenders if each.held & grant.held] if self.lenders else ():
             self._hold(lender, lender.held - grant.held | lender.taken)
-            self._robbed.add(lender)
+            self._borrowed_from.add(lender)
         self._count(grant, 1)
         if grant.cpus.mask:
             self.term_index.count(grant, 1)
@@ -109,7 +109,7 @@ class Ledger:
 
     @contextmanager
     def siblings_lent(self) -> Iterator[None]:
-        """In the block, the lenders' siblings are free."""
+        """Free, for the block, the idle siblings that other pods may borrow."""
         before = {lender: lender.held for lender in self.lenders}
         try:
             for lender in before:
@@ -121,7 +121,7 @@ class Ledger:
 
     @contextmanager
     def waiving(self, grants: Sequence[Grant]) -> Iterator[None]:
-        """In the block, no CPU is held back for the requests of these confined containers."""
+        """Hold no CPU back, for the block, for the requests of these confined containers."""
         try:
             for grant in grants:
                 self._load(grant.cpus, -grant.request.resources.millicpu)
@@ -132,7 +132,7 @@ class Ledger:
 
     @contextmanager
     def without(self, grant: Grant) -> Iterator[None]:
-        """In the block, the ledger lacks this grant."""
+        """Take a grant out of the ledger for the block."""
         self.remove(grant)
         try:
             yield
@@ -140,9 +140,9 @@ class Ledger:
             self.add(grant)
 
     def balance_siblings(self) -> list[Grant]:
-        """Let the lenders keep the siblings that nobody else needs. Returns those that changed."""
-        before = {lender: None if lender in self._robbed else lender.held for lender in self.lenders}
-        self._robbed.clear()
+        """Give idle siblings back where the shared pool can spare them, and return the changed grants."""
+        before = {lender: None if lender in self._borrowed_from else lender.held for lender in self.lenders}
+        self._borrowed_from.clear()
         for lender in before:
             self._hold(lender, lender.taken)
         for lender in sorted(before, key=lambda each: each.taken.first):
@@ -160,7 +160,7 @@ class Ledger:
         return CpuSet.union(grant.cpus for grant in self.located.get(uid, ()))
 
     def confined_load_in(self, cpus: CpuSet) -> int:
-        """The millicpu of the containers that are confined to these CPUs or to some of them."""
+        """Return the millicpu of the containers that are confined to these CPUs or to some of them."""
         if cpus in self.confined_load:
             return self.confined_load[cpus]
         return sum_inside(self.own_load, cpus)
@@ -176,7 +176,10 @@ class Ledger:
         return limits / (1000 * shared) if shared else inf
 
     def free(self, pool: CpuSet, own: CpuSet = EMPTY) -> CpuSet:
-        """Those of `pool` that can become exclusive. A container may keep its `own`, even if withheld."""
+        """Return those of `pool` that can become exclusive.
+
+        A container may keep its `own`, even if withheld.
+        """
         return CpuSet(pool.mask & ~self.held.mask & (own.mask | ~self.withheld.mask))
 
     def _hold(self, grant: Grant, held: CpuSet) -> None:

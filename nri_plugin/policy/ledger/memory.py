@@ -68,7 +68,7 @@ class MemoryBook:
         return twin
 
     def wants(self, resources: Resources) -> dict[int, int]:
-        """Bytes by page size. Even without a limit, a container needs some memory."""
+        """Return bytes by page size. Even without a limit, a container needs some memory."""
         wants = {ORDINARY: max(resources.memory, 1)}
         for size, limit in resources.hugepages.items():
             if limit and size in self.allocatable:
@@ -91,7 +91,7 @@ class MemoryBook:
                     promised[key] = total
 
     def room(self, page_size: int) -> list[int]:
-        """Bytes left on each node, once every promise is on a node that its container may use."""
+        """Return bytes left on each node, once every promise is on a node that its container may use."""
         if page_size not in self._rooms:
             promised, capacities = self._promised[page_size], self.allocatable[page_size]
             self._rooms[page_size] = room_after(promised, capacities, self._domains.distances)
@@ -106,7 +106,7 @@ class MemoryBook:
         return self._nodes_of_mems[mems]
 
     def _room_on_return(self, page_size: int, home: Nodes, wanted: int) -> list[int]:
-        """What was counted on its other nodes while it ran does not shut a container out of its own."""
+        """Return each node's room for a returning container, which others' spilt memory does not shut out."""
         room = self.room(page_size)
         if sum([room[node] for node in home]) >= wanted:
             return room
@@ -115,13 +115,15 @@ class MemoryBook:
         return vacated if sum([vacated[node] for node in home]) >= wanted else room
 
     def overcommits(self, resources: Resources, cpus: CpuSet) -> bool:
-        """Whether the limits that are bound to the nodes of `cpus`, with this one, exceed their memory."""
+        """Return whether the limits that are bound to the nodes of `cpus`, with this one, exceed their
+        memory.
+        """
         nodes, room = {node.index for node in self._domains.numa.touching(cpus)}, self.room(ORDINARY)
         beyond = sum([size for allowed, size in self._beyond_requests.items() if nodes.issuperset(allowed)])
         return beyond + resources.memory > sum([room[node] for node in nodes])
 
     def need(self, resources: Resources, free_memory: FreeMemory, home: Nodes = ()) -> "MemoryNeed":
-        """`home` has the nodes that it ran on, if it restarts or is resized."""
+        """Return a container's need against today's room. `home` has the nodes that it ran on, if any."""
         wants, rooms = self.wants(resources), []
         for size, wanted in wants.items():
             rooms.append(room := self._room_on_return(size, home, wanted) if home else self.room(size))
@@ -142,11 +144,11 @@ class MemoryBook:
         return [sum([by_id.get(node.id, UNKNOWN_BYTES) for node in own]) for own in nodes_of]
 
     def nearest(self, nodes: Nodes) -> Nodes:
-        """`nodes`, and if none of them has memory, the nearest that has."""
+        """Return `nodes`, and if none of them has memory, the nearest that has."""
         return self.need_when_empty(Resources()).nodes_for(nodes)
 
     def mems(self, cpus: CpuSet, need: "MemoryNeed") -> CpuSet:
-        """The memory nodes for a container on `cpus`: all of them if it fits nowhere."""
+        """Return the memory nodes for a container on `cpus`: all of them if it fits nowhere."""
         domains = self._domains
         nodes = domains.numa.indexes(cpus.mask)
         if not need.fits(nodes) and not need.fits(nodes := need.nodes_for(nodes)):
@@ -194,13 +196,13 @@ class MemoryNeed:
         return -(sum([self.available[node] for node in nodes]) // _SCARCITY_STEP) if self.available else 0
 
     def nodes_for(self, local: Nodes) -> Nodes:
-        """`local`, and as few others as it takes, the nearest of those that will do."""
+        """Return `local`, and as few others as it takes, the nearest of those that will do."""
         if local not in self._known:
             self._known[local] = local if self.fits(local) else tuple(sorted(self._spill(local)))
         return self._known[local]
 
     def _spill(self, local: Nodes) -> list[int]:
-        """Spilling over several nodes, it can fill the nearest, so that is better not another's only one."""
+        """Return `local` and enough other nodes. It can fill the nearest, so others' only nodes come last."""
         nodes = self._widen(local)
         if len(nodes) > len(local) + 1 and self.only_nodes.intersection(nodes).difference(local):
             sparing = self.only(set(range(len(self.distances))) - (self.only_nodes - set(local)))

@@ -17,7 +17,7 @@ def room_after(
     home: Sequence[int] = (),
     wanted: int = 0,
 ) -> list[int]:
-    """Bytes left on each node. Like the kernel, it fills a container's own node, and then the nearest.
+    """Return bytes left on each node. Like the kernel, it fills a container's own node, and then the nearest.
 
     Promises that may be kept elsewhere then move out of `home`, until that has `wanted` bytes left.
     """
@@ -55,7 +55,7 @@ def room_after(
 def _make_room(
     full: Sequence[int], size: int, room: list[int], placed: list[Counter[_Allowed]]
 ) -> int | None:
-    """Moves others' bytes along a shortest chain of nodes. Returns the one of `full` that now has room."""
+    """Move others' bytes along a shortest chain of nodes, and return the one of `full` that has room."""
     chains: dict[int, list[tuple[int, _Allowed, int]]] = {node: [] for node in full}
     queue = deque(full)
     while queue:

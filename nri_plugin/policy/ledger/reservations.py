@@ -25,7 +25,7 @@ class Reservations:
         """By pod UID and container name, the longest waiting pod first."""
 
     def __bool__(self) -> bool:
-        """Whether any particular CPUs are claimed."""
+        """Return whether any particular CPUs are reserved."""
         return bool(self._stopped or self._earmarked or self._for_replicas)
 
     def copy(self) -> "Reservations":
@@ -52,11 +52,14 @@ class Reservations:
         self._for_replicas[uid] = cpus
 
     def joined(self, domain: CpuSet) -> None:
-        """A replica has come to this domain, so the room that was kept there has served."""
+        """Drop the reservation for a replica in this domain, now that one has come."""
         self._for_replicas = {uid: cpus for uid, cpus in self._for_replicas.items() if not cpus & domain}
 
     def made_way_for(self) -> Iterator[Request]:
-        """The waiting containers that others make way for. Limits keep a tenant from slowing every start."""
+        """Return the waiting containers that others make way for.
+
+        Limits keep a tenant from slowing every start.
+        """
         waiting = (request for pod in self.pending.values() for request in pod.values())
         return (each for each in islice(waiting, MAX_PENDING) if len(each.terms) <= _MAX_WAITING_TERMS)
 

@@ -33,7 +33,7 @@ class PodGroup:
         self.weights: Counter[int] = Counter()  # by the mask of their CPUs
 
     def count(self, grant: Grant, weight: int) -> None:
-        """A negative weight takes it out again."""
+        """Add a grant, or with a negative weight or sign take it out."""
         own = self.by_uid.setdefault(uid := grant.request.pod.uid, [])
         own.append((grant, weight)) if weight > 0 else own.remove((grant, -weight))
         self.weights[grant.cpus.mask] += weight
@@ -90,7 +90,7 @@ class TermIndex:
         self._selections_by_tag: defaultdict[_Tag, dict[_Selection, None]] = defaultdict(dict)
 
     def __bool__(self) -> bool:
-        """Whether any running pod has a term."""
+        """Return whether any running pod has a term."""
         return bool(self._selections)
 
     def selected(self, term: Term, owner: Pod) -> OtherPods:
@@ -105,7 +105,7 @@ class TermIndex:
         return OtherPods([selection.selected], owner.uid)
 
     def selecting(self, pod: Pod) -> dict[Effect, OtherPods]:
-        """The running pods whose terms select this one, by what that means for it."""
+        """Return the running pods whose terms select this one, by what that means for it."""
         groups: defaultdict[Effect, list[PodGroup]] = defaultdict(list)
         for selection in self._that_select(pod):
             for effect, owners in selection.owners.items():
@@ -169,7 +169,10 @@ def _tags(pod: Pod) -> list[_Tag]:
 
 
 def _tag_options(term: Term, owner: Pod) -> list[list[_Tag]]:
-    """Lists of tags, the likeliest to be rare first. A pod that the term selects has one tag of each list."""
+    """Return lists of tags, the likeliest to be rare first.
+
+    A pod that the term selects has one tag of each list.
+    """
     ends: list[list[_Tag]] = [[(key, owner.labels[key])] for key in term.same_keys if key in owner.labels]
     ends += [[label] for label in term.labels.items()]
     ends += [[(e.key, value) for value in e.values] for e in term.expressions if e.operator is Operator.IN]

@@ -94,7 +94,7 @@ class Annotations:
         runtime: str,
         spec: PodSpec | None,
     ) -> None:
-        """`keys` are those that the rules know, and `runtime` is the runtime's name in lower case."""
+        """Take the `keys` that the rules know, and the runtime's name in lower case."""
         if not (index := _indexes.get(pod)):
             index = _indexes[pod] = _Index(pod.annotations)
         self.config, self.runtime, self.spec = config, runtime, spec

@@ -33,14 +33,17 @@ class CountedSize(NamedTuple):
     capped: bool = False
 
     def counts_like(self, other: "CountedSize") -> bool:
-        """Quotas are left out, as we lift them."""
+        """Return whether two sizes count the same. Quotas are left out, as we lift them."""
         mine, theirs = self.resources, other.resources
         same = (mine.millicpu, mine.counted_memory) == (theirs.millicpu, theirs.counted_memory)
         return same and (self.obstacle, self.notes) == (other.obstacle, other.notes)
 
 
 def by_spec(name: str, seen: Resources, spec: PodSpec) -> CountedSize:
-    """`seen` is what the runtime has. During a resize that is nearer the truth than the spec's figures."""
+    """Size a container by its pod's spec.
+
+    During a resize the runtime's figures, `seen`, are nearer the truth.
+    """
     own = spec.container(name)
     if own is None:
         return _ephemeral(seen)
@@ -62,7 +65,7 @@ def by_spec(name: str, seen: Resources, spec: PodSpec) -> CountedSize:
 
 
 def inferred(pod: Pod, seen: Resources, total: int, others: Sequence[Resources]) -> CountedSize:
-    """`total` is the pod's millicpu, or 0 if unknown. `others` is what its other containers count for."""
+    """Size a container from its pod's `total` millicpu (0 if unknown) and its other containers."""
     guaranteed = pod.qos is QoS.GUARANTEED
     # A pod is never smaller than one of its containers, so such a total dates from before a resize.
     total = max(total, seen.millicpu) if guaranteed and total else total
@@ -79,7 +82,7 @@ def inferred(pod: Pod, seen: Resources, total: int, others: Sequence[Resources])
 
 
 def maybe_pod_level(pod: Pod, size: CountedSize, total: int) -> CountedSize:
-    """For one that runs unpinned beside others that have CPUs: its pod's whole size cannot be its own."""
+    """Correct the size of an unpinned container beside others: its pod's whole size cannot be its own."""
     if pod.qos is QoS.GUARANTEED and size.resources.millicpu >= total > 0 and not size.obstacle:
         text = f"its cgroup has its whole pod's size, as happens with pod-level resources, and {_NO_SPEC}"
         return CountedSize(size.resources, "its own request is unknown", (Reason(Code.UNKNOWN, text),))
@@ -87,13 +90,13 @@ def maybe_pod_level(pod: Pod, size: CountedSize, total: int) -> CountedSize:
 
 
 def looks_ephemeral(pod: Pod, seen: Resources) -> CountedSize | None:
-    """Only a debug container has no limit at all in a Guaranteed pod."""
+    """Return a debug container's size, if it is one. No other has no limit at all in a Guaranteed pod."""
     unlimited = not (seen.millicpu or seen.memory or seen.quota > 0)
     return _ephemeral(seen) if unlimited and pod.qos is QoS.GUARANTEED else None
 
 
 def has_room_to_burst(seen: Resources) -> bool:
-    """Whether it requests whole CPUs and its limit is higher."""
+    """Return whether it requests whole CPUs and its limit is higher."""
     whole = seen.millicpu and not seen.millicpu % 1000
     return bool(whole) and seen.limit_millicpu > seen.millicpu
 
@@ -109,7 +112,7 @@ def _past_the_cap(seen: Resources, requested: int) -> Resources:
 def _share_of_the_rest(
     own: ContainerSpec, lasting: Sequence[ContainerSpec], spec: PodSpec
 ) -> tuple[int, int]:
-    """What the pod requests beyond its containers' own requests goes evenly to those that can use it."""
+    """Return its even share of what the pod requests beyond its containers' own requests."""
     millicpu = memory = 0
     if not own.finishes and not own.fixed_cpu:
         rest = spec.total.millicpu - sum(each.requested_millicpu for each in lasting)

@@ -45,7 +45,7 @@ class Term:
         )
 
     def identity(self, owner: Pod) -> Hashable:
-        """Equal for terms that select the same pods."""
+        """Return a key that is equal for terms that select the same pods."""
         keys = self.same_keys, self.different_keys
         values = tuple(owner.labels.get(key) for each in keys for key in each) if any(keys) else ()
         return self.namespaces or owner.namespace, tuple(self.labels.items()), self.expressions, keys, values
@@ -95,7 +95,7 @@ class _Katalyst(Struct):
 # Replicas share their text, and so their terms.
 @lru_cache(maxsize=128)
 def parse_terms(text: str, attracts: bool) -> tuple[Term, ...]:
-    """Raises BadInput."""
+    """Parse an affinity or anti-affinity annotation. Raises BadInput."""
     document = load_document(text, MAX_ANNOTATION_BYTES) or []
     if not isinstance(document, list):
         raise BadInput("it must be a list of terms, such as [{matchLabels: {app: db}}]")
@@ -118,7 +118,7 @@ def parse_terms(text: str, attracts: bool) -> tuple[Term, ...]:
 
 @lru_cache(maxsize=128)
 def parse_katalyst_terms(text: str, attracts: bool) -> tuple[Term, ...]:
-    """Raises BadInput."""
+    """Parse Katalyst's form of such an annotation. Raises BadInput."""
     written = convert(_as_go_reads(load_document(text, MAX_ANNOTATION_BYTES) or {}), _Katalyst)
     _check_count(len(written.required) + len(written.preferred))
     return tuple(
@@ -134,7 +134,7 @@ def _check_count(count: int) -> None:
 
 
 def _as_go_reads(value: Any) -> Any:
-    """Go's JSON reader takes field names in any case, and an empty string is an unset field."""
+    """Normalise fields as Go's JSON reader does: names in any case, and an empty string as unset."""
     if isinstance(value, list):
         return [_as_go_reads(item) for item in value]
     if not isinstance(value, dict):

@@ -26,7 +26,7 @@ class _Terms(Rule[None]):
     code = Code.ANTI_AFFINITY
 
     def covers(self, term: Term | None) -> bool:
-        """None stands for the terms of running pods."""
+        """Return whether a term is one of this rule's. None stands for the terms of running pods."""
         raise NotImplementedError
 
     def explain(self, context: Context, required: RequiredTerm, left: str) -> str:
@@ -154,6 +154,6 @@ class PreferredTerms(Rule[None]):
             grant.notes += (Reason(Code.DETAIL, f"preferred terms of weight {missed} could not be met"),)
 
     def may_move(self, grant: Grant, ledger: Ledger) -> CpuSet:
-        """A container that has affinity, or that others came to join, stays with them."""
+        """Keep a container that has affinity, or that others came to join, where it is."""
         terms: list[Term | Effect] = [*grant.request.terms, *ledger.term_index.selecting(grant.request.pod)]
         return grant.cpus if any(term.attracts for term in terms) else super().may_move(grant, ledger)

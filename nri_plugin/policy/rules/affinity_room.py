@@ -43,7 +43,7 @@ class RoomForAffinity(Rule[None]):
             yield roomy
 
     def reserve(self, grant: Grant, ledger: Ledger) -> None:
-        """The first of its kind reserves room for a second, until that comes."""
+        """Reserve room beside the first of its kind for a second, until that comes."""
         request, reservations = grant.request, ledger.reservations
         levels = frozenset(term.level for term in request.terms if term.attracts and term.required)
         if not (levels and grant.cpus):
@@ -58,7 +58,10 @@ class RoomForAffinity(Rule[None]):
 
 
 def _room_wanted(request: Request, ledger: Ledger) -> list[dict[Level, int]]:
-    """The millicpu that should be free in its domain at each level, its own included: the most, then less."""
+    """Return the millicpu that should be free in its domain at each level, its own included.
+
+    The most, then less.
+    """
     own, pod = request.resources.millicpu, request.pod
     joiners: defaultdict[Level, list[int]] = defaultdict(list)  # their millicpu
     for other in ledger.reservations.made_way_for():
@@ -79,7 +82,7 @@ def _room_wanted(request: Request, ledger: Ledger) -> list[dict[Level, int]]:
 
 
 def _with_room(ledger: Ledger, free: CpuSet, wanted: Mapping[Level, int]) -> CpuSet:
-    """Those of `free` whose domains have that much room."""
+    """Return those of `free` whose domains have that much room."""
     roomy = free
     for level, millicpu in wanted.items():
         parts = ledger.domains[level].split(free.mask)
@@ -93,7 +96,7 @@ def _with_room(ledger: Ledger, free: CpuSet, wanted: Mapping[Level, int]) -> Cpu
 
 
 def _first_of_its_kind(request: Request, ledger: Ledger) -> list[Term]:
-    """Its required affinity terms that select itself and no other pod that is here."""
+    """Return its required affinity terms that select itself and no other pod that is here."""
     pod = request.pod
     return list(_unmet((term for term in request.terms if term.selects(pod, pod)), pod, ledger))
 

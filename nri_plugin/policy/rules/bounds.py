@@ -35,14 +35,17 @@ class Bounds:
     others_preferences: list[tuple[CpuSet, int]] = field(default_factory=list)
 
     def allowed(self, cpus: CpuSet, kept: CpuSet = EMPTY) -> CpuSet:
-        """As in Kubernetes, a container may stay beside `kept` after the pod that drew it there has gone."""
+        """Return the allowed CPUs.
+
+        As in Kubernetes, one may stay at `kept` after the pod that drew it has gone.
+        """
         for rule in self.rules:
             stays = rule.term and rule.term.attracts and kept and self.domains[rule.term.level].around(kept)
             cpus &= rule.allowed | (stays or EMPTY)
         return cpus
 
     def only(self, keep: Callable[[Term | None], bool]) -> "Bounds":
-        """With fewer required terms."""
+        """Return these bounds with fewer required terms."""
         return Bounds(
             self.domains,
             [r for r in self.rules if keep(r.term)],

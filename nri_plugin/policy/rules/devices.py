@@ -155,7 +155,7 @@ def _reaches(context: Context, cpus: CpuSet) -> bool:
 
 
 def _sides(request: Request, domains: Domains) -> dict[CpuSet, int]:
-    """The CPUs beside each of its devices' nodes, with how many devices are there."""
+    """Return the CPUs beside each of its devices' nodes, with how many devices are there."""
     sides: dict[CpuSet, int] = {}
     for node in request.devices.nodes:
         if side := domains.cpus_near(CpuSet(1 << node)):
@@ -165,7 +165,7 @@ def _sides(request: Request, domains: Domains) -> dict[CpuSet, int]:
 
 
 def _full_sides(context: Context, free: CpuSet) -> CpuSet:
-    """Those that have no CPU for a new container that should have some on each."""
+    """Return those that have no CPU for a new container that should have some on each."""
     sides, request = _sides(context.request, context.ledger.domains), context.request
     if request.mode is not Mode.EXCLUSIVE or context.previous or not 1 < len(sides) <= request.count:
         return EMPTY
@@ -173,7 +173,7 @@ def _full_sides(context: Context, free: CpuSet) -> CpuSet:
 
 
 def _is_lopsided(grant: Grant, ledger: Ledger) -> bool:
-    """Whether one side has more than a core less than its share."""
+    """Return whether one side has more than a core less than its share."""
     sides, width = _sides(grant.request, ledger.domains), ledger.domains.cores.width
     for side, devices in sides.items():
         share = len(grant.taken) * devices // sum(sides.values())

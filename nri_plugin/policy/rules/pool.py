@@ -36,7 +36,7 @@ class Pool(Rule[str]):
 
 
 def _peer_cpus(annotations: Annotations) -> str:
-    """nri-plugins' preferences, in its own order of precedence."""
+    """Return the `cpus` value that nri-plugins' annotations amount to, in its own order of precedence."""
     if not annotations.steered:
         return "auto"
     if annotations.peer_flag("cpu.preserve", privileged=True):

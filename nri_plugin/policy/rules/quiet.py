@@ -51,7 +51,10 @@ class Quiet(Rule[frozenset[str]]):
             request.insists |= any(key.partition("/")[0] in _CRIO_KEYS for key in request.pod.annotations)
 
     def insists(self, context: Context) -> bool:
-        """It needs its CPUs from its start, and a former partition's are back within seconds."""
+        """Wait for a former partition's CPUs.
+
+        They are back within seconds, and it needs them from its start.
+        """
         returning = (context.pool & context.ledger.withheld) - context.ledger.held
         return bool(returning) and len(context.free | returning) >= context.request.count
 
@@ -70,7 +73,10 @@ def _parse_kinds(text: str) -> frozenset[str]:
 
 
 def _crio_asks(pod: Pod, container_name: str, key: str, annotations: Annotations) -> bool:
-    """As in CRI-O, the two about balancing may be `KEY/NAME`, and still take their old value `true`."""
+    """Return whether CRI-O's key asks for quiet.
+
+    The two on balancing may be `KEY/NAME`, and may say `true`.
+    """
     of_balancing = _CRIO_KEYS[key] != C_STATES
     if (own := f"{key}/{container_name}") in pod.annotations:
         if of_balancing:

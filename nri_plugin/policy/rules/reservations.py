@@ -14,7 +14,7 @@ from nri_plugin.topology.domains import Domain
 class AvoidReservations(Rule[None]):
     """Avoids what stopped containers had, and the CPUs of the rest of a pod or of replicas to come."""
 
-    passed_over = "another pod has a claim on them"
+    passed_over = "they are reserved for another pod"
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
         return bool(ledger.reservations)

@@ -50,7 +50,7 @@ class PodScope(Rule[WholePod]):
         return _fits_pod(context, context.cells.around(domain))
 
     def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
-        """After an init container as large as the pod, the rest may be as large again."""
+        """Prefer room for the whole pod: after an init container as large as the pod, the rest may be too."""
         request, ledger, total = context.request, context.ledger, context.request.pod.total
         if _opens_pod(context) and not _setting(request).lasting and _still_to_run(request, ledger) != total:
             cells = context.cells.touching(free)
@@ -117,7 +117,7 @@ def _opens_pod(context: Context) -> bool:
 
 
 def _fits_pod(context: Context, cell: CpuSet, total: Resources | None = None) -> bool:
-    """Whether the whole pod would fit in `cell`, beside other such pods that are still starting."""
+    """Return whether the whole pod would fit in `cell`, beside other such pods that are still starting."""
     request, ledger, pod = context.request, context.ledger, context.request.pod
     total = total or _still_to_run(request, ledger)
     isolated = ledger.pools.isolated - ledger.held if request.isolation is not Isolation.NEVER else EMPTY
@@ -137,7 +137,7 @@ def _fits_pod(context: Context, cell: CpuSet, total: Resources | None = None) ->
 
 
 def _still_to_run(request: Request, ledger: Ledger) -> Resources:
-    """The pod's total, unless that was the size of an init container, which has finished."""
+    """Return the pod's total, unless that was the size of an init container, which has finished."""
     if lasting := _setting(request).lasting:
         return lasting
     pod = request.pod

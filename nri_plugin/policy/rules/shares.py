@@ -11,7 +11,9 @@ from nri_plugin.topology.domains import Domains
 def deal(
     count: int, weights: Mapping[CpuSet, int], free: CpuSet, domains: Domains, request: Request
 ) -> list[tuple[CpuSet, int]] | None:
-    """Each part's free CPUs and its share of `count`, by weight as far as room allows. None if too few.
+    """Return each part's free CPUs and its share of `count`, by weight as far as room allows.
+
+    None if too few.
 
     Shares are whole cores, unless that would leave a part with none and the container may split cores.
     """

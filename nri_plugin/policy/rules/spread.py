@@ -74,7 +74,10 @@ class SpreadOverNuma(_Spread):
 
 
 def _node_sets(context: Context, free: CpuSet, first: Sequence[CpuSet], size: int) -> list[Sequence[CpuSet]]:
-    """Sets of `size` nodes with free CPUs and room for its memory: on the fewest sockets, like `first`."""
+    """Return sets of `size` nodes with free CPUs and room for its memory.
+
+    On the fewest sockets, like `first`.
+    """
     domains, own = context.ledger.domains, CpuSet.union(first)
     nodes = [node.cpus for node in domains.numa.touching(free)]
     nodes.sort(key=lambda cpus: (not cpus & own, -len(cpus & free)))
@@ -84,7 +87,7 @@ def _node_sets(context: Context, free: CpuSet, first: Sequence[CpuSet], size: in
 
 
 def _fewest_for_equal_shares(count: int, ledger: Ledger) -> int:
-    """Of an empty machine's nodes; 0 if no number of them will do."""
+    """Return the fewest nodes of an empty machine that give equal shares; 0 if none do."""
     sizes = sorted((len(node.cpus & ledger.pools.allocatable) for node in ledger.domains.numa), reverse=True)
     for number, smallest in enumerate(sizes, 1):
         if sum(min(size, smallest + ledger.domains.cores.width) for size in sizes[:number]) >= count:

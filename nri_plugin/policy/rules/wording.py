@@ -20,7 +20,7 @@ def domains_of(domains: Domains, level: Level, cpus: CpuSet) -> str:
 
 
 def named(pods: Iterable[Pod], reader: Pod) -> str:
-    """Pods for `reader` to see: those of other namespaces are counted, not named."""
+    """Name pods for `reader`. Those of other namespaces are only counted."""
     unique = {pod.uid: pod for pod in pods}.values()
     own = sorted(pod.name for pod in unique if pod.namespace == reader.namespace)
     parts = own[:_MAX_NAMES]
@@ -42,7 +42,7 @@ def on_offer(request: Request, cpus: CpuSet) -> str:
 
 
 def holders(ledger: Ledger, cpus: CpuSet, reader: Pod) -> str:
-    """The pods that hold or have requested some of these CPUs, in brackets."""
+    """Return the pods that hold or have requested some of these CPUs, in brackets."""
     grants = (grant for grant in ledger.grants() if grant.cpus.mask & cpus.mask)
     counting = (grant.request.pod for grant in grants if grant.held or grant.request.resources.millicpu)
     pods = list(islice(counting, _MAX_HOLDERS))

@@ -5,7 +5,10 @@ from itertools import accumulate
 
 
 def fewest(sizes: Sequence[int], need: int) -> int:
-    """How many of `sizes`, which run from large to small, it takes; one more than all if they fall short."""
+    """Return how many of `sizes`, which run from large to small, it takes.
+
+    One more than all if they fall short.
+    """
     for count, size in enumerate(sizes):
         if need <= 0:
             return count
@@ -14,7 +17,7 @@ def fewest(sizes: Sequence[int], need: int) -> int:
 
 
 def covers(sizes: Sequence[int], need: int, count: int, kinds: Sequence[object] = ()) -> Iterator[list[int]]:
-    """The indexes of every `count` parts that reach `need`, the largest first, with no dead ends.
+    """Return the indexes of every `count` parts that reach `need`, the largest first, with no dead ends.
 
     `sizes` run from large to small. Neighbours of equal `kinds` are interchangeable, and tried once.
     The caller stops when it has seen enough: there may be very many.

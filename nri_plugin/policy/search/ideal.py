@@ -26,7 +26,10 @@ def ideal_shape(request: Request, ledger: Ledger, pool: CpuSet) -> Spans:
 
 
 def restricted_nodes(request: Request, ledger: Ledger) -> int:
-    """The most nodes that `alignment: restricted` allows. Like kubelet, it counts reserved CPUs as room."""
+    """Return the most nodes that `alignment: restricted` allows.
+
+    Like kubelet, it counts reserved CPUs as room.
+    """
     return ideal_shape(request, ledger, ledger.domains.machine.online).nodes
 
 

@@ -112,7 +112,7 @@ class Search:
         )
 
     def best(self, free: int, kept: int = 0, memory: MemoryNeed | None = None) -> Fit | None:
-        """The best fit among `free` that has all of `kept`, or as many of them as it can use."""
+        """Return the best fit among `free` that has all of `kept`, or as many of them as it can use."""
         if kept.bit_count() >= self._count:
             free, kept = kept, 0
         elif kept:
@@ -139,7 +139,7 @@ class Search:
         return self._best
 
     def take(self, fit: Fit) -> CpuSet:
-        """The fit's CPUs: full cores first, from the fullest L3s, and a used core for what remains."""
+        """Return the fit's CPUs: full cores first, from the fullest L3s, and a used core for what remains."""
         cores = self._domains.cores
         taken, need = fit.kept, self._count - fit.kept.bit_count()
         by_threads = cores.by_threads(fit.region)
@@ -171,7 +171,7 @@ class Search:
         return choice
 
     def _in_one_cell(self) -> Fit | None:
-        """Most containers fit in one L3 of one node, and nothing is tighter."""
+        """Return the best fit in one L3 of one node. Most containers have one, and nothing is tighter."""
         free, need, memory = self._free, self._need, self._memory
         cells = self._domains.finest
         if free.bit_count() < len(cells):  # quicker to go from the few CPUs to their cells
@@ -255,7 +255,7 @@ class Search:
             self._best = Fit(Spans(*shape), Ties(*all_ties), region, self._kept)
 
     def _sort_by_kind(self, l3s: _Choice, costs: list[float]) -> list[tuple[int, ...]]:
-        """Puts L3s that offer the same side by side, the least costly first, and says what each offers."""
+        """Put L3s that offer the same side by side, the least costly first, and return what each offers."""
         fuller = self._by_threads[:0:-1]
         near = self._near[-1] if self._near else 0
         offers = [
@@ -267,7 +267,9 @@ class Search:
         return [offers[i] for i in order]
 
     def _cores(self, region: int) -> tuple[int, bool]:
-        """The fewest cores that give the count from `region`, and whether the last is left partly free."""
+        """Return the fewest cores that give the count from `region`, and whether the last is left partly
+        free.
+        """
         leaders = self._domains.cores.leaders(region)
         need, used = self._need, 0
         for threads in range(len(self._by_threads), 0, -1):
@@ -288,7 +290,7 @@ class Search:
 
 
 def lowest(mask: int, count: int) -> int:
-    """The lowest `count` bits that are set in `mask`."""
+    """Return the lowest `count` bits that are set in `mask`."""
     if mask.bit_count() <= count:
         return mask
     rest = mask
