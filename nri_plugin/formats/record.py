@@ -29,10 +29,6 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     mems: str = ""  # the memory nodes that were chosen for it
     memory_bound: bool = False
 
-    def __post_init__(self) -> None:
-        for text in filter(None, (self.domain, self.devices, self.preset, self.mems)):
-            CpuSet.parse(text)
-
     @property
     def domain_cpus(self) -> CpuSet:
         return CpuSet.parse(self.domain) if self.domain else EMPTY
@@ -61,6 +57,9 @@ _decoder = msgspec.json.Decoder(Record)
 @lru_cache(maxsize=64)  # few records differ
 def read_record(text: str) -> Record:
     try:
-        return _decoder.decode(text) if 0 < len(text) <= _MAX_BYTES else NO_RECORD
-    except (msgspec.DecodeError, RecursionError):
+        record = _decoder.decode(text) if 0 < len(text) <= _MAX_BYTES else NO_RECORD
+        for cpulist in filter(None, (record.domain, record.devices, record.preset, record.mems)):
+            CpuSet.parse(cpulist)
+    except (msgspec.DecodeError, RecursionError, ValueError):
         return NO_RECORD
+    return record

@@ -1,8 +1,8 @@
 """Reads a Linux machine from sysfs."""
 
+import os
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
 from nri_plugin.topology.core_kinds import read_kinds
@@ -15,7 +15,7 @@ __all__ = ["BadTopology", "free_hugepages", "read_machine"]
 _CPUS = "sys/devices/system/cpu"
 _NODES = "sys/devices/system/node"
 # A node has no MemAvailable, so this adds up what the kernel would. Files in tmpfs are not among these.
-_AVAILABLE = re.compile(rb" (?:MemFree|Active\(file\)|Inactive\(file\)|SReclaimable): *([0-9]+) kB")
+_AVAILABLE = re.compile(rb"(?:MemFree|ctive\(file\)|SReclaimable): *([0-9]+) kB")
 _MEMINFO_BYTES = 8192
 _CORE_FILES = ("thread_siblings_list", "core_cpus_list", "thread_siblings")
 _SOCKET_FILES = ("package_cpus_list", "core_siblings_list", "core_siblings")
@@ -59,14 +59,21 @@ def available_memory(host_root: Path, nodes: CpuSet) -> dict[int, int]:
     """Return the bytes that are free or can be reclaimed, for each of these nodes that tells."""
     available = {}
     for node in nodes:
-        with suppress(OSError), open(f"{host_root}/{_NODES}/node{node}/meminfo", "rb", 0) as file:  # noqa: PTH123
-            if sizes := _AVAILABLE.findall(file.read(_MEMINFO_BYTES)):
-                available[node] = sum(map(int, sizes)) << 10
+        try:
+            descriptor = os.open(f"{host_root}/{_NODES}/node{node}/meminfo", os.O_RDONLY)
+            try:
+                sizes = _AVAILABLE.findall(os.read(descriptor, _MEMINFO_BYTES))
+            finally:
+                os.close(descriptor)
+        except OSError:
+            continue
+        if sizes:
+            available[node] = sum(map(int, sizes)) << 10
     return available
 
 
 def _partition(cpus: CpuSet, siblings: Callable[[int], CpuSet]) -> tuple[CpuSet, ...]:
-    """Return split `cpus` into groups, asking only the first CPU of each.
+    """Split `cpus` into groups, asking only the first CPU of each.
 
     Ids repeat and skip, so are not used.
     """
