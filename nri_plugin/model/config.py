@@ -188,7 +188,7 @@ def is_platform(
 
 
 def parse_config(source: bytes | str) -> Config:
-    """Raises BadInput, naming the key at fault. Only `read_config` also checks profiles' settings."""
+    """Parse a config file, or raise BadInput. Only `read_config` also checks profiles' settings."""
     document = load_document(source, MAX_CONFIG_BYTES)
     if not isinstance(document, dict | None):
         found = describe_text(document) if isinstance(document, str) else "a list"
