@@ -211,3 +211,10 @@ async def test_with_devices_kubelet_needs_a_topology_policy(root, policy, status
 
     assert about_it(await look(root, "devices", {KUBELET: f"topologyManagerPolicy: '{policy}'"})) == []
     assert about_it(await look(root, "devices", {"var/lib/kubelet/device-plugins/gpu.sock": ""})) == [status]
+
+
+async def test_locality_needs_the_nodes_counters(root):
+    assert not await look(root, "locality")
+    [blind] = await look(root, "locality", {"config.yaml": "locality: {enabled: true}"})
+    [fine] = await look(root, "locality", {"proc/stat": "cpu0 0 0 0 0 0"})
+    assert (blind.status, fine.status) == ("warning", "ok") and "proc/stat" in blind.text

@@ -41,6 +41,7 @@ _TOPICS = {
     Topic.PODS: ("PodsNotWatched", "PodsWatched"),
     Topic.UPDATES: ("UpdatesDegraded", "UpdatesWorking"),
     Topic.HOST: ("HostSettingFailed", "HostSettingsApplied"),
+    Topic.LOCALITY: ("LocalityDegraded", "LocalityWorking"),
 }
 
 
