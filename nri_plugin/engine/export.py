@@ -10,6 +10,7 @@ from dataclasses import replace
 import msgspec
 from msgspec import Raw
 
+from nri_plugin.engine.abridge import abridged, known_settings
 from nri_plugin.engine.containers import RunningContainer
 from nri_plugin.engine.decisions import remarks_on, unmanaged_cpus
 from nri_plugin.engine.pods import one_each
@@ -22,7 +23,6 @@ from nri_plugin.formats.node_state import (
     ReasonStates,
     SizeState,
 )
-from nri_plugin.formats.scheduler_hint import HINT_KEY, RETRY_KEY
 from nri_plugin.model.config import Config
 from nri_plugin.model.pod import Pod, Resources
 from nri_plugin.model.pod_spec import requests_of
@@ -37,11 +37,12 @@ def export(node: State) -> NodeState:
 
     def entry(pod: Pod, located: bool = False) -> PodState:
         if not (state := pods.get(pod.uid)):
-            state = pods[pod.uid] = PodState(pod.uid, pod.namespace, pod.name, pod.qos)
+            watched = node.env.probes.manifest(pod.uid) is not None
+            state = pods[pod.uid] = PodState(pod.uid, pod.namespace, pod.name, pod.qos, watched=watched)
         if located and not state.located:
             state.located, state.handler, state.total = True, pod.runtime_handler, _size(pod.total)
             state.labels = {key: value for key, value in sorted(pod.labels.items()) if _is_own_label(key)}
-            state.annotations = {key: text for key, text in sorted(pod.annotations.items()) if _steers(key)}
+            state.annotations = known_settings(dict(sorted(pod.annotations.items())))
             if (around := node.env.namespace_labels(pod)) is not None:
                 state.namespace_labels = node.env.config.profile_index.tested_of(around)
         return state
@@ -70,7 +71,7 @@ def export(node: State) -> NodeState:
         node.env.abilities.cgroups,
         str(node.ledger.withheld),
         {id_: dict(pages) for id_, pages in free_pages.items()},
-        list(pods.values()),
+        abridged(list(pods.values())),
         _requested(node),
         node.env.runtime,
     )
@@ -91,10 +92,6 @@ def _requested(node: State) -> dict[str, int]:
 def _is_own_label(key: str) -> bool:
     """Return whether a label is the pod's. kubelet adds some to each sandbox that only repeat its names."""
     return not key.startswith(("io.kubernetes.", "io.cri-containerd."))
-
-
-def _steers(key: str) -> bool:
-    return key not in (HINT_KEY, RETRY_KEY) and not key.startswith("kubernetes.io/")
 
 
 def _running(running: RunningContainer, node: State) -> ContainerState:

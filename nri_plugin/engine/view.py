@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from copy import copy
 
 from nri_plugin.engine import room
+from nri_plugin.engine.capacity import Capacity, capacity
 from nri_plugin.engine.desired_host import desired_host
 from nri_plugin.engine.environment import Abilities, Permissions
 from nri_plugin.engine.export import export
@@ -180,11 +181,13 @@ class NodeView:
         state = self._state()
         return preferred_weights(state.containers.by_id[container_id].grant, state.ledger)
 
-    @property
-    def selects_by_label(self) -> bool:
-        """Whether a new pod's labels could bear on its place."""
-        state, by_config = self._state(), any(each.match_labels for each in self.config.platform.pods)
-        return bool(by_config or state.ledger.term_index or state.reservations.pending)
+    def located_requests(self) -> list[Request]:
+        """Return what the placed containers ask for, and those that wait for a place."""
+        ledger = self._state().ledger
+        return [*(grant.request for grant in ledger.grants()), *ledger.reservations.made_way_for()]
+
+    def capacity(self) -> Capacity:
+        return capacity(self._state().ledger)
 
     def cpu_room(self) -> list[DomainRoom]:
         return room.cpu_room(self._state().ledger)

@@ -1,20 +1,35 @@
-"""The cluster as the API server has it. Nothing else is kept, so a restart loses nothing."""
+"""The cluster as the API server has it, kept current by watches."""
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
+from functools import lru_cache
+from sys import intern
 from typing import NamedTuple
 
-from nri_plugin.formats.kinds import NAMESPACES, PODS, RUNTIME_CLASSES, Object, labels_of
+import msgspec
+
+from nri_plugin.extender.pods import Selector, read_resident, read_traits
+from nri_plugin.formats.kinds import NAMESPACES, NODES, PODS, RUNTIME_CLASSES, Object, Resource, labels_of
 from nri_plugin.formats.node_placement import PLACEMENTS, Placement, read_placement
 from nri_plugin.kube.client import Api
 from nri_plugin.kube.informer import Informer, by_uid
-from nri_plugin.manifests.pod import read_pod
-from nri_plugin.model.pod_spec import PodManifest
-from nri_plugin.whatif.remote_node import Arrival, RemoteNode
+from nri_plugin.model.config import Config
+from nri_plugin.whatif.estimate import Summary
+from nri_plugin.whatif.node_model import Resident
+from nri_plugin.whatif.remote_node import RemoteNode
+from nri_plugin.whatif.restore import config_with_profiles
 from nri_plugin.whatif.verdict import PREFIX, Candidate
+from nri_plugin.whatif.victims import DisruptionBudget
 
 REVIEW_SECONDS = 1.0
+# A pod that we bound and that the API server has not shown us after this long has gone.
+CONFIRM_SECONDS = 60.0
+
+VOLUME_CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+BUDGETS = Resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 
 _UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _UNKNOWN_NODE = RemoteNode()
@@ -24,118 +39,218 @@ class PodSighting(NamedTuple):
     """The little that is kept of each of the cluster's pods."""
 
     node: str = ""
+    pod: Resident | None = None  # if it is bound, or kube-scheduler may have promised it a node
     running: bool = False
     forced_out: bool = False  # deleted with no grace, so its containers may outlive it
-    manifest: PodManifest | None = None  # only while its node may not know of it
-    turned_away: tuple[str, str] | None = None  # its namespace and name, while our filter keeps it Pending
+    nominated: str = ""  # this and the rest only while it is not bound
+    volumes: tuple[str, ...] = ()
+    turned_away: tuple[str, str] | None = None  # its namespace and name, if our filter keeps it Pending
+
+
+class VolumeClaim(NamedTuple):
+    """A PersistentVolumeClaim."""
+
+    bound: bool
+    node: str  # the one that kube-scheduler selected for its volume
+
+
+class Listeners:
+    """Those who are told of the cluster's changes."""
+
+    def __init__(self) -> None:
+        self.room: list[Callable[[str], None]] = []  # a node may now take a pod that it did not
+        self.settled: list[Callable[[str], object]] = []  # a pod, by UID, no longer needs a node
+        self.promised: list[Callable[[PodSighting], None]] = []  # a Pending pod has a nomination or volumes
+        self.volume: list[Callable[[str], None]] = []  # a claim, as NAMESPACE/NAME, has been given a node
 
 
 class Fleet:
-    """Every node, kept current by watches."""
+    """Every node and its pods."""
 
     def __init__(self) -> None:
         self.nodes: dict[str, RemoteNode] = {}
         self.ready = asyncio.Event()  # set once the whole cluster has been listed
-        self.prepared = False  # whether each node has had its model built since
-        self.on_room: Callable[[str], None] = lambda node_name: None
-        """Called with each node that may now take a pod that it did not."""
-        self.on_settled: Callable[[str], None] = lambda uid: None
-        """Called with each pod that no longer needs a node."""
-        self._unprepared: set[str] = set()
-        self._placements = Informer(PLACEMENTS, read_placement, on_change=self._published)
-        self._pods = Informer(
+        self.listeners = Listeners()
+        self.unprepared: set[str] = set()  # the nodes that have changed since their models were built
+        self.pending_with_volumes: dict[str, PodSighting] = {}  # by UID
+        self.lowest_priority = 1 << 31  # of all the pods that have been bound
+        self.placements = Informer(PLACEMENTS, read_placement, on_change=self._published)
+        self.pods = Informer(
             PODS, self._sighting, key=by_uid, fields=_UNFINISHED, on_change=self._pod_changed
         )
-        self._handlers = Informer(RUNTIME_CLASSES, lambda found: str(found["handler"]))
-        self._namespaces = Informer(NAMESPACES, labels_of)
+        self.allocatable = Informer(NODES, _read_allocatable)
+        self.volumes = Informer(VOLUME_CLAIMS, _read_volume_claim, on_change=self._volume_changed)
+        self.budgets = Informer(BUDGETS, _read_budget)
+        self.handlers = Informer(RUNTIME_CLASSES, lambda found: str(found["handler"]))
+        self._namespaces = Informer(NAMESPACES, labels_of, on_change=self._namespace_changed)
+        self._labels_of = self._namespaces.items.get
+        self._configs: dict[str, Config] = {}  # by node
+        self._config_users = Counter[int]()  # by the config's identity
+        self._distinct: dict[int, Config] = {}
+        self._unconfirmed: dict[str, tuple[str, float]] = {}  # by UID: where and when we bound the pod
 
     @property
     def trouble(self) -> str:
         """Why its copy of the cluster is incomplete or ageing, if so."""
-        failure = self._placements.failure or self._pods.failure
+        failure = self.placements.failure or self.pods.failure
         if failure:
-            return f"cannot watch {'NodePlacements' if self._placements.failure else 'pods'}: {failure}"
+            return f"cannot watch {'NodePlacements' if self.placements.failure else 'pods'}: {failure}"
         return "" if self.ready.is_set() else "it is still listing the cluster"
 
     def node(self, name: str) -> RemoteNode:
         return self.nodes.get(name, _UNKNOWN_NODE)
 
-    def candidate(self, manifest: PodManifest) -> Candidate:
-        return Candidate(manifest, self._handler(manifest))
+    def candidate(self, pod: Resident) -> Candidate:
+        configs = self._distinct.values()
+        return Candidate(pod.manifest, pod.runtime_handler, configs, self._labels_of(pod.manifest.namespace))
 
-    def count(self, node_name: str, arrival: Arrival) -> None:
-        self._entry(node_name).count(arrival)
+    def assume(self, node_name: str, pod: Resident, summary: Summary | None) -> None:
+        """Count a pod that we are about to bind, before the watch shows it."""
+        if not (seen := self.pods.items.get(pod.manifest.uid)) or not seen.node:
+            self.take_back(pod.manifest.uid)
+            self._unconfirmed[pod.manifest.uid] = node_name, time.monotonic()
+            self._entry(node_name).add(pod, summary)
+            self.unprepared.add(node_name)
 
-    def turned_away(self) -> list[tuple[str, str]]:
-        """Return the namespace and name of each pod that our filter has left Pending."""
-        return [each.turned_away for each in self._pods.items.values() if each.turned_away]
+    def take_back(self, uid: str) -> bool:
+        """Stop counting a pod if it is only assumed. If it was bound after all, the watch will say so."""
+        if assumed := self._unconfirmed.pop(uid, None):
+            self._entry(assumed[0]).remove(uid)
+            self.room_on(assumed[0])
+        return assumed is not None
+
+    def room_on(self, node_name: str) -> None:
+        self.unprepared.add(node_name)
+        for listener in self.listeners.room:
+            listener(node_name)
 
     async def run(self, api: Api) -> None:
         """Watch the cluster until cancelled."""
         async with asyncio.TaskGroup() as tasks:
-            for cache in (self._namespaces, self._handlers, self._placements):
+            optional = self._namespaces, self.handlers, self.allocatable, self.volumes, self.budgets
+            for cache in (*optional, self.placements):
                 tasks.create_task(cache.run(api))
-            # Which running pods matter depends on what their nodes have reported.
-            await self._placements.listed.wait()
-            tasks.create_task(self._pods.run(api))
-            await self._pods.listed.wait()
+            while not all(each.listed.is_set() or each.failure for each in optional):
+                await asyncio.sleep(0.01)
+            await self.placements.listed.wait()
+            tasks.create_task(self.pods.run(api))
+            await self.pods.listed.wait()
             self.ready.set()
             while True:
-                await self._prepare()
-                self.prepared = True
                 await asyncio.sleep(REVIEW_SECONDS)
                 self._review()
 
-    async def _prepare(self) -> None:
-        """Build models between requests, so that a filter seldom has to."""
-        names, self._unprepared = self._unprepared, set()
-        for name in names:
-            self.node(name).prepare()
-            await asyncio.sleep(0)
-
     def _review(self) -> None:
+        for uid, (_, when) in list(self._unconfirmed.items()):
+            if time.monotonic() - when > CONFIRM_SECONDS:
+                self.take_back(uid)
         now = time.time()
         for name, node in list(self.nodes.items()):
             if node.review(now):
-                self.on_room(name)
-            if not (node.published or node.arrivals):
+                self.room_on(name)
+            if not (node.placement or node.residents):
                 del self.nodes[name]
 
     def _entry(self, name: str) -> RemoteNode:
         if name not in self.nodes:
-            self.nodes[name] = RemoteNode(namespace_labels=self._namespaces.items.get)
+            self.nodes[name] = RemoteNode(None, self._labels_of, complete=True)
         return self.nodes[name]
-
-    def _handler(self, manifest: PodManifest) -> str:
-        return self._handlers.items.get(manifest.spec.runtime_class, manifest.spec.runtime_class)
 
     def _published(self, name: str, old: Placement | None, new: Placement | None) -> None:
         self._entry(name).update(new)
-        self._unprepared.add(name)
-        self.on_room(name)
+        if not (old and new and old.text == new.text):
+            self._count_config(name, config_with_profiles(new) if new else None)
+        self.room_on(name)
+
+    def _count_config(self, name: str, config: Config | None) -> None:
+        if config:
+            self._config_users[id(config)] += 1
+            self._distinct[id(config)] = config
+        if before := self._configs.pop(name, None):
+            self._config_users[id(before)] -= 1
+            if not self._config_users[id(before)]:
+                del self._config_users[id(before)], self._distinct[id(before)]
+        if config:
+            self._configs[name] = config
+
+    def _namespace_changed(self, name: str, old: object, new: object) -> None:
+        """Its labels can change what its pods ask for, so the Pending ones are worth another look."""
+        if old is not None and new is not None and self._distinct:
+            for listener in self.listeners.room:
+                for node_name in self.nodes:
+                    listener(node_name)
+
+    def _volume_changed(self, key: str, old: VolumeClaim | None, new: VolumeClaim | None) -> None:
+        if new and new.node and not (old and old.node == new.node):
+            for listener in self.listeners.volume:
+                listener(key)
 
     def _sighting(self, pod: Object) -> PodSighting:
         metadata, status = pod["metadata"], pod.get("status") or {}
-        if not (node_name := pod["spec"].get("nodeName")):
-            by_us = any(PREFIX in each.get("message", "") for each in status.get("conditions") or ())
-            return PodSighting(turned_away=(metadata["namespace"], metadata["name"]) if by_us else None)
-        node, uid, running = self.node(node_name), metadata["uid"], status.get("phase") == "Running"
-        known = uid in node.arrivals or (running and (node.lists(uid) or not node.published))
-        manifest = None if known or "deletionTimestamp" in metadata else read_pod(pod)
-        return PodSighting(node_name, running, metadata.get("deletionGracePeriodSeconds") == 0, manifest)
+        if node_name := pod["spec"].get("nodeName"):
+            resident = read_resident(pod, self.handlers.items)
+            forced = metadata.get("deletionGracePeriodSeconds") == 0
+            return PodSighting(intern(node_name), resident, status.get("phase") == "Running", forced)
+        by_us = any(PREFIX in each.get("message", "") for each in status.get("conditions") or ())
+        nominated, volumes = status.get("nominatedNodeName") or "", read_traits(pod).volumes
+        return PodSighting(
+            pod=read_resident(pod, self.handlers.items) if nominated or volumes else None,
+            nominated=nominated,
+            volumes=volumes,
+            turned_away=(metadata["namespace"], metadata["name"]) if by_us else None,
+        )
 
     def _pod_changed(self, uid: str, old: PodSighting | None, new: PodSighting | None) -> None:
-        if not new or new.node:
-            self.on_settled(uid)
-        if new and new.node:
-            if new.manifest and not new.manifest.mirror:
-                self.count(new.node, Arrival(new.manifest, self._handler(new.manifest)))
-            if arrival := self.node(new.node).arrivals.get(uid):
-                arrival.unconfirmed_since = None
-                arrival.running_since = arrival.running_since or (time.time() if new.running else None)
+        self.pending_with_volumes.pop(uid, None)
+        if new and new.volumes:
+            self.pending_with_volumes[uid] = new
+        if new and new.node and new.pod:
+            self.lowest_priority = min(self.lowest_priority, new.pod.priority)
+            if self._unconfirmed.get(uid, (new.node,))[0] != new.node:
+                self.take_back(uid)
+            self._unconfirmed.pop(uid, None)
+            (node := self._entry(new.node)).add(new.pod)
+            if new.running and not (old and old.running):
+                node.running(uid)
+            self.unprepared.add(new.node)
+            if old and old.node and old.pod and old.pod.manifest.spec != new.pod.manifest.spec:
+                self.room_on(new.node)
         elif old and old.node:
-            node = self.node(old.node)
-            node.uncount(uid)
-            if not old.forced_out:
-                node.end(uid)
-            self.on_room(old.node)
+            self._entry(old.node).remove(uid, exited=not old.forced_out)
+            self.room_on(old.node)
+        elif not new:
+            self.take_back(uid)
+        elif new.pod and not (old and old.pod and old.nominated == new.nominated):
+            for promised in self.listeners.promised:
+                promised(new)
+        if not new or new.node:
+            for settled in self.listeners.settled:
+                settled(uid)
+
+
+def _read_allocatable(node: Object) -> Object:
+    return _shared_amounts(tuple(((node.get("status") or {}).get("allocatable") or {}).items()))
+
+
+@lru_cache(maxsize=256)
+def _shared_amounts(amounts: tuple[tuple[str, str], ...]) -> Object:
+    return dict(amounts)
+
+
+def _read_volume_claim(claim: Object) -> VolumeClaim:
+    node = (claim["metadata"].get("annotations") or {}).get("volume.kubernetes.io/selected-node", "")
+    return VolumeClaim((claim.get("status") or {}).get("phase") == "Bound", intern(node))
+
+
+def _read_budget(budget: Object) -> DisruptionBudget | None:
+    status = budget.get("status") or {}
+    with suppress(msgspec.ValidationError):  # one with no selector covers no pod
+        selector = msgspec.convert((budget.get("spec") or {}).get("selector"), Selector)
+        return DisruptionBudget(
+            budget["metadata"]["namespace"],
+            selector.match_labels,
+            selector.match_expressions,
+            int(status.get("disruptionsAllowed") or 0),
+            frozenset(status.get("disruptedPods") or ()),
+        )
+    return None

@@ -6,8 +6,11 @@ import socket
 import time
 from dataclasses import dataclass, replace
 from datetime import datetime
+from functools import partial
 
 from nri_plugin.extender.cluster import Fleet
+from nri_plugin.extender.pods import read_resident
+from nri_plugin.extender.workers import Workers
 from nri_plugin.formats.kinds import EVENTS, NODES, PODS, Object, Resource
 from nri_plugin.formats.node_state import PodState
 from nri_plugin.kube.access import ApiFailure
@@ -16,7 +19,6 @@ from nri_plugin.kube.publish.event_queue import event_object
 from nri_plugin.kube.publish.events import Event, Subject, fit_note
 from nri_plugin.manifests.fields import Fields
 from nri_plugin.manifests.node_filter import NodeFilter
-from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.pod_spec import requests_of
 from nri_plugin.support.text import BadInput
 
@@ -56,10 +58,10 @@ class Evictor:
     With a `lease`, as NAMESPACE/NAME, it evicts only while the kube-scheduler on its own host holds that.
     """
 
-    def __init__(self, api: Api, fleet: Fleet, patience: float, lease: str = "") -> None:
+    def __init__(self, api: Api, fleet: Fleet, workers: Workers, patience: float, lease: str = "") -> None:
         self._lease = lease
         self.evicted = 0
-        self._api, self._fleet, self._patience = api, fleet, patience
+        self._api, self._fleet, self._workers, self._patience = api, fleet, workers, patience
         self._refusals: dict[str, _Refusal] = {}  # by pod UID
         self._records: dict[str, _EvictionHistory] = {}  # by the controller's UID
 
@@ -130,11 +132,13 @@ class Evictor:
     async def _other_node(self, pod: Object) -> str:
         """Find a node that would start the pod and that kube-scheduler would allow. Empty if none."""
         spec = {key: value for key, value in pod["spec"].items() if key != "nodeName"}
-        node_filter, candidate = NodeFilter.of(Fields(spec)), self._fleet.candidate(read_pod(pod))
+        node_filter = NodeFilter.of(Fields(spec))
+        candidate = self._fleet.candidate(read_resident(pod, self._fleet.handlers.items))
         looked_up = 0
         for name, node in list(self._fleet.nodes.items()):
-            await asyncio.sleep(0)  # requests come first
-            if name != pod["spec"]["nodeName"] and node.verdict(candidate).score:
+            if name == pod["spec"]["nodeName"] or node.dry_run or not (model := node.model):
+                continue
+            if (await self._workers.in_background(partial(model.trial, candidate))).verdict.score:
                 found = await self._api.get(NODES, name)
                 totals = node.totals((found.get("status") or {}).get("allocatable"))
                 if node_filter.admits(found) and not totals.lack(requests_of(candidate.manifest.spec)):

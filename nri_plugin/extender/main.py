@@ -4,6 +4,7 @@ import asyncio
 import gc
 import logging
 import signal
+import sys
 from contextlib import AsyncExitStack, suppress
 
 from aiohttp import web
@@ -12,9 +13,10 @@ from nri_plugin import __version__
 from nri_plugin.extender.cluster import Fleet
 from nri_plugin.extender.eviction import Evictor
 from nri_plugin.extender.metrics import ExtenderMetrics
+from nri_plugin.extender.preparing import prepare_models
 from nri_plugin.extender.protocol import MAX_REQUEST_BYTES, Verbs
-from nri_plugin.extender.requeue import Requeuer
 from nri_plugin.extender.verbs import Extender
+from nri_plugin.extender.workers import Workers
 from nri_plugin.kube.client import Api
 from nri_plugin.report.exposition import CONTENT_TYPE
 from nri_plugin.support.text import BadInput
@@ -36,9 +38,10 @@ def run(api: Api, listen: Address, health_listen: Address | None, evict_after: f
         with suppress(asyncio.CancelledError):
             await task
 
-    # Thousands of models make a full collection slow, so have fewer.
+    # Models hold cycles. Collections must be frequent enough to free the old ones, and no more.
     gc.freeze()
-    gc.set_threshold(50_000)
+    gc.set_threshold(20_000, 5, 5)
+    sys.setswitchinterval(0.0005)  # the event loop waits this long for a thread, after each system call
     asyncio.run(until_signalled())
     log.info("stopped")
 
@@ -48,13 +51,14 @@ async def serve(
 ) -> None:
     """Serve until cancelled. `evict_after` is in seconds, and 0 is never."""
     fleet = Fleet()
-    requeuer = Requeuer(fleet)
-    extender = Extender(api, fleet, requeuer)
-    evictor = Evictor(api, fleet, evict_after, lease)
-    metrics = ExtenderMetrics(extender, fleet, requeuer, evictor)
-    health = _health_routes(fleet, metrics)
+    workers, prepared = Workers(), asyncio.Event()
+    extender = Extender(api, fleet, workers)
+    evictor = Evictor(api, fleet, workers, evict_after, lease)
+    metrics = ExtenderMetrics(extender, fleet, evictor)
+    health = _health_routes(fleet, prepared, metrics)
 
     async with AsyncExitStack() as stack:
+        stack.callback(workers.close)
         stack.push_async_callback(api.aclose)
         await _listen(stack, listen, [*Verbs(extender, metrics.timed).routes(), *health])
         if health_listen:
@@ -62,19 +66,22 @@ async def serve(
         log.info("nri-topology %s extends kube-scheduler at %s:%d, for %s", __version__, *listen, api.server)
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(fleet.run(api))
-            tasks.create_task(requeuer.run(api))
+            tasks.create_task(prepare_models(fleet, workers, prepared))
+            tasks.create_task(extender.requeuer.run())
             if evict_after:
                 tasks.create_task(evictor.run())
             await fleet.ready.wait()
-            log.info("ready: %d nodes publish their state", sum(n.published for n in fleet.nodes.values()))
+            log.info("ready: %d nodes publish their state", len(fleet.placements.items))
 
 
-def _health_routes(fleet: Fleet, metrics: ExtenderMetrics) -> list[web.RouteDef]:
+def _health_routes(fleet: Fleet, prepared: asyncio.Event, metrics: ExtenderMetrics) -> list[web.RouteDef]:
     async def alive(request: web.Request) -> web.Response:
         return web.Response(text="ok\n")
 
     async def ready(request: web.Request) -> web.Response:
-        why_not = fleet.trouble or ("" if fleet.prepared else "it is still building its models of the nodes")
+        why_not = fleet.trouble or (
+            "" if prepared.is_set() else "it is still building its models of the nodes"
+        )
         return web.Response(text=f"{why_not or 'ok'}\n", status=503 if why_not else 200)
 
     async def scrape(request: web.Request) -> web.Response:

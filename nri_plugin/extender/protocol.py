@@ -10,7 +10,9 @@ import msgspec
 from aiohttp import web
 from msgspec import Meta, Raw, Struct, field
 
-from nri_plugin.extender.verbs import SMALL_CLUSTER, Extender, Failure
+from nri_plugin.extender.binding import Failure
+from nri_plugin.extender.filtering import SMALL_CLUSTER
+from nri_plugin.extender.verbs import Extender
 from nri_plugin.formats.kinds import Object
 from nri_plugin.support.text import BadInput, describe_size
 from nri_plugin.whatif.verdict import PREFIX
@@ -104,9 +106,13 @@ class Verbs:
 
     async def _filter(self, args: _Args) -> Object:
         offered = args.offered()
-        passed, failed = await self._extender.filter(args.pod, list(offered))
-        # Preemption frees totals, which were not what was lacking: kube-scheduler would find no victims.
-        reply: Object = {"FailedNodes": failed, "FailedAndUnresolvableNodes": failed, "Error": ""}
+        passed, failed, awaited = await self._extender.filter(args.pod, list(offered))
+        # kube-scheduler would find no victims where totals are not what is lacking. But it preempts a
+        # second time for a pod whose nominated node is called unresolvable.
+        hopeless = {name: why for name, why in failed.items() if name != awaited}
+        # It reads FailedNodes only for the nodes that are not in the other list.
+        failed = failed if len(failed) <= SMALL_CLUSTER else {n: failed[n] for n in failed.keys() & {awaited}}
+        reply: Object = {"FailedNodes": failed, "FailedAndUnresolvableNodes": hopeless, "Error": ""}
         if args.node_names is None:
             return reply | {"Nodes": {"items": [offered[name] for name in passed]}}
         return reply | {"NodeNames": passed}
@@ -120,10 +126,10 @@ class Verbs:
 
     async def _preempt(self, args: _PreemptArgs) -> Object:
         victims = args.node_name_to_meta_victims or args.node_name_to_victims or {}
-        uids = {name: [str(uid) for uid in each.uids()] for name, each in victims.items()}
+        proposals = {name: frozenset(map(str, each.uids())) for name, each in victims.items()}
         kept = {
-            name: _Victims([{"UID": uid} for uid in uids[name]], victims[name].violations)
-            for name in await self._extender.preempt(args.pod, uids)
+            name: _Victims([{"UID": uid} for uid in sorted(uids)], victims.get(name, _Victims()).violations)
+            for name, uids in (await self._extender.preempt(args.pod, proposals)).items()
         }
         return {"NodeNameToMetaVictims": kept}
 

@@ -3,190 +3,298 @@
 import asyncio
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import NamedTuple
 
+from nri_plugin.extender.binding import Binder, Failure
 from nri_plugin.extender.cluster import Fleet
-from nri_plugin.extender.requeue import Requeuer
-from nri_plugin.formats.kinds import BINDINGS, PODS, Object
-from nri_plugin.formats.scheduler_hint import HINT_KEY
+from nri_plugin.extender.filtering import FEW_NODES, SMALL_CLUSTER, UNTRIED, Survey, patience, reasons, survey
+from nri_plugin.extender.holds import Holds
+from nri_plugin.extender.inquiry import Applicant, Inquiry, Memo
+from nri_plugin.extender.pods import over_limits, read_resident, read_traits
+from nri_plugin.extender.preemption import Preemption
+from nri_plugin.extender.requeue import PendingPod, Requeuer
+from nri_plugin.extender.workers import Workers
+from nri_plugin.formats.kinds import PODS, Object
 from nri_plugin.kube.access import ApiFailure
 from nri_plugin.kube.client import Api
-from nri_plugin.manifests.pod import read_pod
-from nri_plugin.whatif.remote_node import Arrival
-from nri_plugin.whatif.verdict import BEST_SCORE, PREFIX, Candidate, Verdict
+from nri_plugin.whatif.node_model import HELD
+from nri_plugin.whatif.verdict import PREFIX, Verdict
+from nri_plugin.whatif.victims import Clearing, Victims
 
-# Up to this many nodes, kube-scheduler offers all that pass its own filters, and we try all. Beyond it, each
-# looks at a sample: we stop trying new nodes once enough are as good as can be, or when time is up.
-SMALL_CLUSTER = 100
-ENOUGH_NODES = 10
-LEAST_TRIALS = 1  # so that the sample grows
-MOST_SECONDS = 0.25
-# The protocol has no reserve call, so a filter waits this long for the pod before it to be bound.
-BIND_WAIT_SECONDS = 0.01
+# The protocol has no reserve call, so a filter waits this long for the pod before it to be bound,
+# or for its choice of node to show in its volumes.
+BIND_WAIT_SECONDS, DECISION_WAIT_SECONDS = 0.01, 0.1
 # Within kube-scheduler's timeout of 5 s, so that it gets our reason.
 READY_SECONDS, API_SECONDS = 3.0, 4.0
-MAX_REMEMBERED = 256
-MAX_REASONS = 4
+ADVICE_SECONDS = 0.25
+MAX_REMEMBERED = 1024
 
 
-class Failure(Exception):
-    """Why a question cannot be answered now. kube-scheduler shows it in an Event, and tries the pod again."""
+class Filtered(NamedTuple):
+    """The filter's answer."""
+
+    passed: Sequence[str]
+    failed: dict[str, str]  # why, by node
+    awaited: str = ""  # the failed node that is being cleared for the pod
 
 
-class _Filtered(NamedTuple):
+class _Passed(NamedTuple):
     """A pod between its filter and its bind."""
 
-    candidate: Candidate
+    applicant: Applicant
     verdicts: dict[str, Verdict]  # of the nodes that passed
 
 
 class Extender:
-    """Answers from the fleet's models. Only a bind calls the API server."""
+    """Answers from the fleet's models."""
 
-    def __init__(self, api: Api, fleet: Fleet, requeuer: Requeuer) -> None:
+    def __init__(self, api: Api, fleet: Fleet, workers: Workers) -> None:
         self.outcomes: Counter[str] = Counter()
-        self._api, self._fleet, self._requeuer = api, fleet, requeuer
-        self._filtered: OrderedDict[str, _Filtered] = OrderedDict()  # by UID, until it is bound
+        self._api, self._fleet, self._workers, self._memo = api, fleet, workers, Memo()
+        self.holds = Holds(fleet)
+        self.preemption = Preemption(api, fleet, self.holds)
+        self.requeuer = Requeuer(api, fleet, self.holds, self._memo, workers, self.preemption)
+        self._binder = Binder(api, fleet, self.holds, workers)
+        self._passed: OrderedDict[str, _Passed] = OrderedDict()  # by UID, until it is bound
         self._unbound: tuple[str, asyncio.Event] | None = None  # the last pod that needs a place
 
-    async def filter(self, pod: Object, names: Sequence[str]) -> tuple[Sequence[str], dict[str, str]]:
+    async def filter(self, pod: Object, names: Sequence[str]) -> Filtered:
         """Return the nodes that would start the whole pod, and why others would not."""
-        candidate = self._fleet.candidate(read_pod(pod))
-        uid = candidate.manifest.uid
-        if candidate.plain:
-            self._remember(candidate, {})
-            return names, {}
+        if why := over_limits(pod):
+            return self._refuse_all(names, why)
+        applicant = await self._applicant(pod, len(names))
+        if applicant.unread:
+            return await self._turn_away(applicant, names, Survey({}, list(names), True))
+        if applicant.over_limits:
+            self.requeuer.forget(applicant.uid)
+            return self._refuse_all(names, applicant.over_limits)
+        inquiry = self._inquiry(applicant)
+        if applicant.candidate.plain:
+            return await self._filter_plain(inquiry, names)
         await self._ready()
-        await self._last_bind()
-        verdicts = self._ask(candidate, names)
-        passed = {name: verdict for name, verdict in verdicts.items() if not verdict.refusal}
-        if passed:
-            self._remember(candidate, passed)
-            self._requeuer.forget(uid)
-            self._unbound = uid, asyncio.Event()
+        await self._last_choice(applicant)
+        if earlier := self._earlier(applicant):
+            self.requeuer.catch_up(earlier)
+        volumes = tuple(filter(self.holds.is_unbound, applicant.traits.volumes))
+        commits = bool(volumes or applicant.traits.claims)
+        found = await survey(inquiry, self._workers, names, earlier, sure=commits)
+        passed = {name: each for name in names if (each := found.verdicts.get(name)) and not each.refusal}
+        # It waits for the rest of its trials once, and then makes do.
+        if not passed or (found.wants_more and not earlier):
+            return await self._turn_away(applicant, names, found)
+        self._remember(applicant, passed)
+        if commits:
+            self.holds.offer(applicant.pod, passed, volumes)
         else:
-            self.outcomes["no-node"] += 1
-            self._requeuer.wait(
-                candidate, verdicts, len(names) >= SMALL_CLUSTER or len(verdicts) < len(names)
-            )
+            self._unbound = applicant.uid, asyncio.Event()
         # kube-scheduler shows reasons only if no node passed, and hundreds take it long to read.
-        failed = {} if passed and len(names) > SMALL_CLUSTER else _reasons(verdicts)
-        untried = () if passed else (name for name in names if name not in verdicts)
-        return list(passed), failed | dict.fromkeys(untried, f"{PREFIX}there was no time to try the node")
+        return Filtered(list(passed), reasons(found.verdicts, "") if len(names) <= SMALL_CLUSTER else {})
 
     async def prioritize(self, uid: str, pod: Object, names: Sequence[str]) -> dict[str, int]:
         """Score the nodes from 0 to 10. A node that is left out has 0."""
-        filtered = self._filtered.get(uid)
-        candidate = filtered.candidate if filtered else self._fleet.candidate(read_pod(pod))
-        if candidate.plain:
+        self._workers.asked_at = time.monotonic()
+        if not (passed := self._passed.get(uid) if uid else None) and over_limits(pod):
             return {}
-        await self._ready()
-        verdicts = filtered.verdicts if filtered else {}
+        applicant, verdicts = passed or (await self._applicant(pod, len(names)), {})
+        if applicant.unread or applicant.over_limits or applicant.candidate.plain:
+            return {}
         if untried := [name for name in names if name not in verdicts]:
-            verdicts = verdicts | self._ask(candidate, untried)
+            await self._ready()
+            verdicts = (
+                verdicts | (await survey(self._inquiry(applicant), self._workers, untried, None, False))[0]
+            )
+        # kube-scheduler adds our score to those of the pod's own preferences, which must be able to outweigh it.
+        if applicant.traits.has_preferences:
+            return {name: verdicts[name].tie_break for name in names if name in verdicts}
         return {name: verdicts[name].score for name in names if name in verdicts}
 
-    async def preempt(self, pod: Object, victims: Mapping[str, Collection[str]]) -> list[str]:
-        """Return the nodes that would start the pod once their victims, given by UID, have gone."""
-        candidate = self._fleet.candidate(read_pod(pod))
-        if candidate.plain:
-            return list(victims)
+    async def preempt(self, pod: Object, proposals: Mapping[str, Victims]) -> Mapping[str, Victims]:
+        """Return the node to clear and its victims, given kube-scheduler's own. Empty if none, for now."""
+        if over_limits(pod):
+            return {}
+        applicant = await self._applicant(pod, len(proposals))
+        if not applicant.unread and applicant.candidate.plain:
+            return proposals
+        if not applicant.traits.may_preempt or (not applicant.unread and applicant.over_limits):
+            return {}
         await self._ready()
-        deadline, worthwhile = time.monotonic() + 8 * MOST_SECONDS, []
-        for name, uids in victims.items():
-            if not self._fleet.node(name).trial(candidate, without=uids)[0].refusal:
-                worthwhile.append(name)
-            if time.monotonic() > deadline:
-                break
-            await asyncio.sleep(0)
-        return worthwhile
+        if promise := self.holds.nomination(applicant.uid):
+            victims = promise.hold.victims & proposals.get(promise.node, Victims())
+            return {promise.node: victims} if victims else {}
+        if not (pending := self._earlier(applicant)) or time.monotonic() > pending.asked_at + READY_SECONDS:
+            self.requeuer.wait(pending := PendingPod(applicant, advice=""), (), sampled=False)
+        self.requeuer.catch_up(pending)
+        seconds = patience(self._workers, applicant, len(proposals))
+        if seconds and not self.requeuer.could_fit_unaided(pending):
+            with suppress(TimeoutError):
+                pending.preempt_at = None
+                sites = dict.fromkeys(pending.offered, Victims()) | dict(proposals)
+                search = self.preemption.search(applicant, sites, seconds / 4, seconds)
+                clearing = await self._workers.within(seconds, applicant.namespace, search, applicant.costly)
+                if not clearing:
+                    return self._unmodelled(applicant, proposals)
+                if self.preemption.claim(applicant, clearing):
+                    return _to_delete(clearing)
+        pending.proposals, pending.preempt_at = dict(proposals), time.monotonic()
+        return {}
 
     async def bind(self, namespace: str, name: str, uid: str, node_name: str) -> None:
         """Check again, count the pod, and bind it with its hint. Raises Failure."""
+        self._workers.asked_at = time.monotonic()
+        if self._unbound and self._unbound[0] == uid:
+            self._unbound[1].set()
         try:
             async with asyncio.timeout(API_SECONDS):
-                await self._bind(namespace, name, uid, node_name)
+                # After a restart, the filter was another process's.
+                passed = self._passed.pop(uid, None)
+                applicant, verdicts = passed or await self._look_up(namespace, name, uid)
+                if not applicant.candidate.plain:
+                    await self._ready()
+                await self._binder.bind(self._inquiry(applicant), node_name, verdicts.get(node_name))
+        except Failure:
+            self.outcomes["bind-conflict"] += 1
+            raise
         except (ApiFailure, TimeoutError) as error:
             self.outcomes["bind-failed"] += 1
             raise Failure(f"the API server did not bind it: {str(error) or 'no answer in time'}") from None
-
-    async def _bind(self, namespace: str, name: str, uid: str, node_name: str) -> None:
-        if self._unbound and self._unbound[0] == uid:
-            self._unbound[1].set()
-        # After a restart, the filter was another process's.
-        filtered = self._filtered.pop(uid, None)
-        candidate, verdicts = filtered or await self._look_up(namespace, name, uid)
-        hint = "" if candidate.plain else await self._hint(candidate, node_name, verdicts.get(node_name))
-        annotations = {HINT_KEY: hint or "{}"} if hint or candidate.brought_hint else {}
-        manifest = replace(candidate.manifest, annotations={**candidate.manifest.annotations, **annotations})
-        arrival = Arrival(manifest, candidate.runtime_handler, unconfirmed_since=time.time())
-        self._fleet.count(node_name, arrival)
-        metadata = {"namespace": namespace, "name": name, "uid": uid, "annotations": annotations}
-        try:
-            await self._api.create(
-                BINDINGS, {"metadata": metadata, "target": {"kind": "Node", "name": node_name}}
-            )
-        except BaseException:
-            # If it was bound after all, the watch has said so or will.
-            node = self._fleet.node(node_name)
-            if node.arrivals.get(uid) is arrival and arrival.unconfirmed_since:
-                node.uncount(uid)
-                self._fleet.on_room(node_name)
-            raise
         self.outcomes["bound"] += 1
 
-    async def _look_up(self, namespace: str, name: str, uid: str) -> _Filtered:
-        manifest = read_pod(await self._api.get(PODS, name, namespace))
-        if manifest.uid != uid:
+    async def _look_up(self, namespace: str, name: str, uid: str) -> _Passed:
+        await self._configs_known()
+        pod = await self._api.get(PODS, name, namespace)
+        if (applicant := self._read(pod)).uid != uid:
             raise Failure("the pod has been replaced by another of the same name")
-        return _Filtered(self._fleet.candidate(manifest), {})
+        if not (why := over_limits(pod)) and applicant.unread:
+            await self._workers.aside(applicant.read, costly=True)
+        if why := why or applicant.over_limits:
+            raise Failure(why)
+        return _Passed(applicant, {})
 
-    async def _hint(self, candidate: Candidate, node_name: str, promised: Verdict | None) -> str:
-        await self._ready()
-        verdict, fit = self._fleet.node(node_name).trial(candidate)
-        if verdict.refusal or (promised and verdict.tier < promised.tier):
-            self.outcomes["bind-conflict"] += 1
-            why = verdict.refusal or "it would no longer be placed as well there"
-            raise Failure(f"{node_name} has changed since it was chosen: {why}")
-        return candidate.hint(fit) if fit else ""
+    def _read(self, pod: Object) -> Applicant:
+        resident = read_resident(pod, self._fleet.handlers.items)
+        return Applicant(resident, read_traits(pod), self._fleet.candidate(resident))
 
-    def _ask(self, candidate: Candidate, names: Sequence[str]) -> dict[str, Verdict]:
-        """Return the cached verdicts, and try more nodes until enough are good or time is up."""
-        verdicts, node = {}, self._fleet.node
-        roomy: list[str] = []
-        tight: list[str] = []
-        for name in names:
-            if verdict := (each := node(name)).known_verdict(candidate):
-                verdicts[name] = verdict
-            else:
-                (roomy if each.looks_roomy(candidate) else tight).append(name)
-        small = len(names) <= SMALL_CLUSTER
-        deadline = time.monotonic() + (8 if small else 1) * MOST_SECONDS
-        best = sum([verdict.score == BEST_SCORE for verdict in verdicts.values()])
-        for tried, name in enumerate(roomy + tight):
-            enough = tried >= LEAST_TRIALS and best >= (ENOUGH_NODES if tried < len(roomy) else 1)
-            if (enough and not small) or time.monotonic() > deadline:
-                break
-            verdict = verdicts[name] = node(name).verdict(candidate)
-            best += verdict.score == BEST_SCORE
-        return verdicts
+    async def _applicant(self, pod: Object, nodes: int) -> Applicant:
+        """Read a pod. One that takes long to read may be left `unread`."""
+        self._workers.asked_at = time.monotonic()
+        await self._configs_known()
+        applicant = self._read(pod)
+        if applicant.unread and (earlier := self._earlier(applicant)):
+            applicant.take_reading(earlier.applicant)
+        if applicant.unread and (seconds := patience(self._workers, applicant, nodes)):
+            with suppress(TimeoutError):
+                await self._workers.within(seconds, applicant.namespace, applicant.read, costly=True)
+        return applicant
 
-    def _remember(self, candidate: Candidate, verdicts: dict[str, Verdict]) -> None:
-        self._filtered[candidate.manifest.uid] = _Filtered(candidate, verdicts)
-        if len(self._filtered) > MAX_REMEMBERED:
-            self._filtered.popitem(last=False)
+    def _earlier(self, applicant: Applicant) -> PendingPod | None:
+        """Return what is known from the pod's last attempt, unless it has changed since."""
+        earlier = self.requeuer.pending.get(applicant.uid) if applicant.uid else None
+        return earlier if earlier and earlier.applicant.candidate.is_like(applicant.candidate) else None
+
+    def _inquiry(self, applicant: Applicant) -> Inquiry:
+        return Inquiry(applicant, self._fleet, self.holds, self._memo)
+
+    async def _filter_plain(self, inquiry: Inquiry, names: Sequence[str]) -> Filtered:
+        held = [name for name in self.holds.nominated_nodes() if inquiry.takes_held_totals(name)]
+        failed = {name: HELD for name in held if name in names}
+        if failed and len(failed) == len(names):
+            return await self._turn_away(inquiry.applicant, names, Survey(failed, [], False))
+        self._remember(inquiry.applicant, {})
+        return Filtered(
+            [name for name in names if name not in failed] if failed else names, reasons(failed, "")
+        )
+
+    def _refuse_all(self, names: Sequence[str], why: str) -> Filtered:
+        self.outcomes["over-limits"] += 1
+        return Filtered([], dict.fromkeys(names, PREFIX + why))
+
+    async def _turn_away(self, applicant: Applicant, names: Sequence[str], found: Survey) -> Filtered:
+        """Pass no node, and leave the pod to the background."""
+        refused = {name: each for name, each in found.verdicts.items() if each.refusal}
+        untried = {name for name in names if name not in refused}
+        self.outcomes["deferred" if untried else "no-node"] += 1
+        promise = self.holds.nomination(applicant.uid)
+        if not promise or (promise.cleared and promise.node in refused):
+            self.holds.release(applicant.uid)  # a more urgent pod may have taken its room
+            promise = None
+        earlier = self._earlier(applicant)
+        pending = earlier or PendingPod(applicant)
+        pending.applicant, pending.told, pending.thorough = (
+            applicant,
+            not untried,
+            found.wants_more and not earlier,
+        )
+        pending.untried, sampled = untried, len(names) >= SMALL_CLUSTER
+        if sampled and untried and applicant.traits.has_preferences:
+            pending.untried = self._fleet.nodes.keys() - refused.keys()  # its next sample will be another
+        pending.refused = pending.refused | refused if sampled else refused
+        self.requeuer.wait(pending, names, sampled)
+        advice = ""
+        if not (untried or promise):
+            advice = await self._advice(pending, names)
+        elif untried:
+            pending.advice = None
+        failed = reasons(refused, advice) | dict.fromkeys(untried, PREFIX + UNTRIED.refusal)
+        if promise and promise.node in failed:
+            failed[promise.node] = f"{PREFIX}the pods that it preempted there have yet to leave"
+        return Filtered([], failed, promise.node if promise else "")
+
+    async def _advice(self, pending: PendingPod, names: Sequence[str]) -> str:
+        """Say what would have to leave. With no time for that, the background finds out for next time."""
+        applicant = pending.applicant
+        if applicant.candidate.plain:
+            pending.advice = ""
+        elif seconds := min(ADVICE_SECONDS, patience(self._workers, applicant, max(len(names), FEW_NODES))):
+            with suppress(TimeoutError):
+                advise = self.preemption.advice(applicant, names, seconds)
+                pending.advice = await self._workers.within(
+                    seconds, applicant.namespace, advise, applicant.costly
+                )
+        return pending.advice or ""
+
+    def _unmodelled(self, applicant: Applicant, proposals: Mapping[str, Victims]) -> Mapping[str, Victims]:
+        """Keep kube-scheduler's victims on the nodes that would pass with no trial."""
+        inquiry = self._inquiry(applicant)
+        verdicts = inquiry.look(name for name in proposals if not inquiry.question(name))[0]
+        return {name: proposals[name] for name, each in verdicts.items() if not each.refusal}
+
+    def _remember(self, applicant: Applicant, verdicts: dict[str, Verdict]) -> None:
+        self.requeuer.forget(applicant.uid)
+        self._passed[applicant.uid] = _Passed(applicant, verdicts)
+        if len(self._passed) > MAX_REMEMBERED:
+            self._passed.popitem(last=False)
+
+    async def _configs_known(self) -> None:
+        """Even whether a pod is plain depends on the nodes' configs. Without their CRD, it is by its own."""
+        placements = self._fleet.placements
+        if not (placements.listed.is_set() or placements.failure):
+            await _within(READY_SECONDS / 2, placements.listed)
+            if not (placements.listed.is_set() or placements.failure):
+                raise Failure(f"the extender is not ready: {self._fleet.trouble}")
 
     async def _ready(self) -> None:
         if not self._fleet.ready.is_set() and not await _within(READY_SECONDS, self._fleet.ready):
             raise Failure(f"the extender is not ready: {self._fleet.trouble}")
 
-    async def _last_bind(self) -> None:
-        if self._unbound:
+    async def _last_choice(self, applicant: Applicant) -> None:
+        if self._unbound and not self._unbound[1].is_set():
             await _within(BIND_WAIT_SECONDS, self._unbound[1])
         self._unbound = None
+        if decided := self.holds.take_latest_offer():
+            start, seconds = time.monotonic(), self._workers.allowance(applicant.namespace)
+            await _within(min(DECISION_WAIT_SECONDS, seconds), decided)
+            self._workers.spend(applicant.namespace, time.monotonic() - start)
+
+
+def _to_delete(clearing: Clearing) -> dict[str, Victims]:
+    """kube-scheduler rejects an answer that names a pod which it has seen go, or no pod."""
+    site = clearing.site
+    promised = {uid for hold in site.holds for uid in hold.victims}
+    leaving = {uid for uid, each in site.model.residents.items() if each.manifest.deleting}
+    victims = clearing.victims - ((promised | leaving) - site.proposed)
+    return {site.name: victims} if victims else {}
 
 
 async def _within(seconds: float, event: asyncio.Event) -> bool:
@@ -194,13 +302,3 @@ async def _within(seconds: float, event: asyncio.Event) -> bool:
         async with asyncio.timeout(seconds):
             await event.wait()
     return event.is_set()
-
-
-def _reasons(verdicts: Mapping[str, Verdict]) -> dict[str, str]:
-    """kube-scheduler lists every distinct text in one message, so all but the commonest are cut to a word."""
-    counts = Counter(verdict for verdict in verdicts.values() if verdict.refusal)
-    texts = {
-        verdict: PREFIX + (verdict.refusal if rank < MAX_REASONS else f"other refusals ({verdict.kind})")
-        for rank, (verdict, _) in enumerate(counts.most_common())
-    }
-    return {name: texts[verdict] for name, verdict in verdicts.items() if verdict.refusal}

@@ -5,6 +5,8 @@ from urllib.parse import quote
 
 Object = dict[str, Any]
 
+MANAGER = "nri-topology"  # the API server records our writes under this name
+
 
 class Resource(NamedTuple):
     """One kind of object in the API. A subresource's `kind` is that of the body which is sent to it."""
@@ -37,6 +39,7 @@ def _segment(name: str) -> str:
 NAMESPACES = Resource("v1", "Namespace", "namespaces")
 NODES = Resource("v1", "Node", "nodes")
 PODS = Resource("v1", "Pod", "pods")
+POD_STATUS = Resource("v1", "Pod", "pods", "status")
 BINDINGS = Resource("v1", "Binding", "pods", "binding")
 EVENTS = Resource("events.k8s.io/v1", "Event", "events")
 REVIEWS = Resource("authorization.k8s.io/v1", "SelfSubjectAccessReview", "selfsubjectaccessreviews")

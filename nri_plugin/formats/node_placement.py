@@ -1,11 +1,12 @@
 """The NodePlacement object: a node's state, under a few figures that can be read without decoding it."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
 import msgspec
 
-from nri_plugin.formats.kinds import Object, Resource
+from nri_plugin.formats.kinds import MANAGER, Object, Resource
 from nri_plugin.formats.node_state import BadState, NodeState, check_version, decode
 
 PLACEMENTS = Resource("topology.nri.io/v1alpha1", "NodePlacement", "nodeplacements")
@@ -42,7 +43,7 @@ class Placement:
 
     name: str
     version: int = 0
-    updated: float = 0  # seconds since the epoch, by the node's clock
+    updated: float = 0  # seconds since the epoch, by the API server's clock if it says, and else the node's
     mode: str = ACTIVE
     free_cpus: int = 0
     largest_aligned_cpus: int = 0
@@ -79,4 +80,13 @@ def read_placement(api_object: Object) -> Placement:
     except msgspec.ValidationError:
         return Placement(name)
     version, updated, *figures = msgspec.structs.astuple(status)
-    return Placement(name, version, updated.timestamp(), *figures)
+    return Placement(name, version, _stored_at(api_object) or updated.timestamp(), *figures)
+
+
+def _stored_at(api_object: Object) -> float:
+    """Return when the API server stored the daemon's last write, or 0. A node's own clock may be wrong."""
+    for entry in api_object["metadata"].get("managedFields") or ():
+        if entry.get("manager") == MANAGER:
+            with suppress(KeyError, TypeError, ValueError):
+                return datetime.fromisoformat(entry["time"]).timestamp()
+    return 0

@@ -1,6 +1,8 @@
 """A node's state as versioned JSON: all that an engine's next decision depends on."""
 
-from collections.abc import Collection
+import zlib
+from base64 import b64decode, b64encode
+from typing import TypeVar
 
 import msgspec
 from msgspec import Raw, Struct
@@ -8,8 +10,12 @@ from msgspec import Raw, Struct
 from nri_plugin.model.pod import QoS
 
 # It rises only when an older reader would decide wrongly. New fields have defaults, and are skipped.
-VERSION = 1
+# Version 2 may be packed, and may list shared pods that have gone.
+VERSION = 2
+MAX_UNPACKED_BYTES = 8 << 20
+_PACK_FROM_BYTES = 4 << 10  # a smaller state stays readable as it is
 
+T = TypeVar("T")
 ReasonStates = tuple[tuple[str, str], ...]  # each a code and a text
 
 
@@ -71,6 +77,14 @@ class PodState(_Data):
     earmarked: str = ""
     for_replicas: str = ""
     refused: dict[str, ReasonStates] = {}  # by container
+    watched: bool = False  # the node has it from the API server, so it has gone once that no longer has it
+    abridged: bool = False  # its labels, annotations and reasons were too long, and are cut
+
+    @property
+    def plain(self) -> bool:
+        """Whether it only runs on the shared pool, with nothing to be said of it."""
+        shared = all(each.mode == "shared" and not each.notes for each in self.containers)
+        return shared and not (self.located or self.stopped or self.refused)
 
 
 class NodeState(_Data):
@@ -88,22 +102,41 @@ class NodeState(_Data):
     requested: dict[str, int] = {}  # by all its pods together, as `requests_of` names the resources
     runtime: str = ""  # its name, in lower case
 
-    def without(self, uids: Collection[str]) -> "NodeState":
-        return msgspec.structs.replace(self, pods=[pod for pod in self.pods if pod.uid not in uids])
-
 
 def encode(state: NodeState) -> str:
     return msgspec.json.encode(state).decode()
 
 
+def pack(text: str) -> str:
+    """Return an encoded state as it is published: as it is if small, and else through zlib and base64."""
+    return text if len(text) < _PACK_FROM_BYTES else b64encode(zlib.compress(text.encode())).decode()
+
+
+class _Head(Struct):
+    config: Raw
+
+
 def decode(text: str) -> NodeState:
-    """Decode a published state. Raises BadState."""
-    try:
-        state = msgspec.json.decode(text, type=NodeState)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise BadState(f"its state cannot be read: {error}") from None
+    """Read a state, packed or not. Raises BadState."""
+    state = _decode(text, NodeState)
     check_version(state.version)
     return state
+
+
+def config_in(text: str) -> bytes:
+    """Return a state's config, still encoded, and skip the rest. Raises BadState."""
+    return bytes(_decode(text, _Head).config)
+
+
+def _decode(text: str, kind: type[T]) -> T:
+    try:
+        if text.lstrip().startswith("{"):
+            return msgspec.json.decode(text, type=kind)
+        return msgspec.json.decode(
+            zlib.decompressobj().decompress(b64decode(text), MAX_UNPACKED_BYTES), type=kind
+        )
+    except (ValueError, zlib.error, RecursionError) as error:
+        raise BadState(f"its state cannot be read: {error}") from None
 
 
 def check_version(version: int) -> None:

@@ -8,7 +8,7 @@ from contextlib import aclosing, contextmanager, suppress
 import httpx2
 import msgspec
 
-from nri_plugin.formats.kinds import Object, Resource
+from nri_plugin.formats.kinds import MANAGER, Object, Resource
 from nri_plugin.kube.access import UNREADABLE, ApiFailure
 from nri_plugin.kube.kubeconfig import KubeContext, service_context
 from nri_plugin.kube.transport import KubeTransport
@@ -16,7 +16,6 @@ from nri_plugin.support.text import BadInput
 
 _PAGE = 200
 _TIMEOUT_SECONDS = 10.0
-_MANAGER = "nri-topology"
 WATCH_GAP_SECONDS = 1.0  # between two watches of a resource, however often a server or a proxy ends them
 
 _decode = msgspec.json.Decoder(Object).decode
@@ -34,7 +33,7 @@ class Api:
             self.server = context.cluster.server
             self._client = httpx2.AsyncClient(
                 base_url=self.server,
-                headers={"User-Agent": _MANAGER},
+                headers={"User-Agent": MANAGER},
                 timeout=_TIMEOUT_SECONDS,
                 trust_env=False,
                 transport=KubeTransport(context),
@@ -105,20 +104,23 @@ class Api:
             path = resource.path(
                 metadata.get("namespace", ""), metadata["name"] if resource.subresource else ""
             )
-            return _stored(await self._call("POST", path, {"fieldManager": _MANAGER}, resource.typed(body)))
+            return _stored(await self._call("POST", path, {"fieldManager": MANAGER}, resource.typed(body)))
 
     async def apply(self, resource: Resource, body: Object, dry_run: bool = False) -> Object:
         """Server-side apply, which takes over any field that another manager has."""
-        query = {"fieldManager": _MANAGER, "force": "true", "dryRun": "All" if dry_run else ""}
+        query = {"fieldManager": MANAGER, "force": "true", "dryRun": "All" if dry_run else ""}
         with _failures():
             path = resource.path(body["metadata"].get("namespace", ""), body["metadata"]["name"])
             return _stored(await self._call("PATCH", path, query, resource.typed(body), "apply-patch+yaml"))
 
-    async def patch(self, resource: Resource, name: str, body: Object, namespace: str = "") -> Object:
-        """A JSON merge patch."""
+    async def patch(
+        self, resource: Resource, name: str, body: Object, namespace: str = "", strategic: bool = False
+    ) -> Object:
+        """A JSON merge patch. A `strategic` one merges lists too, by their keys."""
+        media_type = "strategic-merge-patch+json" if strategic else "merge-patch+json"
         with _failures():
-            path, query = resource.path(namespace, name), {"fieldManager": _MANAGER}
-            return _stored(await self._call("PATCH", path, query, body, "merge-patch+json"))
+            path, query = resource.path(namespace, name), {"fieldManager": MANAGER}
+            return _stored(await self._call("PATCH", path, query, body, media_type))
 
     async def delete(
         self, resource: Resource, name: str, namespace: str = "", options: Object | None = None

@@ -3,7 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import count
 from typing import NamedTuple
@@ -16,12 +16,14 @@ from nri_plugin.formats.status import ContainerView
 from nri_plugin.manifests.files import Manifests
 from nri_plugin.manifests.node_filter import NodeFilter
 from nri_plugin.model.outputs import Class
-from nri_plugin.model.pod_spec import requests_of
+from nri_plugin.model.pod_spec import PodManifest, requests_of
 from nri_plugin.support.text import counted, quote
+from nri_plugin.whatif.node_model import Resident
 from nri_plugin.whatif.plan_node import refused_views, views_of
-from nri_plugin.whatif.remote_node import Arrival, RemoteNode
+from nri_plugin.whatif.remote_node import RemoteNode
+from nri_plugin.whatif.restore import config_with_profiles
 from nri_plugin.whatif.totals import NodeTotals
-from nri_plugin.whatif.verdict import BEST_SCORE, Candidate
+from nri_plugin.whatif.verdict import BEST_SCORE, Candidate, NamespaceLabels, Verdict
 
 COUNTING_SECONDS = 5.0  # for how many more fit; past it, the answer is "at least"
 _MOST_COUNTED = 8  # kinds of pod
@@ -36,6 +38,7 @@ class ClusterObjects(NamedTuple):
     namespace_labels: Mapping[str, Mapping[str, str]]
     runtime_handlers: Mapping[str, str]
     warnings: Sequence[str]
+    pods: Sequence[PodManifest] | None = None  # the bound ones that have not ended, if they can be listed
 
 
 @dataclass
@@ -45,6 +48,12 @@ class _Site:
     name: str
     model: RemoteNode
     api_object: Object  # its Node, or empty
+    verdicts: dict[bytes, Verdict] = field(default_factory=dict)  # by shape, until a pod lands
+
+    def verdict(self, candidate: Candidate) -> Verdict:
+        if candidate.full_shape not in self.verdicts:
+            self.verdicts[candidate.full_shape] = self.model.verdict(candidate)
+        return self.verdicts[candidate.full_shape]
 
     @cached_property
     def totals(self) -> NodeTotals:
@@ -81,20 +90,29 @@ class ClusterPlan(NamedTuple):
 
 def plan_cluster(manifests: Manifests, cluster: ClusterObjects) -> ClusterPlan:
     manifests = replace(manifests, handlers={**cluster.runtime_handlers, **manifests.handlers})
-    sites = _sites(manifests, cluster)
+
+    def labels(namespace: str) -> Mapping[str, str]:
+        return cluster.namespace_labels.get(namespace) or manifests.namespace_labels(namespace)
+
+    sites = _sites(manifests, cluster, labels)
     causes = Counter(site.model.unusable for site in sites if site.model.unusable)
     warnings = list(cluster.warnings)
     warnings += (f"{counted(number, 'node')} cannot be asked: {cause}" for cause, number in causes.items())
+    if dry := sum(site.model.dry_run for site in sites):
+        warnings.append(f"dryRun is set on {counted(dry, 'node')}: this is what would happen without it")
+    configs = {id(each): each for each in map(config_with_profiles, cluster.placements) if each}.values()
     pods = [
         _Pod(
-            Candidate(replace(pod, uid=f"plan-{n}"), manifests.runtime_handler(pod)),
+            Candidate(
+                replace(pod, uid=f"plan-{n}"), manifests.runtime_handler(pod), configs, labels(pod.namespace)
+            ),
             only,
             requests_of(pod.spec),
         )
         for n, (pod, only) in enumerate(zip(manifests.pods, manifests.node_filters, strict=True))
     ]
     landings = [each for pod in pods for each in _land(pod, sites)]
-    kinds = list({(pod.candidate.shape, pod.node_filter): pod for pod in pods}.values())[:_MOST_COUNTED]
+    kinds = list({(pod.candidate.full_shape, pod.node_filter): pod for pod in pods}.values())[:_MOST_COUNTED]
     rooms = [_count_more(pod, sites, COUNTING_SECONDS / len(kinds)) for pod in kinds]
     warnings += [*manifests.describe_skipped(), *(["the input starts no pod"] * (not pods))]
     warnings += (f"DaemonSet {quote(name)} is planned as one pod" for name in manifests.daemon_sets)
@@ -103,15 +121,17 @@ def plan_cluster(manifests: Manifests, cluster: ClusterObjects) -> ClusterPlan:
     return ClusterPlan(landings, rooms, warnings)
 
 
-def _sites(manifests: Manifests, cluster: ClusterObjects) -> list[_Site]:
+def _sites(manifests: Manifests, cluster: ClusterObjects, labels: NamespaceLabels) -> list[_Site]:
     """List the nodes, the roomiest first."""
-
-    def labels(namespace: str) -> Mapping[str, str]:
-        return cluster.namespace_labels.get(namespace) or manifests.namespace_labels(namespace)
-
-    placements = sorted(cluster.placements, key=lambda each: -each.free_cpus)
-    models = {each.name: RemoteNode(each, labels) for each in placements}
+    placements, complete = (
+        sorted(cluster.placements, key=lambda each: -each.free_cpus),
+        cluster.pods is not None,
+    )
+    models = {each.name: RemoteNode(each, labels, complete) for each in placements}
     models |= {name: RemoteNode() for name in cluster.nodes if name not in models}
+    for pod in cluster.pods or ():
+        if pod.node in models:
+            models[pod.node].add(Resident.of(pod, manifests.runtime_handler(pod)))
     return [_Site(name, model, cluster.nodes.get(name, {})) for name, model in models.items()]
 
 
@@ -126,9 +146,9 @@ def _land(pod: _Pod, sites: list[_Site]) -> Iterator[tuple[str, ContainerView]]:
     """Put the pod on its best node. That node then goes last among equals, as kube-scheduler spreads pods."""
     best, top, refusals = None, -1, Counter[str]()
     for site in sites:
-        if why := _objection(pod, site) or site.model.verdict(pod.candidate).refusal:
+        if why := _objection(pod, site) or site.verdict(pod.candidate).refusal:
             refusals[why] += 1
-        elif (score := site.model.verdict(pod.candidate).score) > top:
+        elif (score := site.verdict(pod.candidate).score) > top:
             best, top = site, score
             if score == BEST_SCORE:
                 break
@@ -139,8 +159,9 @@ def _land(pod: _Pod, sites: list[_Site]) -> Iterator[tuple[str, ContainerView]]:
         )
         return
     fit = best.model.trial(pod.candidate)[1]
-    best.model.count(Arrival(pod.candidate.manifest, pod.candidate.runtime_handler))
     best.totals.take(pod.requests)
+    best.model.add(Resident(pod.candidate.manifest, pod.candidate.runtime_handler))
+    best.verdicts.clear()
     sites.append(sites.pop(next(index for index, site in enumerate(sites) if site is best)))
     views = views_of(fit) if fit else _unplaced(pod, best.model.unusable)
     yield from ((best.name, view) for view in views)

@@ -1,69 +1,29 @@
-"""One node as the extender sees it: what it last published, and the pods that are on their way to it."""
+"""One node as it changes: what it last published, the pods that are bound to it, and whether to trust that."""
 
-import logging
 import time
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
+from contextlib import suppress
 from itertools import takewhile
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
 from nri_plugin.formats.kinds import Object
-from nri_plugin.formats.node_placement import ACTIVE, STALE_SECONDS, Placement
-from nri_plugin.formats.node_state import VERSION, BadState, NodeState, PodState
+from nri_plugin.formats.node_placement import ACTIVE, DRY_RUN, STALE_SECONDS, Placement
+from nri_plugin.formats.node_state import VERSION, BadState, PodState
 from nri_plugin.model.pod_spec import PodManifest, requests_of
-from nri_plugin.whatif.restore import machine_of, restore
-from nri_plugin.whatif.simulator import PodResult, Simulator
+from nri_plugin.whatif.estimate import Summary
+from nri_plugin.whatif.node_model import UNREADABLE, NodeModel, Resident, Trial
+from nri_plugin.whatif.restore import machine_of
 from nri_plugin.whatif.totals import NodeTotals
-from nri_plugin.whatif.verdict import Candidate, Verdict, judge, unknown
+from nri_plugin.whatif.verdict import Candidate, NamespaceLabels, Verdict, unknown
 
-# A node that has written nothing for this long since one of its pods began to run is stale.
+# A node that has written nothing for this long since a pod with a place began to run there is stale.
 REPORT_SECONDS = 30.0
-# A pod that we bound and that the API server has not shown us after this long has gone.
-CONFIRM_SECONDS = 60.0
-MAX_VERDICTS = 128
 
 NO_STATE = "the node publishes no NodePlacement; run the daemon there, with publishState"
 STALE = "the node's NodePlacement is stale; see whether its daemon runs"
 
-NamespaceLabels = Callable[[str], Mapping[str, str] | None]
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class Arrival:
-    """A pod that is bound to a node, whose state does not yet show all of it."""
-
-    manifest: PodManifest
-    runtime_handler: str = ""
-    unconfirmed_since: float | None = None  # while only our own bind says so
-    running_since: float | None = None
-
-
-class _View:
-    """A model of a node, and its verdicts so far."""
-
-    def __init__(self, model: Simulator) -> None:
-        self.model = model
-        self.verdicts: dict[bytes, Verdict] = {}
-        self.users: WeakSet[RemoteNode] = WeakSet()  # all that have shared it
-        self._reads_labels = True
-
-    def key(self, candidate: Candidate) -> bytes:
-        return candidate.shape if self._reads_labels else candidate.unlabelled_shape
-
-    def add(self, arrivals: Iterable[Arrival]) -> None:
-        engine = self.model.engine
-        for arrival in arrivals:
-            # Its init containers may run at any moment until it is reported, so their CPUs stay its own.
-            if transient := self.model.start(arrival.manifest, arrival.runtime_handler).transient:
-                engine.withhold(engine.view.withheld | transient)
-        self.verdicts.clear()
-        self._reads_labels = engine.view.selects_by_label
-
-
-# Nodes whose states are equal, as those of empty servers of one model are, share a view.
-_views: WeakValueDictionary[tuple[str, NamespaceLabels], _View] = WeakValueDictionary()
+# Nodes with equal states and no pods, as empty servers of one kind are, share a model.
+_shared_models: WeakValueDictionary[tuple[str, NamespaceLabels, bool], NodeModel] = WeakValueDictionary()
 
 
 def _no_labels(namespace: str) -> None:
@@ -71,208 +31,141 @@ def _no_labels(namespace: str) -> None:
 
 
 class RemoteNode:
-    """Judges pods for one node. Its model is built when it is first needed, and again after each change."""
+    """Gives a model of one node, and a new one after each change.
+
+    `complete` says that it is told of all the node's pods, and not only of new ones.
+    """
 
     def __init__(
-        self, placement: Placement | None = None, namespace_labels: NamespaceLabels = _no_labels
+        self,
+        placement: Placement | None = None,
+        namespace_labels: NamespaceLabels = _no_labels,
+        complete: bool = False,
     ) -> None:
         self.unusable = NO_STATE
         """Why the node cannot be asked, if so."""
-        self.arrivals: dict[str, Arrival] = {}  # by UID, in the order in which they were bound
-        self._namespace_labels = namespace_labels
-        self._placement: Placement | None = None
+        self.placement: Placement | None = None
+        self.residents: dict[str, Resident] = {}  # by UID, in the order in which they were bound
+        self._namespace_labels, self._complete = namespace_labels, complete
         self._written_at = 0.0
-        self._unreadable = ""
-        self._ended: set[str] = set()  # pods that have finished, and that the state still lists
-        self._view: _View | None = None
-        self._own_view = False
-        self._unstarted: list[Arrival] = []  # those that the view lacks
+        self._ended: dict[str, float] = {}  # when each pod finished that the state may still list
+        self._running_since: dict[str, float] = {}  # of pods that began to run since the last write
+        self._model: NodeModel | None = None
         if placement:
             self.update(placement)
 
     @property
-    def published(self) -> bool:
-        return self._placement is not None
+    def dry_run(self) -> bool:
+        return self.placement is not None and self.placement.mode == DRY_RUN
 
-    def totals(self, allocatable: Object | None) -> NodeTotals:
-        """Return what is left of its Node's `allocatable`, counting the pods on their way."""
-        try:
-            state = self._placement.state() if self._placement else None
-            totals = NodeTotals(machine_of(state) if state else None, allocatable)
-            totals.take(state.requested if state else {})
-        except BadState:
-            totals = NodeTotals(None, allocatable)
-        for arrival in self.arrivals.values():
-            totals.take(requests_of(arrival.manifest.spec))
-        return totals
+    @property
+    def unreported(self) -> frozenset[str]:
+        """The bound pods with places that its state does not list, as far as its model is built."""
+        return self._model.summary.missing if self._model and self._model.summary else frozenset()
 
-    def lists(self, uid: str) -> bool:
-        """Whether its state has this pod. A search of the text spares decoding it at each pod event."""
-        return self._placement is not None and f'"uid":"{uid}"' in self._placement.text
-
-    def refused(self) -> list[PodState]:
-        """Return the pods that its state, if fresh, has as refused."""
-        if not (self._placement and self._placement.refused and self.prepare()):
-            return []
-        return [pod for pod in self._state().pods if pod.refused]
+    @property
+    def model(self) -> NodeModel | None:
+        """The node as it is now. None if it cannot be asked."""
+        if self.unusable or not self.placement:
+            return None
+        if not self._model:
+            known = dict(self.residents), frozenset(self._ended), self._namespace_labels, self._complete
+            self._model = NodeModel(self.placement, *known)
+            if not (self.residents or self._ended):
+                key = self.placement.text, self._namespace_labels, self._complete
+                self._model = _shared_models.setdefault(key, self._model)
+        return self._model
 
     # Events from the API server
 
     def update(self, placement: Placement | None) -> None:
-        before, self._placement, now = self._placement, placement, time.time()
+        before, self.placement, now = self.placement, placement, time.time()
         if placement and not (before and before.updated == placement.updated):
-            # A write that we see happen is fresh, whatever the node's clock says.
+            # A write that we see happen is fresh, whatever the clocks say.
             self._written_at = now if before else min(now, placement.updated)
+            self._running_since.clear()
         if not (
             before and placement and (before.version, before.text) == (placement.version, placement.text)
         ):
-            self._unreadable, self._view = "", None
-            self._ended = set(filter(self.lists, self._ended))
-            for uid in self._reported(self.arrivals.values()):
-                del self.arrivals[uid]
+            self._ended = {uid: when for uid, when in self._ended.items() if now - when < STALE_SECONDS}
+            self._changed()
         self.review(now)
 
-    def count(self, arrival: Arrival) -> None:
-        """Count this pod until the node reports it."""
-        uid = arrival.manifest.uid
-        if uid not in self.arrivals and not self._reported([arrival]):
-            self.arrivals[uid] = arrival
-            self._unstarted = [*self._unstarted, arrival] if self._view else []
+    def add(self, resident: Resident, summary: Summary | None = None) -> None:
+        """Count a bound pod until it ends. `summary` is the node's with that pod, if the caller has it."""
+        uid = resident.manifest.uid
+        if self.residents.get(uid) != resident:
+            self._changed()
+            self.residents[uid] = resident
+            if summary and (model := self.model):
+                model.summary = summary
 
-    def uncount(self, uid: str) -> None:
-        if self.arrivals.pop(uid, None):
-            self._view = None
+    def running(self, uid: str) -> None:
+        """Note that a pod has begun to run, so that the node should report it soon."""
+        self._running_since[uid] = time.time()
 
-    def end(self, uid: str) -> None:
-        """Free the room of a pod whose containers have exited, before the node says so."""
-        if self.lists(uid):
-            self._ended.add(uid)
-            self._view = None
+    def remove(self, uid: str, exited: bool = False) -> None:
+        """Stop counting a pod. If its containers have `exited`, its room is free before the node says so."""
+        self.residents.pop(uid, None)
+        self._running_since.pop(uid, None)
+        if exited and self.placement:
+            self._ended[uid] = time.time()
+        self._changed()
 
     def review(self, now: float) -> bool:
-        """Apply the timeouts. Return whether the node may now take a pod that it did not."""
-        before, overdue = (self.unusable, len(self.arrivals)), False
-        for uid, arrival in list(self.arrivals.items()):
-            late = arrival.running_since is not None and now - arrival.running_since > REPORT_SECONDS
-            lost = arrival.unconfirmed_since is not None and now - arrival.unconfirmed_since > CONFIRM_SECONDS
-            # A pod that is listed without some container is one whose container has exited.
-            if lost or (late and (self.lists(uid) or not self._placement)):
-                self.uncount(uid)
-            else:
-                overdue |= late and self._written_at < (arrival.running_since or 0)
-        if not self._placement:
+        """Apply the timeouts. Return whether that changed whether the node can be asked."""
+        before, model = self.unusable, self._model
+        overdue = any(now - self._running_since.get(uid, now) > REPORT_SECONDS for uid in self.unreported)
+        if not self.placement:
             self.unusable = NO_STATE
-        elif self._placement.version > VERSION:
+        elif self.placement.version > VERSION:
             self.unusable = "the node's NodePlacement has a newer version; upgrade the extender"
         elif overdue or now - self._written_at > STALE_SECONDS:
             self.unusable = STALE
-        elif self._placement.mode != ACTIVE:
-            self.unusable = f"the node places nothing: its mode is {self._placement.mode[:32]}"
+        elif self.placement.mode not in (ACTIVE, DRY_RUN):
+            self.unusable = f"the node places nothing: its mode is {self.placement.mode[:32]}"
         else:
-            self.unusable = self._unreadable
-        return before != (self.unusable, len(self.arrivals))
+            self.unusable = UNREADABLE if model and model.unreadable else ""
+        return before != self.unusable
 
-    # What the scheduler asks
+    def _changed(self) -> None:
+        if self._model and self._model.residents:
+            self._model.forget_engine()
+        self._model = None
 
-    def known_verdict(self, candidate: Candidate) -> Verdict | None:
-        """Return the cached verdict, or None if it would take a trial."""
-        if self.unusable:
-            return unknown(candidate, self.unusable)
-        view = self._view
-        return view.verdicts.get(view.key(candidate)) if view and not self._unstarted else None
+    # Questions that are answered on the caller's thread
 
-    def looks_roomy(self, candidate: Candidate) -> bool:
-        """Guess from its published figure whether the pod fits, to choose which nodes to try first."""
-        return self._placement is not None and self._placement.largest_aligned_cpus >= candidate.largest
+    def trial(self, candidate: Candidate) -> Trial:
+        return model.trial(candidate) if (model := self.model) else Trial(unknown(candidate, self.unusable))
 
     def verdict(self, candidate: Candidate) -> Verdict:
-        if known := self.known_verdict(candidate):
-            return known
-        if not self.prepare() or not self._view:
-            return unknown(candidate, self.unusable)
-        verdicts, key = self._view.verdicts, self._view.key(candidate)
-        if key not in verdicts:
-            if len(verdicts) >= MAX_VERDICTS:
-                del verdicts[next(iter(verdicts))]
-            verdicts[key] = self.trial(candidate)[0]
-        return verdicts[key]
-
-    def trial(self, candidate: Candidate, without: Collection[str] = ()) -> tuple[Verdict, PodResult | None]:
-        """Try the pod as if those in `without` had gone. The result is None if the node cannot be asked."""
-        if not self.prepare() or not self._view:
-            return unknown(candidate, self.unusable), None
-        try:
-            view = self._build(without) if without else self._view
-            fit = view.model.trial(candidate.manifest, candidate.runtime_handler)
-        except Exception:
-            log.exception("a bug in trying %s on %s", candidate.manifest.name, self._name)
-            return unknown(candidate, "the pod could not be tried here; see the extender's log"), None
-        return judge(fit, candidate), fit
+        return self.trial(candidate).verdict
 
     def takes(self, pods: Iterable[PodManifest], runtime_handler: str = "") -> int:
         """Count how many of these it would start in turn before one is refused or runs shared."""
-        if not self.prepare() or not self._view:
+        if not (self.model and (built := self.model.prepare())):
             return 0
-        model = self._view.model.copy()
-        fits = (model.start(pod, runtime_handler) for pod in pods)
+        simulator = built.simulator.copy()
+        fits = (simulator.start(pod, runtime_handler) for pod in pods)
         return len(list(takewhile(lambda fit: not (fit.refusals or fit.fell_back), fits)))
 
-    def prepare(self) -> bool:
-        """Bring its model up to date. Returns whether it has one."""
-        if self.unusable or not self._placement:
-            return False
-        try:
-            if self._view and self._unstarted and (self._own_view or self._take_over(self._view)):
-                self._view.add(self._unstarted)
-            elif not self._view or self._unstarted:
-                self._own_view = bool(self.arrivals or self._ended)
-                key = self._placement.text, self._namespace_labels
-                self._view = self._build() if self._own_view else _views.get(key)
-                if not self._view:
-                    self._view = _views[key] = self._build()
-                self._view.users.add(self)
-        except Exception as error:  # one node's state must not stop the scheduling of the others
-            log.warning("%s cannot be asked: %s", self._name, error, exc_info=not isinstance(error, BadState))
-            self._view = None
-            self.unusable = self._unreadable = (
-                "the node's NodePlacement cannot be read; see the extender's log"
-            )
-        self._unstarted = []
-        return self._view is not None
+    def refused(self) -> list[PodState]:
+        """Return the pods that its state, if fresh, has as refused."""
+        with suppress(BadState):
+            if self.placement and self.placement.refused and not (self.unusable or self.dry_run):
+                return [pod for pod in self.placement.state().pods if pod.refused]
+        return []
 
-    def _take_over(self, view: _View) -> bool:
-        """Make a view its own if no other node has it, which is cheaper than building one."""
-        assert self._placement
-        shared = any(other._view is view for other in view.users if other is not self)
-        if not shared and not any(map(self.lists, self.arrivals)):
-            self._own_view = True
-            _views.pop((self._placement.text, self._namespace_labels), None)
-        return self._own_view
-
-    @property
-    def _name(self) -> str:
-        return self._placement.name if self._placement else ""
-
-    def _build(self, without: Collection[str] = ()) -> _View:
-        state = self._state().without({*self._ended, *without})
-        view = _View(restore(state, self._namespace_labels, whole=self.arrivals))
-        view.add(arrival for uid, arrival in self.arrivals.items() if uid not in without)
-        return view
-
-    def _state(self) -> NodeState:
-        assert self._placement
-        return self._placement.state()
-
-    def _reported(self, arrivals: Iterable[Arrival]) -> list[str]:
-        """Return the UIDs of the pods whose lasting containers are all in the state."""
-        listed = {each.manifest.uid: each.manifest for each in arrivals if self.lists(each.manifest.uid)}
-        try:
-            pods = [pod for pod in self._state().pods if pod.uid in listed] if listed else []
-        except BadState:
-            return []
-        return [
-            pod.uid
-            for pod in pods
-            if {spec.name for spec in listed[pod.uid].spec.containers if not spec.finishes}
-            <= {each.name for each in pod.containers}
-        ]
+    def totals(self, allocatable: Object | None) -> NodeTotals:
+        """Return what is left of its Node's `allocatable`."""
+        totals = NodeTotals(None, allocatable)
+        with suppress(BadState):
+            if self.placement:
+                state = self.placement.state()
+                totals = NodeTotals(machine_of(state), allocatable)
+                # The state's own sum lags when shared pods leave, so it serves only for want of the pods.
+                seen = any(pod.watched or pod.uid in self.residents for pod in state.pods)
+                totals.take({} if self._complete and seen else state.requested)
+        for resident in self.residents.values():
+            totals.take(requests_of(resident.manifest.spec))
+        return totals

@@ -7,6 +7,7 @@ import msgspec
 
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import NO_PROBES, Abilities, Probes
+from nri_plugin.formats.node_placement import Placement
 from nri_plugin.formats.node_state import (
     BadState,
     ContainerState,
@@ -14,6 +15,7 @@ from nri_plugin.formats.node_state import (
     PodState,
     ReasonStates,
     SizeState,
+    config_in,
 )
 from nri_plugin.model.config import Config
 from nri_plugin.model.kubelet import KubeletSettings
@@ -28,6 +30,10 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
 from nri_plugin.whatif.simulator import Simulator, container_id
+
+# Of one machine. The largest that are sold have about 2,000 CPUs and 64 NUMA nodes.
+MAX_CPUS, MAX_CACHES, MAX_NUMA_NODES = 4096, 512, 128
+_MAX_MACHINE_BYTES = 512 << 10
 
 _IN_SHARED_POOL = ("shared", "untouched")
 _CODES = {code.value: code for code in Code}
@@ -73,6 +79,22 @@ def domains_of(state: NodeState) -> Domains:
         return _domains(bytes(state.machine))
     except (ValueError, LookupError, ArithmeticError) as error:
         raise BadState(f"its machine makes no sense: {error}") from None
+
+
+def config_with_profiles(placement: Placement) -> Config | None:
+    """Return a node's config if it gives pods settings. Nodes that give the same ones share the object."""
+    try:
+        return _with_profiles(config_in(placement.text))
+    except (BadState, ValueError):
+        return None
+
+
+@lru_cache(maxsize=256)
+def _with_profiles(config: bytes) -> Config | None:
+    if not _read_config(config).profiles:
+        return None
+    settings = {key: value for key, value in msgspec.json.decode(config).items() if "reserved" not in key}
+    return _read_config(msgspec.json.encode(settings))
 
 
 def _merge_shared(pods: list[PodState], whole: Collection[str]) -> Iterator[PodState]:
@@ -154,19 +176,35 @@ def _reasons(notes: ReasonStates) -> tuple[Reason, ...]:
     return tuple(Reason(_CODES.get(code, Code.UNKNOWN), text) for code, text in notes)
 
 
-_cpus = lru_cache(maxsize=1 << 14)(CpuSet.parse)
+@lru_cache(maxsize=1 << 14)
+def _cpus(text: str) -> CpuSet:
+    if (cpus := CpuSet.parse(text)).mask >> MAX_CPUS:
+        raise ValueError(f"it names a CPU past {MAX_CPUS - 1}, the highest that is supported")
+    return cpus
 
 
 def _decode_cpus(kind: type, text: object) -> CpuSet:
-    return CpuSet.parse(str(text))
+    return _cpus(str(text))
 
 
 @lru_cache(maxsize=256)
 def _domains(machine: bytes) -> Domains:
-    return Domains(msgspec.json.decode(machine, type=Machine, dec_hook=_decode_cpus))
+    if len(machine) > _MAX_MACHINE_BYTES:
+        raise ValueError(f"it takes over {_MAX_MACHINE_BYTES >> 10} KiB to describe")
+    found = msgspec.json.decode(machine, type=Machine, dec_hook=_decode_cpus)
+    if len(found.nodes) > MAX_NUMA_NODES or any(not 0 <= node.id < MAX_CPUS for node in found.nodes):
+        raise ValueError(f"it has more than {MAX_NUMA_NODES} NUMA nodes, or one with an impossible id")
+    if max(map(len, (found.l3, found.sockets, found.kinds))) > MAX_CACHES or len(found.cores) > MAX_CPUS:
+        raise ValueError(f"it has more than {MAX_CACHES} L3 caches or sockets, or more cores than CPUs")
+    return Domains(found)
+
+
+@lru_cache(maxsize=256)
+def _read_config(config: bytes) -> Config:
+    """Decode a state's config. Equal ones give the same object. Raises ValueError."""
+    return msgspec.json.decode(config, type=Config)
 
 
 @lru_cache(maxsize=256)
 def _circumstances(config: bytes, kubelet: bytes) -> tuple[Config, KubeletSettings]:
-    settings = msgspec.json.decode(config, type=Config)
-    return settings, msgspec.json.decode(kubelet, type=KubeletSettings, dec_hook=_decode_cpus)
+    return _read_config(config), msgspec.json.decode(kubelet, type=KubeletSettings, dec_hook=_decode_cpus)

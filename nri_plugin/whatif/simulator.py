@@ -1,5 +1,6 @@
 """Starts whole pods on an engine that has no runtime, as kubelet would. `plan` and the extender use it."""
 
+from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, field, replace
 from itertools import count
@@ -103,9 +104,13 @@ class Simulator:
         )
         return fit
 
-    def trial(self, manifest: PodManifest, runtime_handler: str = "") -> PodResult:
-        """Return what `start` would do, and change nothing."""
-        return self.copy().start(manifest, runtime_handler)
+    def end(self, uids: Collection[str]) -> None:
+        """End these pods. Running containers that lack a place then get their chance at the room."""
+        for uid in uids:
+            self._manifests.pop(uid, None)
+            self.engine.stop_pod(uid)
+        if uids:
+            self.engine.catch_up()
 
     def _started(self, fit: PodResult, pod: Pod, container: Container, spec: ContainerSpec) -> None:
         decision = self.engine.view.decision(container.id)

@@ -47,6 +47,10 @@ class NodeTotals:
         """Return how many such pods fit."""
         return max(0, min(self._left[name] // requests[name] for name in self._known(requests)))
 
+    def deficit(self, requests: Mapping[str, int]) -> Counter[str]:
+        """Return how much is missing of each resource that is short."""
+        return Counter({name: requests[name] - self._left[name] for name in self._short(requests)})
+
     def lack(self, requests: Mapping[str, int]) -> str:
         """Name the first resource that is short, as kube-scheduler would. Empty if the pod fits."""
         for name in self._short(requests):

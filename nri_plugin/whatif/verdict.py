@@ -1,14 +1,15 @@
 """A pod to be scheduled, and what a node's engine says of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from hashlib import blake2b
+from itertools import islice
 from typing import NamedTuple
 
 from nri_plugin.formats.scheduler_hint import HINT_KEY, RETRY_KEY, write_hint
-from nri_plugin.model.annotation_keys import concerning_us
-from nri_plugin.model.config import Config
+from nri_plugin.model.annotation_keys import is_steering_key
+from nri_plugin.model.config import Config, is_platform
 from nri_plugin.model.outputs import Class
 from nri_plugin.model.pod_spec import PodManifest, as_pod
 from nri_plugin.policy.allocator.read import read_request
@@ -16,53 +17,101 @@ from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.whatif.simulator import PodResult
 
 PREFIX = "nri-topology: "  # of all that we say through kube-scheduler
-BEST_SCORE = 10  # kube-scheduler's own limit
+DEFAULT_CONFIG = Config()
+MAX_CONFIGS = 32  # that differ in their profiles
 
-_DEFAULTS = Config()
+# The least score of each outcome. Preferred terms add to the last two, but never as far as the next.
+FELL_BACK, MISALIGNED, ALIGNED = 1, 2, 7
+BEST_SCORE = 10  # kube-scheduler's own limit
+_TERMS = BEST_SCORE - ALIGNED
+
+NamespaceLabels = Callable[[str], Mapping[str, str] | None]
 
 
 class Candidate:
-    """A pod that needs a node. A scheduler hint that it already carries is ignored."""
+    """A pod that needs a node. A scheduler hint that it already carries is ignored.
 
-    def __init__(self, manifest: PodManifest, runtime_handler: str = "") -> None:
-        ours = concerning_us(manifest.annotations)
+    `configs` are those of the cluster's nodes, since a config can give settings to a pod that has none.
+    """
+
+    def __init__(
+        self,
+        manifest: PodManifest,
+        runtime_handler: str = "",
+        configs: Iterable[Config] = (),
+        namespace_labels: Mapping[str, str] | None = None,
+    ) -> None:
         steering = {
-            key: text for key, text in ours.items() if key.strip().lower() not in (HINT_KEY, RETRY_KEY)
+            key: text
+            for key, text in manifest.annotations.items()
+            if is_steering_key(key) and key.strip().lower() not in (HINT_KEY, RETRY_KEY)
         }
         self.manifest = replace(manifest, annotations=steering)
         self.runtime_handler = runtime_handler
         self.brought_hint = HINT_KEY in manifest.annotations
+        self._configs, self._namespace_labels = (
+            (DEFAULT_CONFIG, *islice(configs, MAX_CONFIGS)),
+            namespace_labels,
+        )
+        self._read: dict[int, tuple[Config, list[Request]]] = {}  # by the config's identity
+        self._shapes: dict[frozenset[str], bytes] = {}
+
+    def requests(self, config: Config) -> list[Request]:
+        """Return what each of its containers would ask for on a node with this config."""
+        if id(config) not in self._read:
+            pod = as_pod(self.manifest, self.manifest.uid, self.runtime_handler)
+            read = partial(read_request, pod, config=config, namespace_labels=self._namespace_labels)
+            self._read[id(config)] = (
+                config,
+                [read(e.name, e.resources) for e in self.manifest.spec.containers],
+            )
+        return self._read[id(config)][1]
+
+    def may_be_platform(self, config: Config) -> bool:
+        """Return whether a node with this config might run it as a platform pod, whatever it asks for."""
+        pod = as_pod(self.manifest, self.manifest.uid)
+        return is_platform(pod, config.platform, lambda _: self._namespace_labels) is not False
 
     @cached_property
     def plain(self) -> bool:
         """Whether it would run shared on any node, so that none need be asked."""
-        return not self.manifest.annotations and not any(each.located for each in self._requests)
+        return not any(each.located or each.problems for each in self._all_requests)
 
     @cached_property
     def has_requirement(self) -> bool:
         """Whether it would rather wait than run with no place of its own."""
-        return any(each.insists or each.requires_place or each.problems for each in self._requests)
+        return any(each.insists or each.requires_place or each.problems for each in self._all_requests)
 
     @cached_property
-    def shape(self) -> bytes:
-        """A digest that is equal for pods that every node treats alike, such as replicas."""
-        return self._digest(self.manifest.labels)
+    def terms(self) -> int:
+        """How many terms its containers have together, under the config that gives them the most."""
+        return max(sum(len(each.terms) for each in self.requests(config)) for config in self._configs)
+
+    def shape(self, label_keys: frozenset[str]) -> bytes:
+        """Return a digest that is equal for pods that a node treats alike, if it reads only these labels."""
+        if label_keys not in self._shapes:
+            keys, labels = label_keys | self._own_label_keys, self.manifest.labels
+            read = sorted((key, labels[key]) for key in keys & labels.keys())
+            self._shapes[label_keys] = blake2b(self._digest + ascii(read).encode(), digest_size=16).digest()
+        return self._shapes[label_keys]
+
+    def is_like(self, other: "Candidate") -> bool:
+        """Return whether the two ask for the same under the same configs, without reading either."""
+        same_configs = list(map(id, self._configs)) == list(map(id, other._configs))
+        return same_configs and (self.manifest, self._namespace_labels) == (
+            other.manifest,
+            other._namespace_labels,
+        )
 
     @cached_property
-    def unlabelled_shape(self) -> bytes:
-        """The shape without labels, for a node on which nothing selects by label."""
-        return self.shape if any(each.terms for each in self._requests) else self._digest({})
-
-    @cached_property
-    def largest(self) -> int:
-        """The most CPUs that one of its containers would have to itself."""
-        return max((each.count for each in self._requests if each.mode is Mode.EXCLUSIVE), default=0)
+    def full_shape(self) -> bytes:
+        return self.shape(frozenset(self.manifest.labels))
 
     @cached_property
     def pinnable(self) -> set[str]:
         """The containers that a node with the default config would pin. Another config may not."""
         specs = {each.name for each in self.manifest.spec.containers if each.fixed_cpu}
-        return {each.name for each in self._requests if each.mode is Mode.EXCLUSIVE} & specs
+        return {each.name for each in self.requests(DEFAULT_CONFIG) if each.mode is Mode.EXCLUSIVE} & specs
 
     def hint(self, fit: PodResult) -> str:
         """Return the scheduler hint's value. Containers with devices are left to the node."""
@@ -70,17 +119,33 @@ class Candidate:
         names = [each.name for each in specs if each.name in fit.plan and not (each.devices or each.claims)]
         return write_hint({name: fit.plan[name] for name in names}) if names else ""
 
-    def _digest(self, labels: Mapping[str, str]) -> bytes:
-        pod = self.manifest
-        traits = pod.namespace, sorted(labels.items()), sorted(pod.annotations.items()), pod.spec
-        return blake2b(ascii((traits, self.runtime_handler)).encode(), digest_size=16).digest()
+    def hinted(self, hint: str) -> PodManifest:
+        """Return the pod as it will be once it is bound with this hint."""
+        if not (hint or self.brought_hint):
+            return self.manifest
+        return replace(self.manifest, annotations={**self.manifest.annotations, HINT_KEY: hint or "{}"})
 
     @cached_property
-    def _requests(self) -> list[Request]:
-        pod = as_pod(self.manifest, self.manifest.uid, self.runtime_handler)
-        return [
-            read_request(pod, each.name, each.resources, _DEFAULTS) for each in self.manifest.spec.containers
-        ]
+    def _digest(self) -> bytes:
+        pod, labels = self.manifest, sorted((self._namespace_labels or {}).items())
+        traits = pod.namespace, labels, sorted(pod.annotations.items()), pod.spec, self.runtime_handler
+        return blake2b(ascii(traits).encode(), digest_size=16).digest()
+
+    @cached_property
+    def _all_requests(self) -> list[Request]:
+        return [each for config in self._configs for each in self.requests(config)]
+
+    @cached_property
+    def _own_label_keys(self) -> frozenset[str]:
+        return label_keys_of(self._all_requests)
+
+
+def label_keys_of(requests: Iterable[Request]) -> frozenset[str]:
+    """Return the keys of the labels that these containers' terms read."""
+    keys: set[str] = set()
+    for term in {term for request in requests for term in request.terms}:
+        keys.update(term.labels, term.same_keys, term.different_keys, (each.key for each in term.expressions))
+    return frozenset(keys)
 
 
 class Verdict(NamedTuple):
@@ -89,16 +154,19 @@ class Verdict(NamedTuple):
     score: int = 0  # 0 where that cannot be known
     refusal: str = ""  # why the pod must not go there
     kind: str = ""  # the refusal in a word
+    term_points: int = 0  # the share of the score that preferred terms have earned
+    estimated: bool = False  # no trial was made: whether it passes is sure, but the score may be too low
 
     @property
     def tier(self) -> int:
         """The score without the terms' share: unknown, shared, misaligned or aligned."""
-        return sum(self.score >= floor for floor in (_FELL_BACK, _MISALIGNED, _ALIGNED))
+        return sum(self.score >= floor for floor in (FELL_BACK, MISALIGNED, ALIGNED))
 
+    @property
+    def tie_break(self) -> int:
+        """The score in the smallest steps that keep the tiers in order."""
+        return max(0, self.tier - 1) + self.term_points
 
-# The least score of each outcome. Terms add to the last two, but never as far as the next.
-_FELL_BACK, _MISALIGNED, _ALIGNED = 1, 2, 7
-_TERMS = BEST_SCORE - _ALIGNED
 
 _shared = lru_cache(maxsize=4096)(Verdict)  # thousands of nodes keep a few dozen verdicts each
 
@@ -109,11 +177,12 @@ def judge(fit: PodResult, candidate: Candidate) -> Verdict:
         return _shared(0, first.text, first.code.value)
     shared = {each.container for each in fit.decisions if each.class_ is Class.SHARED}
     if fit.fell_back or shared & candidate.pinnable:
-        return _shared(_FELL_BACK)
-    total = fit.met_weight + fit.missed_weight
+        return _shared(FELL_BACK)
+    if not (total := fit.met_weight + fit.missed_weight):
+        return _shared(BEST_SCORE if fit.aligned else MISALIGNED)
     # Any weight met is worth a point, and only all of it the last.
-    points = 1 + (_TERMS - 1) * fit.met_weight // total if fit.met_weight else 0 if total else _TERMS
-    return _shared((_ALIGNED if fit.aligned else _MISALIGNED) + points)
+    points = 1 + (_TERMS - 1) * fit.met_weight // total if fit.met_weight else 0
+    return _shared((ALIGNED if fit.aligned else MISALIGNED) + points, "", "", points)
 
 
 def unknown(candidate: Candidate, why: str) -> Verdict:

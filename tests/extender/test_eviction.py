@@ -8,6 +8,7 @@ from bench.cluster import objects
 from bench.cluster.objects import pod
 from nri_plugin.extender.cluster import Fleet
 from nri_plugin.extender.eviction import Evictor
+from nri_plugin.extender.workers import Workers
 from nri_plugin.formats.kinds import NODES, PODS
 from nri_plugin.kube.client import Api
 from tests.extender.test_extender import NUMA, placement
@@ -54,7 +55,7 @@ async def test_only_the_leader_evicts_and_only_to_a_node_with_room(server, memor
     ):
         server.put(each)
     api, fleet = Api(), Fleet()
-    evictor = Evictor(api, fleet, 60, "kube-system/lead")
+    evictor = Evictor(api, fleet, Workers(), 60, "kube-system/lead")
     async with running(fleet.run(api)):
         await fleet.ready.wait()
         for now in 0, 61:

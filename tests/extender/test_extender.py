@@ -14,12 +14,13 @@ from nri_plugin.engine.environment import Abilities
 from nri_plugin.extender.main import serve
 from nri_plugin.extender.protocol import MAX_REQUEST_BYTES
 from nri_plugin.formats.node_placement import PLACEMENTS, read_placement
-from nri_plugin.formats.node_state import encode
+from nri_plugin.formats.node_state import VERSION, encode
 from nri_plugin.kube.client import Api
 from nri_plugin.kube.publish.node_placement import describe
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.config import parse_config
-from nri_plugin.whatif.remote_node import STALE, Arrival, RemoteNode
+from nri_plugin.whatif.node_model import Resident
+from nri_plugin.whatif.remote_node import STALE, RemoteNode
 from nri_plugin.whatif.simulator import Simulator
 from tests.support.kube import StandInApi, running, write_kubeconfig
 from tests.support.nri import eventually
@@ -48,7 +49,7 @@ async def ask(tmp_path, monkeypatch):
         placement("full", pod("all", 14)),
         placement("windows", abilities=Abilities(intercept=False, cgroups=False)),
         placement("stale", updated=(datetime.now(UTC) - timedelta(minutes=6)).isoformat()),
-        placement("newer", version=2),
+        placement("newer", version=VERSION + 1),
         placement("garbled", state="{}"),
         placement("choosy", config="exclusive: annotated"),
         placement("dry", config="dryRun: true"),
@@ -80,7 +81,6 @@ async def test_filter_drops_the_nodes_that_would_refuse_and_says_why(ask):
         ("stale", "stale"),
         ("newer", "newer"),
         ("garbled", "read"),
-        ("dry", "dry-run"),
     ],
 )
 async def test_a_node_that_cannot_be_asked_is_a_last_resort_and_none_for_a_requirement(ask, node, why):
@@ -88,6 +88,10 @@ async def test_a_node_that_cannot_be_asked_is_a_last_resort_and_none_for_a_requi
     lenient = {"Pod": pod("db", 2), "NodeNames": [node]}
     assert (await ask("filter", lenient))["NodeNames"] == [node]
     assert await ask("prioritize", lenient) == [{"Host": node, "Score": 0}]
+
+
+async def test_a_node_on_a_dry_run_refuses_nothing(ask):
+    assert (await ask("filter", {"Pod": pod("db", 12, NUMA), "NodeNames": ["dry"]}))["NodeNames"] == ["dry"]
 
 
 async def test_prioritize_prefers_aligned_then_pinned_and_then_preferred_terms(ask):
@@ -142,8 +146,10 @@ def test_a_pod_that_its_node_never_lists_does_not_make_that_stale():
         return read_placement(placement("node", updated=when.isoformat()))
 
     node = RemoteNode(published(100))
-    node.count(Arrival(replace(read_pod(pod("db", 2)), uid="db"), running_since=time.time() - 60))
-    node.review(time.time())
+    node.add(Resident(replace(read_pod(pod("db", 2)), uid="db")))
+    node.running("db")
+    node.model.prepare()
+    node.review(time.time() + 60)
     assert node.unusable == STALE
     node.update(published(0))
-    assert not node.unusable and node.arrivals
+    assert not node.unusable and node.unreported

@@ -21,8 +21,9 @@ from nri_plugin.formats.node_placement import (
     PLACEMENTS,
     PlacementStatus,
 )
-from nri_plugin.formats.node_state import VERSION, encode
-from nri_plugin.kube.access import keep_trying
+from nri_plugin.formats.node_state import MAX_UNPACKED_BYTES, VERSION, NodeState, encode, pack
+from nri_plugin.kube.access import ApiFailure, keep_trying
+from nri_plugin.kube.informer import Informer, by_uid
 from nri_plugin.kube.publish.runtime_status import RuntimeStatus
 from nri_plugin.kube.publish.withdrawal import withdraw
 from nri_plugin.model.outputs import Class, Fit, Notice
@@ -38,17 +39,23 @@ log = logging.getLogger(__name__)
 
 # The least time between two writes. Changes that come closer together make one.
 PAUSE_SECONDS = 1.0
+RETRY_SECONDS = 10.0
 
 
 class Publisher(Listener):
-    """Writes the NodePlacement while the config has publishState: on each change, and as a heartbeat."""
+    """Writes the NodePlacement while the config has publishState: on each change, and as a heartbeat.
+
+    A plain shared pod causes one write, once it runs. That it has gone is said with the next write.
+    """
 
     def __init__(self, node_name: str, view: NodeView) -> None:
         self._node_name, self._view = node_name, view
         self._runtime = RuntimeStatus()
         self._mode = self._state = ""  # as last written
+        self._essence: NodeState | None = None  # of that state, without its plain pods
+        self._announced: dict[str, dict[str, int]] = {}  # its plain pods' requests, by UID and container
         self._node_uid = ""
-        self._heartbeat_at = 0.0
+        self._heartbeat_at, self._recreated = 0.0, False
 
     def noticed(self, notice: Notice) -> None:
         self._runtime.noticed(notice)
@@ -57,38 +64,96 @@ class Publisher(Listener):
         """Write until cancelled. The object outlives the daemon, so a restart does not hold up scheduling."""
         while True:
             if self._view.config.publish_state:
-                what = "publish the NodePlacement (are its CRD and this Node there?)"
-                await keep_trying(what)(self._write_if_due, api)
-            elif self._mode:
+                await self._publish(api)
                 await withdraw(api, PLACEMENTS, self._node_name)
                 self._mode, self._state, self._heartbeat_at = "", "", 0.0
             await asyncio.sleep(PAUSE_SECONDS)
 
+    async def _publish(self, api: Api) -> None:
+        # Without the watch, as under an older role, the heartbeat finds a Node that was made again.
+        own = f"metadata.name={self._node_name}"
+        node = Informer(NODES, by_uid, fields=own, stale=True, on_change=self._node_changed, on_state=_ignore)
+        async with asyncio.TaskGroup() as tasks:
+            watch = tasks.create_task(node.run(api))
+            while self._view.config.publish_state:
+                await keep_trying("publish the NodePlacement (is its CRD there?)")(self._write_if_due, api)
+                await asyncio.sleep(PAUSE_SECONDS)
+            watch.cancel()
+
+    def _node_changed(self, name: str, old: str | None, new: str | None) -> None:
+        """A NodePlacement is deleted with its Node, so one that is registered anew needs it at once."""
+        if name == self._node_name and (old or new != self._node_uid):
+            self._heartbeat_at, self._recreated = 0.0, old is not None or self._recreated
+
     async def _write_if_due(self, api: Api) -> None:
         due = time.monotonic() >= self._heartbeat_at
         if due and self._ready:
-            # A Node that is registered anew has another UID.
-            self._node_uid = (await api.get(NODES, self._node_name))["metadata"]["uid"]
+            await self._look_up_node(api)
         if not (self._node_uid and self._ready):
             return
-        if self._runtime.lost:
-            mode, state = DISCONNECTED, self._state
-        else:
-            mode, state = _mode(self._view), encode(self._view.export())
-        if due or (mode, state) != (self._mode, self._state):
-            if due and len(state.encode()) > MAX_STATE_BYTES:
+        exported = None if self._runtime.lost else self._view.export()
+        mode = _mode(self._view) if exported else DISCONNECTED
+        if due or mode != self._mode or (exported and self._has_changed(exported)):
+            state = encode(exported) if exported else self._state
+            body = describe(self._node_name, self._node_uid, self._view, state, not exported)
+            if due and state and not body["status"]["state"]:
                 log.warning("the node's state is too large to publish, at %d KiB", len(state) >> 10)
-            body = describe(self._node_name, self._node_uid, self._view, state, mode == DISCONNECTED)
+            started = self._started_plain(exported) if exported else {}
             await api.apply(PLACEMENTS, body)
             self._mode, self._state = mode, state
+            if exported:
+                self._essence = _essence(exported)
+                self._announced = {
+                    pod.uid: self._announced.get(pod.uid, {}) for pod in exported.pods
+                } | started
         if due:
-            self._heartbeat_at = time.monotonic() + HEARTBEAT_SECONDS
+            # The garbage collector may still be at work on the old Node's object.
+            self._heartbeat_at = time.monotonic() + (RETRY_SECONDS if self._recreated else HEARTBEAT_SECONDS)
+            self._recreated = False
+
+    async def _look_up_node(self, api: Api) -> None:
+        try:
+            self._node_uid = (await api.get(NODES, self._node_name))["metadata"]["uid"]
+        except ApiFailure as failure:
+            if failure.status != 404:
+                raise
+            if self._node_uid or not self._heartbeat_at:
+                log.warning("no NodePlacement is published until there is a Node %s", self._node_name)
+            self._node_uid, self._heartbeat_at = "", time.monotonic() + RETRY_SECONDS
+
+    def _has_changed(self, state: NodeState) -> bool:
+        for uid, requests in self._started_plain(state).items():
+            before = self._announced.get(uid)
+            if not before or any(before.get(name, now) != now for name, now in requests.items()):
+                return True
+        return _essence(state) != self._essence
+
+    def _started_plain(self, state: NodeState) -> dict[str, dict[str, int]]:
+        """Return the requests of the plain pods whose containers all run, as far as the node knows them."""
+        started = {}
+        for pod in state.pods:
+            running, manifest = (
+                {e.name: e.size.millicpu for e in pod.containers},
+                self._view.manifest(pod.uid),
+            )
+            specs = manifest.spec.containers if manifest else ()
+            if pod.plain and running and all(each.finishes or each.name in running for each in specs):
+                started[pod.uid] = running
+        return started
 
     @property
     def _ready(self) -> bool:
         """Whether there is anything true to write. Until its containers are adopted, a node looks empty."""
         adopted = self._runtime.connected and not self._view.catching_up
         return self._view.config.publish_state and (adopted or self._runtime.lost)
+
+
+def _ignore(failure: ApiFailure | None) -> None:
+    log.debug("the watch on this Node: %s", failure or "open")
+
+
+def _essence(state: NodeState) -> NodeState:
+    return msgspec.structs.replace(state, pods=[pod for pod in state.pods if not pod.plain], requested={})
 
 
 def _mode(view: NodeView) -> str:
@@ -99,6 +164,7 @@ def describe(node_name: str, node_uid: str, view: NodeView, state: str, disconne
     """Return the NodePlacement for an encoded state. The API server deletes it with its Node."""
     decisions, rooms = view.decisions(), [] if disconnected else view.cpu_room()
     fit = Fit() if disconnected else view.fit()
+    packed = pack(state)
     status = PlacementStatus(
         VERSION,
         datetime.now(UTC).replace(microsecond=0),
@@ -108,7 +174,7 @@ def describe(node_name: str, node_uid: str, view: NodeView, state: str, disconne
         exclusive=sum(each.class_ is Class.EXCLUSIVE for each in decisions),
         misaligned=sum(each.aligned is False for each in decisions),
         refused=sum(each.class_ is Class.REFUSED for each in decisions),
-        state=state if len(state.encode()) <= MAX_STATE_BYTES else "",
+        state=packed if len(packed) <= MAX_STATE_BYTES and len(state.encode()) <= MAX_UNPACKED_BYTES else "",
         warned=sum(each.class_ is not Class.REFUSED and each.warned for each in decisions),
         free_l3_caches=fit.free_l3_caches,
         largest_l3_cpus=fit.largest_in_l3,

@@ -1,0 +1,56 @@
+"""Bounds on the CPUs that one more container could be pinned to, for judging many nodes without trials."""
+
+from itertools import accumulate
+from typing import NamedTuple
+
+from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.ledger.memory import ORDINARY
+from nri_plugin.policy.rules.holds import held_back
+from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.domains import Domains, Level
+
+
+class NumaCapacity(NamedTuple):
+    """What one NUMA node surely has to give."""
+
+    memory: int
+    cpus: int
+    in_one_l3: int
+    in_whole_cores: tuple[int, ...]  # from its roomiest one, two, three... L3 caches
+
+
+class Capacity(NamedTuple):
+    """What a node surely has to give, and what it has at most."""
+
+    domains: Domains
+    pool: CpuSet  # all that could be pinned on the empty machine
+    spare_millicpu: int  # of the shared pool, beyond its containers' requests
+    spare: int  # the CPUs that can surely leave the shared pool
+    numa: tuple[NumaCapacity, ...]  # empty on a machine that is too irregular for these figures
+    most: dict[Level | None, int]  # in one domain of each level, or in all, if everything else gave way
+
+    def beside(self, millicpu: int) -> "Capacity":
+        """Return what is left once shared containers have requested this much more."""
+        left = self.spare_millicpu - millicpu
+        return self._replace(spare_millicpu=left, spare=min(self.spare, left // 1000))
+
+
+def capacity(ledger: Ledger) -> Capacity:
+    domains, pools = ledger.domains, ledger.pools
+    untaken = (pools.allocatable | pools.isolated) - CpuSet.union(each.taken for each in ledger.grants())
+    most: dict[Level | None, int] = {level: max(domains[level].counts(untaken), default=0) for level in Level}
+    free = ledger.free(pools.allocatable)
+    free -= held_back(ledger, free, len(free))
+    whole, numa = domains.cores.inside(free), []
+    for node, memory in zip(domains.numa, ledger.memory.room(ORDINARY), strict=True):
+        if _is_regular(domains, node.cpus) and domains.mems_of[node.index]:
+            counts = domains.l3.counts(free & node.cpus)
+            best_first = sorted(domains.l3.counts(whole & node.cpus), reverse=True)
+            numa.append(NumaCapacity(memory, sum(counts), max(counts, default=0), (*accumulate(best_first),)))
+    spare_millicpu = 1000 * len(ledger.shared) - ledger.shared_millicpu
+    spare = min(ledger.spare, len(free))
+    return Capacity(domains, pools.allocatable, spare_millicpu, spare, (*numa,), most | {None: len(untaken)})
+
+
+def _is_regular(domains: Domains, node: CpuSet) -> bool:
+    return len(domains.machine.kinds) < 2 and len(domains.sockets.split(node.mask)) == 1

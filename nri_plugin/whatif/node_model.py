@@ -1,0 +1,270 @@
+"""One node at one moment: its published state, and the pods that the API server has bound to it.
+
+A model never changes, so any thread may try pods on it. Its engine is built when it is needed.
+"""
+
+import dataclasses
+import logging
+import threading
+from collections import OrderedDict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any, NamedTuple
+
+from msgspec.structs import replace
+
+from nri_plugin.engine.abridge import known_settings
+from nri_plugin.formats.node_placement import Placement
+from nri_plugin.formats.node_state import BadState, NodeState, PodState
+from nri_plugin.model.config import Config
+from nri_plugin.model.pod_spec import PodManifest
+from nri_plugin.whatif.estimate import Summary
+from nri_plugin.whatif.restore import restore
+from nri_plugin.whatif.simulator import PodResult, Simulator
+from nri_plugin.whatif.verdict import Candidate, NamespaceLabels, Verdict, judge, label_keys_of, unknown
+
+MAX_ENGINES = 400  # about 100 KiB each
+UNREADABLE = "the node's NodePlacement cannot be read; see the extender's log"
+HELD = Verdict(0, "its room is kept for a pod that was given it first", "held")
+
+_SLOW_WEIGHT = 500  # placed containers and their terms
+_NOTHING = frozenset[str]()
+_serials = count(1)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class Resident:
+    """A pod that is bound to a node and has not ended."""
+
+    manifest: PodManifest
+    runtime_handler: str = ""
+    priority: int = 0
+    repels: bool = False  # it has a required podAntiAffinity
+    created: str = field(default="", compare=False)  # in RFC 3339, which sorts by time
+
+    @classmethod
+    def of(cls, manifest: PodManifest, *details: Any) -> "Resident":
+        """A mirror pod only counts in the totals, since the runtime knows its containers by another UID."""
+        if manifest.mirror:
+            manifest = dataclasses.replace(manifest, spec=dataclasses.replace(manifest.spec, containers=()))
+        return cls(manifest, *details)
+
+
+@dataclass(frozen=True, slots=True)
+class Hold:
+    """Room that is kept for a pod that is not bound yet, once its victims have gone."""
+
+    pod: Resident
+    victims: frozenset[str] = _NOTHING
+    serial: int = field(default_factory=lambda: next(_serials))
+
+
+class Trial(NamedTuple):
+    """A pod's verdict on one node. The rest is None if the node could not be asked."""
+
+    verdict: Verdict
+    fit: PodResult | None = None
+    after: Simulator | None = None  # the node with the pod, unless room is held there
+
+
+class Built(NamedTuple):
+    """A node's engine, and the bound pods that it refuses. kubelet keeps trying those."""
+
+    simulator: Simulator
+    refused: list[Resident]
+
+    def vacate(self, simulator: Simulator, uids: Collection[str]) -> None:
+        """End these pods on a copy. As on the node, those that lacked room are the first to get it."""
+        if uids:
+            simulator.end(uids)
+            for each in self.refused:
+                if each.manifest.uid not in uids:
+                    simulator.start(each.manifest, each.runtime_handler)
+
+
+_engines: OrderedDict[int, Built] = OrderedDict()  # by the model's serial, the least recently used first
+_engines_lock = threading.Lock()
+
+
+class NodeModel:
+    """Judges pods for one node. `ended` are pods whose containers have exited, whatever the state says.
+
+    `complete` says that `residents` are all of the node's pods that the API server has.
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_complete",
+        "_ended",
+        "_namespace_labels",
+        "placement",
+        "residents",
+        "serial",
+        "summary",
+        "unreadable",
+    )
+
+    def __init__(
+        self,
+        placement: Placement,
+        residents: Mapping[str, Resident],
+        ended: frozenset[str],
+        namespace_labels: NamespaceLabels,
+        complete: bool,
+    ) -> None:
+        self.placement, self.residents, self.serial = placement, residents, next(_serials)
+        self.summary: Summary | None = None  # set by `prepare`
+        self.unreadable = False
+        self._ended, self._namespace_labels, self._complete = ended, namespace_labels, complete
+
+    def prepare(self) -> Built | None:
+        """Return its engine, which must be copied to be changed. None if the state makes no sense."""
+        with _engines_lock:
+            if built := _engines.get(self.serial):
+                _engines.move_to_end(self.serial)
+                return built
+        if self.unreadable:
+            return None
+        try:
+            built = self.build()
+        except Exception as error:  # one node's state must not stop the scheduling of the others
+            name = self.placement.name
+            log.warning("%s cannot be asked: %s", name, error, exc_info=not isinstance(error, BadState))
+            self.unreadable = True
+            return None
+        with _engines_lock:
+            _engines[self.serial] = built
+            if len(_engines) > MAX_ENGINES:
+                _engines.popitem(last=False)
+        return built
+
+    def forget_engine(self) -> None:
+        with _engines_lock:
+            _engines.pop(self.serial, None)
+
+    def state(self) -> NodeState:
+        """Return the state without the shared pods that have gone since. Raises BadState."""
+        state, pods = self.placement.state(), []
+        for pod in state.pods:
+            resident = self.residents.get(pod.uid)
+            gone = pod.uid in self._ended or (self._complete and pod.watched and not resident)
+            if pod.abridged and pod.located and resident:
+                manifest = resident.manifest
+                pod = replace(pod, labels=manifest.labels, annotations=known_settings(manifest.annotations))
+            if pod.located or not gone:
+                pods.append(pod)
+        return replace(state, pods=pods)
+
+    def present(self, uids: Iterable[str]) -> frozenset[str]:
+        """Return those of these pods that may still hold something on the node."""
+        if absent := set(uids) - self.residents.keys() - self._ended:
+            try:
+                absent &= {pod.uid for pod in self.state().pods}
+            except BadState:
+                absent = set()
+        return frozenset(uid for uid in uids if uid in absent or uid in self.residents)
+
+    def build(self, whole: bool = False) -> Built:
+        """Build its engine anew. Only a `whole` one knows the shared pods one by one. Raises BadState."""
+        state = self.state()
+        listed = {pod.uid: pod for pod in state.pods}
+        # A container that has exited will be back, as will all of them after a reboot.
+        coming = {uid: each for uid, each in self.residents.items() if not _runs(each, listed.get(uid))}
+        simulator = restore(state, self._namespace_labels, whole=None if whole else coming)
+        simulator.end(self._ended & listed.keys())
+        built, missing = Built(simulator, []), []
+        for uid in sorted(coming, key=lambda uid: _turn(listed.get(uid))):
+            fit = _arrive(simulator, coming[uid])
+            if fit.refusals:
+                built.refused.append(coming[uid])
+            elif fit.plan and uid not in listed:
+                missing.append(uid)
+        if not self.summary:
+            self.summary = summarize(simulator, frozenset(missing))
+        return built
+
+    def trial(self, candidate: Candidate, holds: Sequence[Hold] = ()) -> Trial:
+        """Try the pod now, and check that it leaves the held pods their room."""
+        if not (built := self.prepare()):
+            return Trial(unknown(candidate, UNREADABLE))
+        try:
+            if holds:
+                return self._trial_beside(built, candidate, holds)
+            after = built.simulator.copy()
+            fit = _arrive(after, Resident(candidate.manifest, candidate.runtime_handler))
+            return Trial(judge(fit, candidate), fit, after)
+        except Exception:
+            log.exception("a bug in trying %s on %s", candidate.manifest.name, self.placement.name)
+            return Trial(unknown(candidate, "the pod could not be tried here; see the extender's log"))
+
+    def _trial_beside(self, built: Built, candidate: Candidate, holds: Sequence[Hold]) -> Trial:
+        """The pod and the held ones may start in either order, so both must work."""
+        victims = self.present({uid for hold in holds for uid in hold.victims})
+        built = self.build(whole=True) if victims else built
+        first = built.simulator.copy()
+        for hold in holds:
+            if not hold.victims & victims:
+                _arrive(first, hold.pod)
+        fit = first.start(candidate.manifest, candidate.runtime_handler)
+        if fit.refusals:
+            alone = self.trial(candidate).verdict
+            return Trial(alone if alone.refusal else HELD)
+
+        def started(*before: PodManifest) -> list[bool]:
+            simulator = built.simulator.copy()
+            for manifest in before:
+                simulator.start(manifest, candidate.runtime_handler)
+            built.vacate(simulator, victims)
+            fits = [_arrive(simulator, hold.pod) for hold in holds]
+            return [not (each.refusals or each.fell_back) for each in fits]
+
+        beside = started(candidate.hinted(candidate.hint(fit)))
+        if not all(beside) and any(alone and not now for alone, now in zip(started(), beside, strict=True)):
+            return Trial(HELD)
+        return Trial(judge(fit, candidate), fit)
+
+
+def summarize(simulator: Simulator, missing: frozenset[str] = _NOTHING) -> Summary:
+    view = simulator.engine.view
+    requests = view.located_requests()
+    with_terms = [each for each in requests if each.terms]
+    namespaces = {
+        name for each in with_terms for term in each.terms for name in term.namespaces or [each.pod.namespace]
+    }
+    return Summary(
+        view.capacity(),
+        view.config,
+        label_keys_of(with_terms).union(_selected_by(view.config)) or _NOTHING,
+        frozenset(namespaces) or _NOTHING,
+        missing or _NOTHING,
+        len(requests) + sum(len(each.terms) for each in with_terms) > _SLOW_WEIGHT,
+    )
+
+
+def _selected_by(config: Config) -> Iterator[str]:
+    """Yield the keys of the pod labels that a config tests."""
+    for entry in config.platform.pods:
+        yield from entry.match_labels
+    for profile in config.profiles:
+        yield from (*profile.match_labels, *(each.key for each in profile.match_expressions))
+
+
+def _runs(resident: Resident, listed: PodState | None) -> bool:
+    running = {each.name for each in listed.containers} if listed else ()
+    return all(each.finishes or each.name in running for each in resident.manifest.spec.containers)
+
+
+def _turn(listed: PodState | None) -> int:
+    """Those that had a place come first, and those that the node has refused last."""
+    return 1 if not listed else 2 if listed.refused and not listed.stopped else 0
+
+
+def _arrive(simulator: Simulator, pod: Resident) -> PodResult:
+    fit, engine = simulator.start(pod.manifest, pod.runtime_handler), simulator.engine
+    # Its init containers may run at any moment until it is reported, so their CPUs stay its own.
+    if fit.transient:
+        engine.withhold(engine.view.withheld | fit.transient)
+    return fit
