@@ -28,8 +28,8 @@ class Reader:
         return sorted(await self.all(PLACEMENTS, read_placement), key=lambda each: each.name)
 
     async def figures(self, selector: str) -> list[Placement]:
-        """Return the placements without their states, of the Nodes that a label selector selects."""
-        found = await self.all(PLACEMENTS, lambda each: replace(read_placement(each), text=""))
+        """Return the placements of the Nodes that a label selector selects, with their states cut off."""
+        found = await self.all(PLACEMENTS, lambda each: replace(p := read_placement(each), text=p.text[:1]))
         if selector:
             names = set(await self.all(NODES, lambda each: each["metadata"]["name"], labels=selector))
             found = [each for each in found if each.name in names]

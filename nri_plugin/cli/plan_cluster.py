@@ -9,9 +9,20 @@ from nri_plugin.cli.cluster import Reader
 from nri_plugin.cli.options import Output
 from nri_plugin.cli.render.nodes import NONE_PUBLISHED, print_table
 from nri_plugin.cli.render.terminal import console, print_json, wrap
-from nri_plugin.formats.kinds import NAMESPACES, NODES, RUNTIME_CLASSES, Object, Resource, labels_of
+from nri_plugin.formats.kinds import (
+    NAMESPACES,
+    NODES,
+    PODS,
+    RUNTIME_CLASSES,
+    UNFINISHED,
+    Object,
+    Resource,
+    labels_of,
+)
 from nri_plugin.manifests.files import Manifests
+from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.outputs import Class
+from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.support.text import BadInput, plain
 from nri_plugin.whatif.plan_cluster import ClusterObjects, ClusterPlan, plan_cluster
 
@@ -42,14 +53,28 @@ async def read_cluster(reader: Reader) -> tuple[ClusterObjects, str]:
             warnings.append(f"{left_out} are left out, as {error}")
             return {}
 
+    try:
+        bound = await reader.all(PODS, _bound_pod, fields=f"spec.nodeName!=,{UNFINISHED}")
+        pods = [pod for pod in bound if pod]
+    except BadInput as error:
+        pods = None
+        warnings.append(f"pods that are bound but not running are left out, as {error}")
     objects = ClusterObjects(
         placements,
         await by_name(NODES, _trimmed, "taints, node selectors and allocatable totals"),
         await by_name(NAMESPACES, labels_of, "namespaces' labels"),
         await by_name(RUNTIME_CLASSES, lambda each: each["handler"], "RuntimeClasses"),
         warnings,
+        pods,
     )
     return objects, reader.namespace
+
+
+def _bound_pod(pod: Object) -> PodManifest | None:
+    try:
+        return read_pod(pod)
+    except BadInput:
+        return None
 
 
 def _trimmed(node: Object) -> Object:

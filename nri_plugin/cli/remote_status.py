@@ -1,15 +1,17 @@
 """`status` and `explain` for a node that is elsewhere: its engine is restored, and asked as on the node."""
 
 import time
+from contextlib import suppress
 
 from msgspec.structs import replace
 
 from nri_plugin.cli.cluster import Reader, describe_age
 from nri_plugin.engine.view import NodeView
-from nri_plugin.formats.kinds import PODS, Object
+from nri_plugin.formats.kinds import PODS, UNFINISHED, Object
 from nri_plugin.formats.node_placement import DISCONNECTED, PLACEMENTS, read_placement
-from nri_plugin.formats.node_state import BadState
+from nri_plugin.formats.node_state import BadState, NodeState
 from nri_plugin.formats.status import ContainerView, Explanation, Snapshot
+from nri_plugin.kube.informer import by_uid
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.outputs import Class
 from nri_plugin.support.text import BadInput, quote
@@ -65,13 +67,24 @@ def describe_unbound(pod: Object) -> list[ContainerView]:
     ]
 
 
+async def _without_departed(reader: Reader, node: str, state: NodeState) -> NodeState:
+    """A plain pod's leaving is not worth a write, so ask the API server which are still there."""
+    if any(pod.plain and pod.watched for pod in state.pods):
+        with suppress(BadInput):
+            uids = set(await reader.all(PODS, by_uid, fields=f"spec.nodeName={node},{UNFINISHED}"))
+            return replace(
+                state, pods=[e for e in state.pods if e.uid in uids or not (e.plain and e.watched)]
+            )
+    return state
+
+
 async def _restored(reader: Reader, node: str) -> tuple[NodeView, tuple[str, ...]]:
     """Return a view of the node's published state, and warnings if that may be out of date."""
     if not (node and (found := await reader.one(PLACEMENTS, node))):
         raise BadInput(f"the node {quote(node)} has no NodePlacement; `nodes` lists those that publish one")
     placement, now = read_placement(found), time.time()
     try:
-        node_view = restore(placement.state()).engine.view
+        node_view = restore(await _without_departed(reader, node, placement.state())).engine.view
     except BadState as error:
         raise BadInput(f"node {node}: {error}") from None
     caveats = []

@@ -12,7 +12,16 @@ from typing import NamedTuple
 import msgspec
 
 from nri_plugin.extender.pods import Selector, read_resident, read_traits
-from nri_plugin.formats.kinds import NAMESPACES, NODES, PODS, RUNTIME_CLASSES, Object, Resource, labels_of
+from nri_plugin.formats.kinds import (
+    NAMESPACES,
+    NODES,
+    PODS,
+    RUNTIME_CLASSES,
+    UNFINISHED,
+    Object,
+    Resource,
+    labels_of,
+)
 from nri_plugin.formats.node_placement import PLACEMENTS, Placement, read_placement
 from nri_plugin.kube.client import Api
 from nri_plugin.kube.informer import Informer, by_uid
@@ -31,7 +40,6 @@ CONFIRM_SECONDS = 60.0
 VOLUME_CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 BUDGETS = Resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
 _UNKNOWN_NODE = RemoteNode()
 
 
@@ -75,9 +83,7 @@ class Fleet:
         self.pending_with_volumes: dict[str, PodSighting] = {}  # by UID
         self.lowest_priority = 1 << 31  # of all the pods that have been bound
         self.placements = Informer(PLACEMENTS, read_placement, on_change=self._published)
-        self.pods = Informer(
-            PODS, self._sighting, key=by_uid, fields=_UNFINISHED, on_change=self._pod_changed
-        )
+        self.pods = Informer(PODS, self._sighting, key=by_uid, fields=UNFINISHED, on_change=self._pod_changed)
         self.allocatable = Informer(NODES, _read_allocatable)
         self.volumes = Informer(VOLUME_CLAIMS, _read_volume_claim, on_change=self._volume_changed)
         self.budgets = Informer(BUDGETS, _read_budget)

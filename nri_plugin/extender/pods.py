@@ -71,7 +71,7 @@ def over_limits(pod: Object) -> str:
 
 
 def read_resident(pod: Object, handlers: Mapping[str, str]) -> Resident:
-    """Read a pod, cutting down one that is past the limits. `handlers` are by RuntimeClass. Raises BadInput."""
+    """Read a pod, cut down if it is past the limits. `handlers` are by RuntimeClass. Raises BadInput."""
     try:
         metadata, spec, status = pod.get("metadata") or {}, pod["spec"], pod.get("status") or {}
         labels, annotations = metadata.get("labels") or {}, _settings(metadata)

@@ -74,7 +74,8 @@ class Preemption:
             if not (clearing and (pods := _victims(clearing))):
                 return ""
             reader = as_pod(applicant.pod.manifest, applicant.uid)
-            return f"it would fit on {clearing.site.name} without {named((as_pod(e, e.uid) for e in pods), reader)}"
+            who = named((as_pod(each, each.uid) for each in pods), reader)
+            return f"it would fit on {clearing.site.name} without {who}"
 
         return advise
 

@@ -31,7 +31,7 @@ SLICE_SECONDS = 0.02
 # Between searches of the nodes that were not offered. The pause doubles from the first to the second.
 SEARCH_SECONDS = 1.0, 30.0
 THOROUGH_SECONDS = 5.0  # of trials, after which a pod with preferences makes do with the nodes that passed
-# We preempt between these times after a filter: once kube-scheduler has had its say, and while we surely lead.
+# We preempt between these times after a filter: after kube-scheduler's say, and while we surely lead.
 PREEMPT_SECONDS = 0.3, 120.0
 VICTIM_SECONDS = 1.0, 10.0  # for a search that has found some, and for one that has not
 MAX_ENTRIES = 2_000_000  # nodes remembered, over all Pending pods; each pod counts for a hundred more

@@ -105,7 +105,7 @@ class Extender:
             verdicts = (
                 verdicts | (await survey(self._inquiry(applicant), self._workers, untried, None, False))[0]
             )
-        # kube-scheduler adds our score to those of the pod's own preferences, which must be able to outweigh it.
+        # kube-scheduler adds our score to those of the pod's own preferences, which must outweigh it.
         if applicant.traits.has_preferences:
             return {name: verdicts[name].tie_break for name in names if name in verdicts}
         return {name: verdicts[name].score for name in names if name in verdicts}

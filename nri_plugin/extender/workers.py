@@ -1,4 +1,4 @@
-"""Shares the extender's time. Long work runs on threads, so health checks and quick pods never wait for it."""
+"""Shares the extender's time. Long work runs on threads, so health checks and quick pods do not wait."""
 
 import asyncio
 import time

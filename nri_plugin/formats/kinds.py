@@ -39,6 +39,7 @@ def _segment(name: str) -> str:
 NAMESPACES = Resource("v1", "Namespace", "namespaces")
 NODES = Resource("v1", "Node", "nodes")
 PODS = Resource("v1", "Pod", "pods")
+UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"  # a field selector for pods
 POD_STATUS = Resource("v1", "Pod", "pods", "status")
 BINDINGS = Resource("v1", "Binding", "pods", "binding")
 EVENTS = Resource("events.k8s.io/v1", "Event", "events")

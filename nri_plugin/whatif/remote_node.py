@@ -1,4 +1,4 @@
-"""One node as it changes: what it last published, the pods that are bound to it, and whether to trust that."""
+"""One node as it changes: what it last published, its bound pods, and whether to trust that."""
 
 import time
 from collections.abc import Iterable

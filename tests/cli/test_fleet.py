@@ -44,7 +44,11 @@ def test_nodes_counts_only_those_that_are_current_and_placing(server):
     dry, halved, old = command("nodes", "-o", "json").json["nodes"]
     assert (dry["mode"], old["stale"]) == ("dry-run", True)
     assert (halved["freeCPUs"], halved["largestAlignedCPUs"], halved["exclusive"]) == (7, 4, 2)
-    assert "1 of 3 nodes are current and placing. They have 7 CPUs free" in command("nodes").out
+    assert (
+        "2 of 3 nodes are current and placing, 1 of them in a dry run. They have 22" in command("nodes").out
+    )
+    server.put(placement("mute", state=""))
+    assert "no state" in command("nodes").out
 
 
 def test_status_shows_a_node_and_warns_if_it_is_stale(server):
@@ -115,10 +119,25 @@ def test_plan_knows_the_clusters_runtime_classes(server):
 
 
 def test_plan_takes_a_node_that_cannot_be_asked_as_a_last_resort(server):
-    server.put(placement("dry", config="dryRun: true"))
+    server.put(placement("old", updated=LONG_AGO))
     plain, strict = plan(pod("web", 2), pod("db", 2, NUMA)).json["containers"]
-    assert (plain["node"], plain["class"]) == ("dry", "untouched")
-    assert strict["class"] == "refused" and "dry" in str(strict["reasons"])
+    assert (plain["node"], plain["class"]) == ("old", "untouched")
+    assert strict["class"] == "refused" and "stale" in str(strict["reasons"])
+
+
+def test_plan_shows_what_a_node_in_a_dry_run_would_do(server):
+    server.put(placement("dry", config="dryRun: true"))
+    found = plan(pod("db", 2, NUMA)).json
+    assert [(each["node"], each["class"]) for each in found["containers"]] == [("dry", "exclusive")]
+    assert "dryRun is set on 1 node" in found["warnings"][0]
+
+
+def test_plan_counts_a_bound_pod_that_is_not_running(server):
+    server.put(placement("a", pod("first", 6, NUMA)))
+    assert landings(pod("db", 6, NUMA)) == ["a"]
+    crashed = pod("second", 6, NUMA, nodeName="a")
+    server.put(crashed | {"metadata": crashed["metadata"] | {"uid": "second"}})
+    assert landings(pod("db", 6, NUMA)) == [""]
 
 
 def test_a_missing_permission_or_crd_is_named(server):

@@ -114,7 +114,7 @@ def test_the_columns_predict_what_fits(seed):
 
     def fits(count, level):
         manifest = read_pod(pod("new", count, {"align": level, "cpus": "exclusive"}))
-        return not model.trial(replace(manifest, uid="new")).refusals
+        return not model.copy().start(replace(manifest, uid="new")).refusals
 
     fit = model.engine.view.fit()
     for level, largest in ("l3", fit.largest_in_l3), ("numa", fit.largest_in_numa):

@@ -1,4 +1,4 @@
-"""A whole cluster in one event loop: an API server, kubelets with real engines, and a model of kube-scheduler.
+"""A cluster in one event loop: an API server, kubelets with real engines, and a model of kube-scheduler.
 
 The extender and the nodes' publishers are the real ones.
 """

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from nri_plugin.cli.cluster import describe_age
 from nri_plugin.cli.options import Output
 from nri_plugin.cli.render.terminal import complain, print_json
-from nri_plugin.formats.node_placement import ACTIVE, Placement
+from nri_plugin.formats.node_placement import ACTIVE, DRY_RUN, Placement
 from nri_plugin.formats.node_state import VERSION
 from nri_plugin.support.text import counted, plain, quote
 
@@ -28,10 +28,12 @@ def print_rooms(placements: Sequence[Placement], selector: str, output: Output) 
         print_json({"nodes": [_entry(each, now) for each in placements]})
     elif placements:
         print_table([_HEADER, *(_row(each, now) for each in placements)])
-        usable = [each for each in placements if not _note(each, now)]
+        usable = [each for each in placements if _note(each, now) in ("", DRY_RUN)]
+        dry = sum(each.mode == DRY_RUN for each in usable)
+        placing = f"placing, {dry} of them in a dry run" if dry else "placing"
         largest = max((each.largest_aligned_cpus for each in usable), default=0)
         print(
-            f"\n{len(usable)} of {len(placements)} nodes are current and placing. They have "
+            f"\n{len(usable)} of {len(placements)} nodes are current and {placing}. They have "
             f"{sum(each.free_cpus for each in usable)} CPUs free, and could align a container of {largest}."
         )
         if in_l3 := max((each.largest_l3_cpus or 0 for each in usable), default=0):
@@ -77,4 +79,5 @@ def _row(node: Placement, now: float) -> tuple[str, ...]:
 
 def _note(node: Placement, now: float) -> str:
     notes = ["stale"] * node.stale(now) + ["newer version"] * (node.version > VERSION)
+    notes += ["no state"] * (not node.text and node.mode in (ACTIVE, DRY_RUN) and not notes)
     return ", ".join(notes + [plain(node.mode[:32])] * (node.mode != ACTIVE))
