@@ -11,6 +11,7 @@ from rich.console import Console
 from rich.markdown import Markdown
 
 from bench import alignment, chart, fleet, joining, latency, locality, memory, scale, scheduling, worst_case
+from bench import footprint, tenants
 from bench.results import Row
 
 SUITES = {
@@ -21,6 +22,8 @@ SUITES = {
     "joining": joining,
     "scheduling": scheduling,
     "scale": scale,
+    "tenants": tenants,
+    "footprint": footprint,
     "fleet": fleet,
     "locality": locality,
 }

@@ -36,7 +36,7 @@ TIMEOUT_MS = 5000  # kube-scheduler's, for the extender
 LIFTED_QPS = 5000  # kube-scheduler's own limit on calls to the API server is 50 a second
 
 
-def _pod(name: str, chance: random.Random) -> Object:
+def draw_pod(name: str, chance: random.Random) -> Object:
     """Half are shared, a quarter are pinned, and a quarter have a requirement too."""
     kind, labels = chance.randrange(4), {"app": f"app-{chance.randrange(10)}"}
     if kind < 2:
@@ -48,7 +48,7 @@ def _states(machine: Machine, chance: random.Random) -> Iterator[Simulator]:
     """One node that is 60% full, after each step of its churn."""
     model, uids = Simulator(machine, Config()), []
     while True:
-        found = _pod("pod", chance)
+        found = draw_pod("pod", chance)
         found["metadata"]["uid"] = found["metadata"]["name"] = uid = f"{chance.getrandbits(128):032x}"
         model.start(read_pod(found))
         uids.append(uid)
@@ -58,26 +58,26 @@ def _states(machine: Machine, chance: random.Random) -> Iterator[Simulator]:
             yield model
 
 
-async def _all(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
+async def in_batches(calls: Iterable[Coroutine[Any, Any, object]]) -> None:
     calls = iter(calls)
     while batch := list(islice(calls, 8)):
         await asyncio.gather(*batch)
 
 
-async def _publish(api: Api, count: int, seed: int, with_nodes: bool = False) -> None:
+async def publish(api: Api, count: int, seed: int, with_nodes: bool = False) -> None:
     chance = random.Random(seed)
     sources = cycle([_states(MACHINES[name].build(), chance) for name in MIX])
 
     async def one(name: str) -> None:
         engine = (model := next(next(sources))).engine
-        placement, machine = describe(name, "", engine, encode(engine.view.export())), engine.view.machine
+        placement, machine = describe(name, "", engine.view, encode(engine.view.export())), engine.view.machine
         del placement["metadata"]["ownerReferences"]
         taken = held_cpus(model)  # by pods that the API server does not have
         await api.apply(PLACEMENTS, placement)
         if with_nodes:
             await api.create(NODES, objects.node(name, machine, reserved(machine) | taken))
 
-    await _all(one(f"node-{number}") for number in progress(range(count), f"Publishing {count} nodes"))
+    await in_batches(one(f"node-{number}") for number in progress(range(count), f"Publishing {count} nodes"))
 
 
 async def _binds_a_second(
@@ -85,7 +85,7 @@ async def _binds_a_second(
 ) -> float:
     """The pods wait before the scheduler starts, so that making them is not part of the time."""
     chance, times = random.Random(seed), []
-    await _all(api.create(PODS, _pod(f"pod-{number}", chance)) for number in range(count))
+    await in_batches(api.create(PODS, draw_pod(f"pod-{number}", chance)) for number in range(count))
     bound = Informer(
         PODS, bool, fields="spec.nodeName!=", on_change=lambda *_: times.append(time.monotonic())
     )
@@ -95,7 +95,7 @@ async def _binds_a_second(
         await until(lambda: len(times) == count, 600)
     watching.cancel()
     await asyncio.gather(watching, return_exceptions=True)
-    await _all(api.delete(PODS, f"pod-{n}", "default", {"gracePeriodSeconds": 0}) for n in range(count))
+    await in_batches(api.delete(PODS, f"pod-{n}", "default", {"gracePeriodSeconds": 0}) for n in range(count))
     return count / (times[-1] - times[0])
 
 
@@ -127,16 +127,16 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
     few, some, many = (100, 200, 1000) if quick else (500, 1000, 5000)
     with TemporaryDirectory() as name, control_plane(Path(name), "publish.yaml", "scheduler.yaml") as plane:
         api = admin(plane)
-        await _publish(api, few, seed)
+        await publish(api, few, seed)
         small = _filtering(plane, few, seed)
-        await _publish(api, some, seed, with_nodes=True)
+        await publish(api, some, seed, with_nodes=True)
         rates = {}
         for limit, qps in ("default", 0), ("lifted", LIFTED_QPS):
-            await _publish(api, some, seed)  # or the states would go stale
+            await publish(api, some, seed)  # or the states would go stale
             rates[limit] = [
                 await _binds_a_second(plane, api, some, seed, stock, qps) for stock in (True, False)
             ]
-        await _publish(api, many, seed)
+        await publish(api, many, seed)
         large = _filtering(plane, many, seed)
         await api.aclose()
 
@@ -144,7 +144,7 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
         what = f"Time for each bound pod, {some:,} nodes, against the stock scheduler, {limit} rate limit"
         yield Row(what, stock / ours, "x", 2, f"{ours:.0f} against {stock:.0f} pods a second")
     yield Row(f"Extender: filter p99, {many:,} nodes", large[0], "ms", TIMEOUT_MS / 10)
-    yield Row(f"Extender: peak memory, {many:,} nodes", large[1], "MiB", 1024)
+    yield Row(f"Extender: peak memory, {many:,} nodes", large[1], "MiB", 500)
     for what, index, unit in ("filter p99", 0, "ms"), ("peak memory", 1, "MiB"):
         note = f"{small[index]:.0f} {unit} with {few}"
         yield Row(

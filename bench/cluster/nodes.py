@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from bench.cluster import objects
-from nri_plugin.formats.kinds import NODES, PODS, Resource
+from nri_plugin.formats.kinds import NODES, POD_STATUS, PODS
 from nri_plugin.formats.node_placement import PLACEMENTS
 from nri_plugin.kube.access import ApiFailure, keep_trying
 from nri_plugin.kube.client import Api
@@ -18,7 +18,6 @@ from nri_plugin.sim.node import sim_node
 from nri_plugin.sim.runtime import Rejected
 from nri_plugin.topology.cpuset import CpuSet
 
-POD_STATUS = Resource("v1", "Pod", "pods", "status")
 RETRY_SECONDS = 1.0
 
 

@@ -1,5 +1,7 @@
 """Manifests for a simulated cluster."""
 
+import json
+
 
 def container(name, cpus, guaranteed=True, **fields):
     amounts = {"cpu": str(cpus), "memory": "256Mi"}
@@ -17,6 +19,15 @@ def pod(name, cpus, wants=None, labels=None, guaranteed=True, **spec):
     metadata = {"name": name, "namespace": "default", "labels": labels or {}, "annotations": annotations}
     usual = {"schedulerName": "nri-topology", "containers": [container("main", cpus, guaranteed)]}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": usual | spec}
+
+
+def costly_pod(name, number):
+    """Ten tiny containers, each with 128 preferred terms that no other such pod has."""
+    terms = json.dumps([{"matchLabels": {"app": f"a{number}-{n}"}, "required": False} for n in range(64)])
+    containers = [container(f"c{n}", "1m", guaranteed=False) for n in range(10)]
+    for each in containers:
+        each["resources"]["requests"]["memory"] = "1Mi"
+    return pod(name, 0, {"affinity": terms, "anti-affinity": terms}, containers=containers)
 
 
 def node(name, machine, reserved):

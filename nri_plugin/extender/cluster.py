@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice
 from sys import intern
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ class Fleet:
         self.nodes: dict[str, RemoteNode] = {}
         self.ready = asyncio.Event()  # set once the whole cluster has been listed
         self.listeners = Listeners()
-        self.unprepared: set[str] = set()  # the nodes that have changed since their models were built
+        self.unprepared: dict[str, None] = {}  # the nodes that have changed, the longest ago first
         self.pending_with_volumes: dict[str, PodSighting] = {}  # by UID
         self.lowest_priority = 1 << 31  # of all the pods that have been bound
         self.placements = Informer(PLACEMENTS, read_placement, on_change=self._published)
@@ -116,7 +117,7 @@ class Fleet:
             self.take_back(pod.manifest.uid)
             self._unconfirmed[pod.manifest.uid] = node_name, time.monotonic()
             self._entry(node_name).add(pod, summary)
-            self.unprepared.add(node_name)
+            self.unprepared[node_name] = None
 
     def take_back(self, uid: str) -> bool:
         """Stop counting a pod if it is only assumed. If it was bound after all, the watch will say so."""
@@ -125,8 +126,14 @@ class Fleet:
             self.room_on(assumed[0])
         return assumed is not None
 
+    def take_unprepared(self, most: int) -> list[str]:
+        names = list(islice(self.unprepared, most))
+        for name in names:
+            del self.unprepared[name]
+        return names
+
     def room_on(self, node_name: str) -> None:
-        self.unprepared.add(node_name)
+        self.unprepared[node_name] = None
         for listener in self.listeners.room:
             listener(node_name)
 
@@ -218,7 +225,7 @@ class Fleet:
             (node := self._entry(new.node)).add(new.pod)
             if new.running and not (old and old.running):
                 node.running(uid)
-            self.unprepared.add(new.node)
+            self.unprepared[new.node] = None
             if old and old.node and old.pod and old.pod.manifest.spec != new.pod.manifest.spec:
                 self.room_on(new.node)
         elif old and old.node:
