@@ -10,8 +10,20 @@ from pathlib import Path
 from rich.console import Console
 from rich.markdown import Markdown
 
-from bench import alignment, chart, fleet, joining, latency, locality, memory, scale, scheduling, worst_case
-from bench import footprint, tenants
+from bench import (
+    alignment,
+    chart,
+    fleet,
+    footprint,
+    joining,
+    latency,
+    locality,
+    memory,
+    scale,
+    scheduling,
+    tenants,
+    worst_case,
+)
 from bench.results import Row
 
 SUITES = {

@@ -1,4 +1,4 @@
-"""What the scheduler costs to keep: a NodePlacement's size and writes, and the extender's memory over time."""
+"""What the scheduler costs to keep: a NodePlacement's size and writes, and the extender's memory."""
 
 import asyncio
 import json
@@ -34,7 +34,11 @@ CHANGES = 10
 
 def _pod(chance: random.Random, pinned: bool, **spec: object) -> Object:
     app, revision = f"service-{chance.randrange(60)}", f"{chance.getrandbits(40):010x}"
-    labels = {"app.kubernetes.io/name": app, "app.kubernetes.io/part-of": "shop", "pod-template-hash": revision}
+    labels = {
+        "app.kubernetes.io/name": app,
+        "app.kubernetes.io/part-of": "shop",
+        "pod-template-hash": revision,
+    }
     name = f"{app}-{revision}-{chance.getrandbits(20):05x}"
     cpus = chance.choice([2, 4, 6]) if pinned else f"{chance.randrange(1, 40) * 10}m"
     return objects.pod(name, cpus, {"align": "numa"} if pinned else {}, labels, pinned, **spec)
@@ -75,7 +79,9 @@ class Feed:
                 each["status"] = {"phase": "Running"}
                 node.start(read_pod(each))
             view = node.engine.view
-            self._kinds.append((describe("", "", view, "")["status"], encode(view.export()), json.dumps(pods)))
+            self._kinds.append(
+                (describe("", "", view, "")["status"], encode(view.export()), json.dumps(pods))
+            )
 
     def _placement(self, number: int, change: int) -> str:
         status, state, _ = self._kinds[number % len(self._kinds)]
@@ -84,7 +90,9 @@ class Feed:
 
     async def change_all(self, change: int) -> None:
         for number in range(self.nodes):
-            await self._changes.put(f'{{"type":"MODIFIED","object":{self._placement(number, change)}}}\n'.encode())
+            await self._changes.put(
+                f'{{"type":"MODIFIED","object":{self._placement(number, change)}}}\n'.encode()
+            )
 
     async def serve(self, request: web.Request) -> web.StreamResponse:
         plural, first = request.path.rpartition("/")[2], int(request.query.get("continue", 0))
@@ -100,7 +108,10 @@ class Feed:
             "nodeplacements": (self._placement(n, 0) for n in numbers),
             "pods": (self._kinds[n % len(self._kinds)][2][1:-1].replace("NUMBER", str(n)) for n in numbers),
         }.get(plural)
-        metadata = {"resourceVersion": "1", "continue": str(numbers.stop) * bool(items and numbers.stop < self.nodes)}
+        metadata = {
+            "resourceVersion": "1",
+            "continue": str(numbers.stop) * bool(items and numbers.stop < self.nodes),
+        }
         return web.Response(text=f'{{"metadata":{json.dumps(metadata)},"items":[{",".join(items or ())}]}}')
 
 
@@ -126,7 +137,9 @@ async def _memory(nodes: int, seed: int) -> list[float]:
                     pod = _pod(chance, True)
                     pod["metadata"]["uid"] = f"{change}-{number}"
                     names = [f"node-{n}" for n in chance.sample(range(nodes), nodes // 10)]
-                    await asyncio.to_thread(extender.ask, "filter", json.dumps({"Pod": pod, "NodeNames": names}).encode())
+                    await asyncio.to_thread(
+                        extender.ask, "filter", json.dumps({"Pod": pod, "NodeNames": names}).encode()
+                    )
                 while "unprepared_nodes 0" not in await asyncio.to_thread(extender.ask, "metrics"):
                     await asyncio.sleep(0.5)
                 peaks.append(mib(extender.process.pid, "VmHWM"))

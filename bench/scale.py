@@ -70,7 +70,10 @@ async def publish(api: Api, count: int, seed: int, with_nodes: bool = False) -> 
 
     async def one(name: str) -> None:
         engine = (model := next(next(sources))).engine
-        placement, machine = describe(name, "", engine.view, encode(engine.view.export())), engine.view.machine
+        placement, machine = (
+            describe(name, "", engine.view, encode(engine.view.export())),
+            engine.view.machine,
+        )
         del placement["metadata"]["ownerReferences"]
         taken = held_cpus(model)  # by pods that the API server does not have
         await api.apply(PLACEMENTS, placement)

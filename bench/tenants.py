@@ -55,11 +55,16 @@ async def _publish(api: Api, with_nodes: bool) -> None:
     await in_batches(one(f"node-{number}") for number in range(NODE_COUNT))
 
 
-async def _wait_behind(plane: ControlPlane, api: Api, others: list[Object], rounds: int, stock: bool) -> float:
+async def _wait_behind(
+    plane: ControlPlane, api: Api, others: list[Object], rounds: int, stock: bool
+) -> float:
     """Return the median seconds until a plain pod is bound, which is made right after the others."""
     bound: dict[str, float] = {}
     watch = Informer(
-        PODS, bool, fields="spec.nodeName!=", on_change=lambda key, *_: bound.setdefault(key, time.monotonic())
+        PODS,
+        bool,
+        fields="spec.nodeName!=",
+        on_change=lambda key, *_: bound.setdefault(key, time.monotonic()),
     )
     watching, waits = asyncio.create_task(watch.run(api)), []
 
@@ -85,7 +90,10 @@ async def _wait_behind(plane: ControlPlane, api: Api, others: list[Object], roun
 async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
     crowd = 300 if quick else 1000
     cases = {
-        "twenty pods of ten containers with 128 terms": ([objects.costly_pod(f"c-{n}", n) for n in range(20)], 5),
+        "twenty pods of ten containers with 128 terms": (
+            [objects.costly_pod(f"c-{n}", n) for n in range(20)],
+            5,
+        ),
         "a pod of 1,000 containers": ([_huge()], 5),
         f"{crowd:,} distinct Pending pods": ([_apart(n) for n in range(crowd)], 1),
     }
@@ -94,5 +102,7 @@ async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
         for what, (others, rounds) in cases.items():
             stock, ours = [await _wait_behind(plane, api, others, rounds, stock) for stock in (True, False)]
             note = f"{1000 * ours:.0f} against {1000 * stock:.0f} ms"
-            yield Row(f"A plain pod's wait behind {what}, against the stock scheduler", ours / stock, "x", 3, note)
+            yield Row(
+                f"A plain pod's wait behind {what}, against the stock scheduler", ours / stock, "x", 3, note
+            )
         await api.aclose()

@@ -110,6 +110,13 @@ class Scheduler(_Section):
     replicas: Annotated[int, Meta(ge=1)] = 2
     image: Image | UnsetType = UNSET
     evict_after: Annotated[str, Meta(pattern="^([1-9][0-9]*[smh])?$")] = ""
+    bin_packing: bool = False
+    weight: Annotated[int, Meta(ge=1, le=1000)] = 1
+    feature_gates: dict[Annotated[str, Meta(pattern="^[A-Za-z0-9]+$")], bool] = {}
+    profile: PassedOn = {}
+    config: PassedOn = {}
+    disruption_budget: bool = True
+    env: dict[str, str | int] = {}
     resources: PassedOn = {}
     extender_resources: PassedOn = {}
     node_selector: Labels = {}

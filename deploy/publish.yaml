@@ -93,10 +93,10 @@ rules:
   - apiGroups: [topology.nri.io]
     resources: [nodeplacements]
     verbs: [create, patch, delete]
-  # For the Node's UID, by which its NodePlacement is deleted with it.
+  # For the Node's UID, by which its NodePlacement is deleted with it. Each plugin watches only its own Node.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get]
+    verbs: [get, list, watch]
 ---
 # Bind this to whoever runs `kubectl topology`. It shows every namespace's pods.
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,4 +1,20 @@
 # Made from the Helm chart by `make manifests`.
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: nri-topology-scheduler
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: nri-topology
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: nri-topology
+      app.kubernetes.io/component: scheduler
+---
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -18,27 +34,24 @@ metadata:
     app.kubernetes.io/version: "0.2.0"
 data:
   config.yaml: |
-    # For the stock kube-scheduler, with `nri-topology extender` beside it.
     apiVersion: kubescheduler.config.k8s.io/v1
+    extenders:
+    - bindVerb: bind
+      filterVerb: filter
+      httpTimeout: 5s
+      ignorable: false
+      nodeCacheCapable: true
+      preemptVerb: preempt
+      prioritizeVerb: prioritize
+      urlPrefix: http://127.0.0.1:9848
+      weight: 1
     kind: KubeSchedulerConfiguration
     leaderElection:
       leaderElect: true
       resourceName: nri-topology-scheduler
-      resourceNamespace: "kube-system"
+      resourceNamespace: kube-system
     profiles:
-      - schedulerName: nri-topology
-    extenders:
-      - urlPrefix: http://127.0.0.1:9848
-        filterVerb: filter
-        prioritizeVerb: prioritize
-        preemptVerb: preempt
-        bindVerb: bind
-        # An aligned place then leads a misaligned one by more than spreading or packing can make up.
-        weight: 5
-        nodeCacheCapable: true
-        httpTimeout: 5s
-        # While the extender is away, pods wait rather than go to nodes that may refuse them.
-        ignorable: false
+    - schedulerName: nri-topology
 ---
 # What the extender needs beyond those.
 apiVersion: rbac.authorization.k8s.io/v1
@@ -55,6 +68,9 @@ rules:
   - apiGroups: [node.k8s.io]
     resources: [runtimeclasses]
     verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
@@ -159,7 +175,7 @@ spec:
         app.kubernetes.io/name: nri-topology
         app.kubernetes.io/component: scheduler
       annotations:
-        checksum/config: "7186ea6ed433cb02"  # kube-scheduler reads it only at its start
+        checksum/config: "fbd1fffe7795d11f"  # kube-scheduler reads it only at its start
     spec:
       serviceAccountName: nri-topology-scheduler
       priorityClassName: "system-cluster-critical"
@@ -167,6 +183,15 @@ spec:
         kubernetes.io/os: linux
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
+          maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor  # so that replicas can share the only node that takes them
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: nri-topology
+              app.kubernetes.io/component: scheduler
+        - topologyKey: topology.kubernetes.io/zone
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
@@ -187,14 +212,13 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: spec.nodeName
-          startupProbe:
-            httpGet: {scheme: HTTPS, port: 10259, path: /healthz}
-            periodSeconds: 2
-            failureThreshold: 150
+          # It would renew its Lease with no extender, and schedule nothing. Stopped, it lets the standby lead.
           livenessProbe:
-            httpGet: {scheme: HTTPS, port: 10259, path: /healthz}
-            timeoutSeconds: 5
-            failureThreshold: 6
+            httpGet: {port: 9849, path: /healthz}
+            initialDelaySeconds: 10
+            periodSeconds: 3
+            timeoutSeconds: 3
+            failureThreshold: 3
           readinessProbe:
             httpGet: {scheme: HTTPS, port: 10259, path: /healthz}
             periodSeconds: 5
@@ -260,3 +284,13 @@ spec:
       volumes:
         - name: config
           configMap: {name: nri-topology-scheduler}
+---
+# kube-scheduler makes its own Lease, which Helm cannot adopt. As a hook, it is deleted after an uninstall.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: nri-topology-scheduler
+  namespace: "kube-system"
+  labels:
+    app.kubernetes.io/name: nri-topology
+    app.kubernetes.io/version: "0.2.0"

@@ -13,8 +13,8 @@ extenders:
     prioritizeVerb: prioritize
     preemptVerb: preempt
     bindVerb: bind
-    # An aligned place then leads a misaligned one by more than spreading or packing can make up.
-    weight: 5
+    # An aligned place then leads a misaligned one by 80 points, and a pod's own preferences give up to 200.
+    weight: 1
     nodeCacheCapable: true
     httpTimeout: 5s
     # While the extender is away, pods wait rather than go to nodes that may refuse them.

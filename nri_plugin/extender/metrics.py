@@ -41,7 +41,11 @@ class ExtenderMetrics:
             Family("nodes", "Nodes, by their NodePlacement", ("state",), states),
             single("watching", "1 while it follows the API server", not self._fleet.trouble),
             single("unreported_pods", "Bound pods with places that their nodes have yet to report", arriving),
-            single("unprepared_nodes", "Nodes that have changed since they were summed up", len(self._fleet.unprepared)),
+            single(
+                "unprepared_nodes",
+                "Nodes that have changed since they were summed up",
+                len(self._fleet.unprepared),
+            ),
             single("waiting_pods", "Pods that no offered node would take", len(requeuer.pending)),
             single("wakeups_total", "Pending pods woken as room appeared", requeuer.woken),
             Family("held_pods", "Unbound pods for which room is kept", ("why",), held),

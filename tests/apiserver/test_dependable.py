@@ -31,7 +31,12 @@ VOLUMES = Resource("v1", "PersistentVolume", "persistentvolumes")
 @pytest.fixture
 def scheduled(cluster_plane, tmp_path):
     cluster_plane.apply(
-        {"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": {"name": "urgent"}, "value": 9}
+        {
+            "apiVersion": "scheduling.k8s.io/v1",
+            "kind": "PriorityClass",
+            "metadata": {"name": "urgent"},
+            "value": 9,
+        }
     )
 
     @asynccontextmanager
@@ -54,7 +59,9 @@ async def fill(found, node, sizes, wants=L3, **spec):
 
 
 def survivors(found, names):
-    return [name for name in names if found.pod(name) and "deletionTimestamp" not in found.pod(name)["metadata"]]
+    return [
+        name for name in names if found.pod(name) and "deletionTimestamp" not in found.pod(name)["metadata"]
+    ]
 
 
 async def test_a_crashed_container_keeps_its_place(scheduled):
@@ -70,7 +77,9 @@ async def test_a_crashed_container_keeps_its_place(scheduled):
 
 async def test_two_volumes_are_not_made_where_only_one_pod_fits(scheduled, cluster_plane):
     local = {"provisioner": "example.com/local", "volumeBindingMode": "WaitForFirstConsumer"}
-    cluster_plane.apply({"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "local"}} | local)
+    cluster_plane.apply(
+        {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "local"}} | local
+    )
     size = {"storage": "1Gi"}
     usual = {"accessModes": ["ReadWriteOnce"], "storageClassName": "local"}
     claims = Informer(CLAIMS, lambda found: found)
@@ -83,9 +92,16 @@ async def test_two_volumes_are_not_made_where_only_one_pod_fits(scheduled, clust
         node = await until(selected)
         await asyncio.sleep(1)
         term = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": [node]}]}
-        spec = {"capacity": size, "local": {"path": "/data"}, "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}}}
+        spec = {
+            "capacity": size,
+            "local": {"path": "/data"},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [term]}},
+        }
         await found.api.create(VOLUMES, {"metadata": {"name": name}, "spec": spec | usual})
-        bound = {"metadata": {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}}, "spec": {"volumeName": name}}
+        bound = {
+            "metadata": {"annotations": {"pv.kubernetes.io/bind-completed": "yes"}},
+            "spec": {"volumeName": name},
+        }
         await found.api.patch(CLAIMS, name, bound, "default")
 
     async with scheduled(2, packing=True) as found, running(claims.run(found.api)):
@@ -94,8 +110,12 @@ async def test_two_volumes_are_not_made_where_only_one_pod_fits(scheduled, clust
         pods = []
         for name in "pq":
             metadata = {"name": name, "namespace": "default"}
-            await found.api.create(CLAIMS, {"metadata": metadata, "spec": usual | {"resources": {"requests": size}}})
-            pods.append(pod(name, 7, L3, volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": name}}]))
+            await found.api.create(
+                CLAIMS, {"metadata": metadata, "spec": usual | {"resources": {"requests": size}}}
+            )
+            pods.append(
+                pod(name, 7, L3, volumes=[{"name": "data", "persistentVolumeClaim": {"claimName": name}}])
+            )
         await found.create(*pods)
         await asyncio.gather(provision("p"), provision("q"))
         assert {each.node for each in await found.running("p", "q")} == {"node-0", "node-1"}
@@ -160,12 +180,16 @@ async def test_preferred_nodes_are_found_among_many(scheduled):
         for number in range(150):
             node = objects.node(name := f"copy-{number}", MACHINE, reserved(MACHINE))
             node["metadata"]["labels"] |= {} if number % 15 else {"fast": ""}
-            await found.api.apply(PLACEMENTS, {"metadata": {"name": name}, "status": found.placements.items["node-0"]})
+            await found.api.apply(
+                PLACEMENTS, {"metadata": {"name": name}, "status": found.placements.items["node-0"]}
+            )
             await found.api.create(NODES, node)
         await until(lambda: 'nodes{state="fresh"} 151' in found.extender.ask("metrics"))
         names = [f"db-{n}" for n in range(20)]
         await found.create(*(pod(name, 2, affinity={"nodeAffinity": prefers}) for name in names))
-        await until(lambda: all(found.pod(name) and found.pod(name)["spec"].get("nodeName") for name in names))
+        await until(
+            lambda: all(found.pod(name) and found.pod(name)["spec"].get("nodeName") for name in names)
+        )
         numbers = [int(found.pod(name)["spec"]["nodeName"].partition("-")[2]) for name in names]
         assert Counter(number % 15 for number in numbers) == {0: 20}
 
@@ -182,7 +206,9 @@ async def test_a_costly_tenant_is_put_behind_others_or_told_the_limit(scheduled)
 
 async def test_a_plain_pod_costs_one_write_and_a_node_that_is_made_again_soon_opens(scheduled, cluster_plane):
     writes = []
-    watch = Informer(PLACEMENTS, lambda found: found["status"], on_change=lambda *change: writes.append(change))
+    watch = Informer(
+        PLACEMENTS, lambda found: found["status"], on_change=lambda *change: writes.append(change)
+    )
     async with scheduled(1) as found, running(watch.run(found.api)):
         await watch.listed.wait()
         await found.create(pod("web", 0.1, guaranteed=False))

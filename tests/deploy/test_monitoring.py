@@ -14,6 +14,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.generate import CHART
 from nri_plugin.engine.engine import Engine
+from nri_plugin.extender.cluster import Fleet
+from nri_plugin.extender.eviction import Evictor
+from nri_plugin.extender.metrics import ExtenderMetrics
+from nri_plugin.extender.verbs import Extender
+from nri_plugin.extender.workers import Workers
 from nri_plugin.locality.metrics import families
 from nri_plugin.locality.residents import Group, Residents, Totals
 from nri_plugin.model.config import Config
@@ -76,7 +81,11 @@ async def scrape():
 
 @pytest.fixture(scope="module")
 def samples():
-    return asyncio.run(scrape())
+    fleet, workers = Fleet(), Workers()
+    extender = ExtenderMetrics(Extender(None, fleet, workers), fleet, Evictor(None, fleet, workers, 0))
+    extender.timed("filter", 200, 0.001)
+    found = text_string_to_metric_families(extender.page().decode())
+    return [*asyncio.run(scrape()), *(sample for family in found for sample in family.samples)]
 
 
 @pytest.mark.parametrize("query", QUERIES.values(), ids=QUERIES)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 import yaml
 
-from deploy.generate import CHART
+from deploy.generate import CHART, KUBERNETES
 
 needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
 
@@ -15,7 +15,7 @@ needs_helm = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
 def helm_template(values, *flags, chart=CHART):
     if not shutil.which("helm"):
         pytest.skip("needs helm")
-    command = ["helm", "template", "any", chart, "--values=-", *flags]
+    command = ["helm", "template", "any", chart, "--values=-", f"--kube-version={KUBERNETES}", *flags]
     return subprocess.run(command, input=json.dumps(values), capture_output=True, text=True)
 
 

@@ -55,6 +55,13 @@ scheduler:
     pullPolicy: IfNotPresent
   # Such as 5m: evict a pod that has stood refused that long, if it will be replaced and another node fits it.
   evictAfter: ""
+  binPacking: false  # true: fill the fullest nodes first, by kube-scheduler's MostAllocated
+  weight: 1  # of alignment, among kube-scheduler's scores. A higher one can outweigh pods' own preferences
+  featureGates: {}  # those of the cluster's own scheduler, as in {DRAPartitionableDevices: true}
+  profile: {}  # more of its profile: plugins, pluginConfig, percentageOfNodesToScore
+  config: {}  # more of its KubeSchedulerConfiguration, as in {clientConnection: {qps: 200, burst: 400}}
+  disruptionBudget: true  # a drain takes one replica at a time
+  env: {}  # over the top level's. An API server address on loopback is left out of that
   resources:
     requests: {cpu: 100m, memory: 128Mi}
   extenderResources:

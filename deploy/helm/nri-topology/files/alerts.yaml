@@ -63,3 +63,44 @@ groups:
         annotations:
           summary: A bug in the plugin on {{ $labels.node }} may have left a container unpinned.
           description: Its log has the traceback.
+      - alert: NriTopologySchedulerDown
+        expr: max(up{job="nri-topology-scheduler"}) == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No extender answers, so the pods of the nri-topology scheduler stay Pending.
+      - alert: NriTopologyExtenderNotWatching
+        expr: nri_topology_extender_watching == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: The extender {{ $labels.pod }} does not follow the API server, so its view of the nodes is ageing.
+          description: Its /readyz and its log say why.
+      - alert: NriTopologyExtenderSlow
+        expr: >-
+          histogram_quantile(0.99, sum by (verb, le) (rate(nri_topology_extender_request_seconds_bucket[10m]))) > 2
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: The extender's {{ $labels.verb }} answers are nearing kube-scheduler's timeout.
+      - alert: NriTopologyExtenderBindsFailing
+        expr: sum(increase(nri_topology_extender_attempts_total{outcome="bind-failed"}[10m])) > 0
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: The API server keeps failing the extender's binds.
+          description: The pods' FailedScheduling Events have its answers.
+      - alert: NriTopologyNodesClosed
+        expr: max by (state) (nri_topology_extender_nodes{state!="fresh"}) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} nodes are {{ $labels.state }}, and take no pod with a requirement."
+          description: "`kubectl topology nodes` names them."
+      - alert: NriTopologyPodsWaiting
+        expr: max(nri_topology_extender_waiting_pods) > 0
+        for: 30m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} pods fit by totals and are refused by every node. No autoscaler adds a node for them."
+          description: "`kubectl topology pods -A --warnings` says what would have to leave."

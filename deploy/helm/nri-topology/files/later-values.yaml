@@ -17,7 +17,11 @@ runtime:
   nriSocket: /var/run/nri/nri.sock
   updateSocket: auto
 scheduler:
+  binPacking: false
+  config: {}
+  disruptionBudget: true
   enabled: false
+  env: {}
   evictAfter: ''
   extenderResources:
     limits:
@@ -25,15 +29,18 @@ scheduler:
     requests:
       cpu: 100m
       memory: 128Mi
+  featureGates: {}
   image:
     pullPolicy: IfNotPresent
     repository: registry.k8s.io/kube-scheduler
     tag: ''
   nodeSelector: {}
   priorityClassName: system-cluster-critical
+  profile: {}
   replicas: 2
   resources:
     requests:
       cpu: 100m
       memory: 128Mi
   tolerations: []
+  weight: 1

@@ -59,10 +59,10 @@ rules:
   - apiGroups: [topology.nri.io]
     resources: [nodeplacements]
     verbs: [create, patch, delete]
-  # For the Node's UID, by which its NodePlacement is deleted with it.
+  # For the Node's UID, by which its NodePlacement is deleted with it. Each plugin watches only its own Node.
   - apiGroups: [""]
     resources: [nodes]
-    verbs: [get]
+    verbs: [get, list, watch]
 ---
 {{ include "nri-topology.clusterRoleBinding" (list . "nri-topology-publisher" "nri-topology-publisher" "nri-topology") }}
 ---

@@ -24,6 +24,9 @@ rules:
   - apiGroups: [node.k8s.io]
     resources: [runtimeclasses]
     verbs: [list, watch]
+  - apiGroups: [resource.k8s.io]
+    resources: [resourceclaims]
+    verbs: [get]
   {{- if .Values.scheduler.evictAfter }}
   - apiGroups: [""]
     resources: [pods/eviction]

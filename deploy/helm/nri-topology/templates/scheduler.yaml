@@ -1,9 +1,7 @@
 {{- include "nri-topology.completeValues" . }}
 {{- $scheduler := .Values.scheduler }}
 {{- if $scheduler.enabled }}
-{{- $config := .Files.Get "files/scheduler-config.yaml" | replace "resourceNamespace: kube-system" (printf "resourceNamespace: %q" .Release.Namespace) }}
-{{- /* A vendor's version, such as v1.33.4-eks-e386d34 or v1.33.4+k3s1, names no upstream image. */}}
-{{- $version := print "v" (regexFind `[0-9]+\.[0-9]+\.[0-9]+` (print .Capabilities.KubeVersion.Version ".0")) -}}
+{{- $config := include "nri-topology.schedulerConfig" . -}}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -41,6 +39,14 @@ spec:
       topologySpreadConstraints:
         - topologyKey: kubernetes.io/hostname
           maxSkew: 1
+          whenUnsatisfiable: DoNotSchedule
+          nodeTaintsPolicy: Honor  # so that replicas can share the only node that takes them
+          matchLabelKeys: [pod-template-hash]
+          labelSelector:
+            matchLabels:
+              {{- include "nri-topology.selector" "scheduler" | nindent 14 }}
+        - topologyKey: topology.kubernetes.io/zone
+          maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels:
@@ -51,15 +57,28 @@ spec:
       {{- end }}
       containers:
         - name: kube-scheduler
-          {{- include "nri-topology.image" (list . (merge (dict "tag" ($scheduler.image.tag | default $version)) $scheduler.image)) | nindent 10 }}
+          {{- include "nri-topology.schedulerImage" . | nindent 10 }}
           command:
             - kube-scheduler
             - --config=/etc/nri-topology/config.yaml
             # It then needs no access to kube-system's ConfigMaps. Its port still takes tokens.
             - --authentication-skip-lookup
+            {{- with include "nri-topology.featureGates" . }}
+            - --feature-gates={{ . }}
+            {{- end }}
           env:
-            {{- include "nri-topology.env" . | nindent 12 }}
-          {{- include "nri-topology.probesAt" (list "scheme: HTTPS, port: 10259" "/healthz") | nindent 10 }}
+            {{- include "nri-topology.schedulerEnv" . | nindent 12 }}
+          # It would renew its Lease with no extender, and schedule nothing. Stopped, it lets the standby lead.
+          livenessProbe:
+            httpGet: {port: 9849, path: /healthz}
+            initialDelaySeconds: 10
+            periodSeconds: 3
+            timeoutSeconds: 3
+            failureThreshold: 3
+          readinessProbe:
+            httpGet: {scheme: HTTPS, port: 10259, path: /healthz}
+            periodSeconds: 5
+            timeoutSeconds: 5
           resources:
             {{- toYaml $scheduler.resources | nindent 12 }}
           {{- include "nri-topology.unprivileged" . | nindent 10 }}
@@ -77,7 +96,7 @@ spec:
             - --evict-lease={{ $.Release.Namespace }}/nri-topology-scheduler
             {{- end }}
           env:
-            {{- include "nri-topology.env" . | nindent 12 }}
+            {{- include "nri-topology.schedulerEnv" . | nindent 12 }}
           ports:
             - {name: metrics, containerPort: 9849}
           {{- include "nri-topology.probesAt" (list "port: 9849" "/readyz") | nindent 10 }}
@@ -88,6 +107,28 @@ spec:
       volumes:
         - name: config
           configMap: {name: nri-topology-scheduler}
+{{- if and $scheduler.disruptionBudget (gt (int $scheduler.replicas) 1) }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: nri-topology-scheduler
+  {{- include "nri-topology.metadata" . | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "nri-topology.selector" "scheduler" | nindent 6 }}
+{{- end }}
+---
+# kube-scheduler makes its own Lease, which Helm cannot adopt. As a hook, it is deleted after an uninstall.
+apiVersion: coordination.k8s.io/v1
+kind: Lease
+metadata:
+  name: nri-topology-scheduler
+  {{- include "nri-topology.metadata" . | nindent 2 }}
+  {{- include "nri-topology.afterUninstall" -1 | nindent 2 }}
 {{- if .Values.metrics.serviceMonitor.enabled }}
 ---
 # The chart's ServiceMonitor finds this too.
