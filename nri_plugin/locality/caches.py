@@ -20,6 +20,12 @@ class Caches:
         self.domains = domains
         self.cpus = [cell.cpus for cell in domains.cells(frozenset({Level.L3, Level.NUMA}))]
         self.node = [domains.numa.of(cpus.first).index for cpus in self.cpus]
+        # On slow cores alone, or in a node that has no memory, a pod would do worse than on the whole pool.
+        fastest = domains.machine.kinds[0] if domains.machine.kinds else domains.machine.online
+        self.suitable = [
+            bool(cpus & fastest and domains.mems_of[node])
+            for cpus, node in zip(self.cpus, self.node, strict=True)
+        ]
         self.measured: Sequence[float] = [0.0] * len(self.cpus)
         self.busy = [0.0] * len(self.cpus)  # the same, corrected for each move since
         self.usual = [0.0] * len(self.cpus)  # the same, smoothed

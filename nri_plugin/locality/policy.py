@@ -298,7 +298,7 @@ class Policy:
         average = caches.heat_of(tuple(caches.open))
         spare, rank = {}, {}
         for index in caches.open:
-            if caches.cpus[index].mask & ~allowed:
+            if caches.cpus[index].mask & ~allowed or not caches.suitable[index]:
                 continue
             size, busy = caches.size[index], max(caches.busy[index], caches.usual[index])
             placed = self._placed[index] - (own[index] if tenant.home else 0.0)

@@ -265,3 +265,10 @@ def test_no_annotation_of_the_charts_pods_is_taken_for_a_setting():
     pods = [each["spec"]["template"] for each in objects.values() if "template" in each.get("spec", {})]
     annotations = {key: "x" for pod in pods for key in pod["metadata"].get("annotations", {})}
     assert annotations and not concerning_us(annotations | {"topology.nri.io/config": "of the 0.1 chart"})
+
+
+@pytest.mark.parametrize("enabled", [False, True])
+def test_the_nodes_cpu_counters_are_mounted_only_for_locality(enabled):
+    [plugin] = pod_of(render(config={"locality": {"enabled": enabled}}))["containers"]
+    mounts = [each for each in plugin["volumeMounts"] if each["mountPath"] == "/host/proc/stat"]
+    assert [each["readOnly"] for each in mounts] == [True] * enabled

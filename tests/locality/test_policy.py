@@ -1,6 +1,7 @@
 """The policy, alone and in the model."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -71,6 +72,20 @@ def test_pods_take_the_least_loaded_caches_and_idle_ones_spread():
     pods = [node.start(str(n)) for n in range(12)]
     node.run(START, others=[3, 3, 0, 0, 3, 3, 0, 0])
     assert sorted(pod.home for pod in pods) == [(index,) for index in (2, 3, 6, 7) for _ in range(3)]
+
+
+@pytest.mark.parametrize(
+    "oddity",
+    [
+        {"kinds": (MACHINE.nodes[1].cpus, MACHINE.nodes[0].cpus)},
+        {"nodes": (replace(MACHINE.nodes[0], memory_bytes=0), MACHINE.nodes[1])},
+    ],
+)
+def test_no_pod_is_narrowed_onto_slow_cores_or_a_node_without_memory(oddity):
+    node = Node(replace(MACHINE, **oddity))
+    pods = [node.start(str(n)) for n in range(8)]
+    node.run(START)
+    assert all(node.nodes(pod) == {1} for pod in pods)
 
 
 def test_a_pod_is_not_packed_onto_siblings_though_its_limit_fits():

@@ -54,11 +54,10 @@ class PodHomesController(Controller):
             self._worker.wake()
 
     def retry(self) -> None:
-        """Start to try again what has failed."""
-        if "" in self.failures:
-            self.repair()
-        elif self.failures or self._deserted:
-            self._later.update(dict.fromkeys([*self.failures, *self._deserted]))
+        """Start to try again what has failed. A pod that still has the whole pool can wait for `repair`."""
+        narrow = self.failures.keys() & self.in_force.keys()
+        if due := narrow | self._deserted:
+            self._later.update(dict.fromkeys(due))
             self._worker.wake()
 
     def repair(self) -> None:
