@@ -195,10 +195,14 @@ class LocalityKeeper(Listener, LocalityReport):
         }
         if len(numa) < 2 or not soon:
             return
-        # The kernel may take long to add it up.
-        found = await asyncio.to_thread(
+        # The kernel may take long to add it up, and the next sample must not wait for that.
+        reading = asyncio.to_thread(
             lambda: [memory_by_node(self._writer.tree, each) for each in soon.values()]
         )
+        try:
+            found = await asyncio.wait_for(reading, INTERVAL * 0.75)
+        except TimeoutError:
+            return
         for tenant, used in zip(soon, found, strict=True):
             least = max(_MOSTLY * used.total(), _LEAST_MEMORY)
             tenant.node = next((node.index for node in numa if used[node.id] >= least), tenant.node)
