@@ -196,7 +196,7 @@ async def test_preferred_nodes_are_found_among_many(scheduled):
 
 async def test_a_costly_tenant_is_put_behind_others_or_told_the_limit(scheduled):
     async with scheduled(2) as found:
-        huge = pod("huge", 0, containers=[objects.container(f"c{n}", "1m", False) for n in range(1000)])
+        huge = pod("huge", 0, containers=[{"name": f"c{n}", "image": "none"} for n in range(1000)])
         await found.create(huge, *(objects.costly_pod(f"costly-{n}", n) for n in range(3)))
         await found.create(pod("web", 0.1, guaranteed=False))
         await found.running("web", "costly-0", "costly-1", "costly-2")
