@@ -10,7 +10,15 @@ import msgspec
 import yaml
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from nri_plugin.model.config import Config
+from nri_plugin.model.annotation_keys import OURS
+from nri_plugin.model.config import Config, Exclusive
+from nri_plugin.model.pod import Pod, QoS, Resources
+from nri_plugin.policy.allocator.read import KEYS, read_request
+from nri_plugin.policy.allocator.settings import judge_value
+from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.request.terms import WrittenTerm
+from nri_plugin.policy.rules import RULES
+from nri_plugin.policy.rules.base import Rule
 
 DEPLOY = Path(__file__).parent
 CHART = DEPLOY / "helm/nri-topology"
@@ -18,14 +26,21 @@ HEADER = "# Made from the Helm chart by `make manifests`.\n"
 
 # `helm upgrade --reuse-values` leaves out the values that the first chart did not have, so the schema
 # requires none of these, and the chart fills them in.
-LATER_VALUES = ("kubelet", "runtime", "hostConfigs", "readPods", "quiet", "poolLabel", "pools", "scheduler")
+LATER_VALUES = (
+    *("kubelet", "runtime", "hostConfigs", "readPods", "quiet"),
+    *("poolLabel", "pools", "scheduler", "admissionWarnings"),
+)
 KUBERNETES = "1.34.0"  # for the scheduler's image in the plain manifests
 
 AbsolutePath = Annotated[str, Meta(pattern="^/.+")]
 OptionalPath = Annotated[str, Meta(pattern="^(/.+)?$")]
 LabelValue = Annotated[str, Meta(pattern="^[A-Za-z0-9]([-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?$")]
+MaxUnavailable = Annotated[int, Meta(ge=1)] | Annotated[str, Meta(pattern="^[1-9][0-9]*%$")]
 Labels = dict[str, str]
 PassedOn = dict[str, Any]  # Kubernetes checks these itself
+
+_CPU_RANGE = r"\s*([0-9]+\s*(-\s*[0-9]+\s*)?)?"
+_CPULIST = f"^{_CPU_RANGE}(,{_CPU_RANGE})*$"
 
 
 class _Section(Struct, rename="camel", forbid_unknown_fields=True):
@@ -37,6 +52,7 @@ class Image(_Section):
 
     repository: Annotated[str, Meta(min_length=1)] = "localhost/nri-topology"
     tag: str | int = ""
+    digest: Annotated[str, Meta(pattern="^(sha256:[0-9a-f]{64}|sha512:[0-9a-f]{128})?$")] = ""
     pull_policy: Literal["Always", "IfNotPresent", "Never"] = "IfNotPresent"
 
 
@@ -109,6 +125,7 @@ class Scheduler(_Section):
     enabled: bool = False
     replicas: Annotated[int, Meta(ge=1)] = 2
     image: Image | UnsetType = UNSET
+    route: Literal["requirements", "pinned", "none"] = "requirements"
     evict_after: Annotated[str, Meta(pattern="^([1-9][0-9]*[smh])?$")] = ""
     bin_packing: bool = False
     weight: Annotated[int, Meta(ge=1, le=1000)] = 1
@@ -134,6 +151,8 @@ class Pool(_Section, kw_only=True):
     """The values that may differ from one kind of node to the next."""
 
     config: Config | UnsetType = UNSET
+    image: Image | UnsetType = UNSET
+    max_unavailable: MaxUnavailable = 1
     kubelet: Kubelet | UnsetType = UNSET
     runtime: Runtime | UnsetType = UNSET
     host_configs: list[AbsolutePath] = []
@@ -157,13 +176,15 @@ class Values(Pool, kw_only=True):
     node_selector: Labels
     tolerations: list[PassedOn]
     priority_class_name: str
-    max_unavailable: Annotated[int, Meta(ge=1)] | Annotated[str, Meta(pattern="^[1-9][0-9]*%$")]
+    max_unavailable: MaxUnavailable
     reset: Reset
     windows: Windows
     host_pid: bool = msgspec.field(name="hostPID")
     # Helm drops a key that is set to null, so these may be absent.
     affinity: PassedOn = {}
     pod_annotations: Labels = {}
+    pod_labels: Labels = {}
+    admission_warnings: bool = True
     read_pods: bool = True
     pool_label: str = ""
     pools: dict[LabelValue, Pool] = {}
@@ -172,7 +193,68 @@ class Values(Pool, kw_only=True):
 
 
 def values_schema() -> str:
-    return json.dumps(msgspec.json.schema(Values), indent=2) + "\n"
+    """Return the schema of the values, with the checks that the daemon makes in code."""
+    schema = msgspec.json.schema(Values)
+    schema["$defs"] |= msgspec.json.schema(WrittenTerm)["$defs"]
+    cpus = {"type": ["string", "integer"], "pattern": _CPULIST, "minimum": 0}
+    reserved = {"anyOf": [cpus, {"type": "array", "items": cpus}, {"type": "null"}]}
+    schema["$defs"]["Config"]["properties"]["reservedCPUs"] = reserved
+    schema["$defs"]["Config"]["properties"]["memoryHeadroom"]["pattern"] = r"^([0-9]{1,2}(\.[0-9]+)? *%|0)$"
+
+    profile = schema["$defs"]["Profile"]
+    profile["properties"]["forbidden"]["items"] = {"enum": list(KEYS)}
+    schema["$defs"] |= {"Settings": _settings_schema(True), "UnprivilegedSettings": _settings_schema(False)}
+    sections = "defaults", "forced"
+    profile["properties"] |= {each: {"$ref": "#/$defs/Settings"} for each in sections}
+    profile["if"] = {"properties": {"namespaces": {"maxItems": 0}, "namespaceLabels": {"maxProperties": 0}}}
+    profile["then"] = {"properties": {each: {"$ref": "#/$defs/UnprivilegedSettings"} for each in sections}}
+    return json.dumps(schema, indent=2) + "\n"
+
+
+def _settings_schema(privileged: bool) -> dict[str, Any]:
+    by_key: dict[str, Any] = {}
+    term: dict[str, Any] = {
+        "$ref": "#/$defs/WrittenTerm",
+        "anyOf": [{"required": ["matchLabels"]}, {"required": ["matchExpressions"]}],
+        "properties": {} if privileged else {"namespaces": {"maxItems": 0}},
+    }
+    for rule in _keyed_rules():
+        words = [word for word in rule.values if privileged or not judge_value(rule.key, word)[1]]
+        value: dict[str, Any] = {"enum": words} if words else {"type": ["array", "string"], "items": term}
+        if rule.takes_list:
+            word = f"({'|'.join(words)})"
+            value = {"type": ["array", "string"], "items": value, "pattern": f"^{word}(, *{word})*$"}
+        by_key[rf"^{rule.key}(/pod|/container\..+)?$"] = value
+    return {"type": "object", "patternProperties": by_key, "additionalProperties": False}
+
+
+def _keyed_rules() -> list[Rule[Any]]:
+    return list({rule.key: rule for rule in RULES if rule.key}.values())
+
+
+def annotation_table() -> dict[str, Any]:
+    """Return each key's words, and what the rules make of them. A key with no words takes terms."""
+
+    def read(key: str, word: str, qos: QoS) -> Request:
+        pod = Pod("", "", "kube-system", "", qos, annotations={key + OURS: word})
+        return read_request(pod, "main", Resources(2000), Config(exclusive=Exclusive.ANNOTATED))
+
+    def required(request: Request) -> bool:
+        return request.insists or request.requires_place or bool(request.problems)
+
+    table = {}
+    for rule in _keyed_rules():
+        words = list(map(str, rule.values))
+        pinnable = {word: read(rule.key, word, QoS.GUARANTEED) for word in words}
+        always = [word for word in words if required(read(rule.key, word, QoS.BURSTABLE))]
+        table[rule.key] = {
+            "words": words,
+            "takesList": rule.takes_list,
+            "required": always,
+            "requiredIfPinned": [word for word in words if required(pinnable[word]) and word not in always],
+            "asksToBePinned": [word for word in words if pinnable[word].mode is Mode.EXCLUSIVE],
+        }
+    return table
 
 
 def chart_files() -> dict[Path, str]:
@@ -182,6 +264,8 @@ def chart_files() -> dict[Path, str]:
     return {
         CHART / "values.schema.json": values_schema(),
         CHART / "files/later-values.yaml": f"# Made from values.yaml by `make manifests`.\n{later}",
+        CHART / "files/annotations.yaml": "# Made from the rules by `make manifests`.\n"
+        + yaml.safe_dump(annotation_table(), default_flow_style=None, width=110),
         CHART / "files/nodeplacements.yaml": (DEPLOY / "crds/nodeplacements.yaml").read_text(),
         CHART / "files/scheduler-config.yaml": (DEPLOY / "scheduler/config.yaml").read_text(),
     }

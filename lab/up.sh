@@ -96,6 +96,7 @@ start_api_server() {
         --endpoint-reconciler-type none --service-cluster-ip-range 10.96.0.0/24 \
         --tls-cert-file "$RUN/apiserver.crt" --tls-private-key-file "$RUN/apiserver.key" \
         --client-ca-file "$RUN/ca.crt" --authorization-mode Node,RBAC --allow-privileged \
+        --feature-gates MutatingAdmissionPolicy=true --runtime-config admissionregistration.k8s.io/v1beta1=true \
         --service-account-issuer https://kubernetes.default.svc \
         --service-account-key-file "$RUN/tokens.key" --service-account-signing-key-file "$RUN/tokens.key" \
         --kubelet-preferred-address-types Hostname --kubelet-certificate-authority "$RUN/ca.crt" \

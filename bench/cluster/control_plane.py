@@ -93,6 +93,8 @@ class ControlPlane:
             f"--cert-dir={self.folder}",
             f"--token-auth-file={self.folder}/tokens.csv",
             "--authorization-mode=RBAC",
+            "--feature-gates=MutatingAdmissionPolicy=true",
+            "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
             "--endpoint-reconciler-type=none",
             "--service-cluster-ip-range=10.96.0.0/24",
             # No controller makes the default accounts, or finds that a node is ready.
@@ -108,7 +110,7 @@ class ControlPlane:
             time.sleep(0.5)
 
     def start_controllers(self):
-        controllers = "deployment,replicaset,garbagecollector,disruption"
+        controllers = "deployment,replicaset,statefulset,garbagecollector,disruption"
         options = "--leader-elect=false", "--secure-port=0", f"--controllers={controllers}"
         self.spawn("kube-controller-manager", f"--kubeconfig={self.admin}", *options)
 

@@ -233,3 +233,130 @@ spec:
           hostPath: {path: "/var/lib/kubelet/device-plugins", type: DirectoryOrCreate}
         - name: host-config-0
           hostPath: {path: "/etc/kubernetes/kubelet", type: DirectoryOrCreate}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: nri-topology-annotations
+  labels:
+    app.kubernetes.io/name: nri-topology
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  failurePolicy: Ignore
+  matchConstraints:
+    resourceRules:
+      - {apiGroups: [""], apiVersions: [v1], resources: [pods], operations: [CREATE]}
+      - apiGroups: [apps, batch]
+        apiVersions: [v1]
+        resources: [deployments, statefulsets, daemonsets, replicasets, jobs, cronjobs]
+        operations: [CREATE, UPDATE]
+  variables:
+    - name: pod
+      expression: >-
+        request.kind.kind == "Pod" ? dyn(object)
+        : request.kind.kind == "CronJob" ? dyn(object).spec.jobTemplate.spec.template
+        : dyn(object).spec.template
+    - name: annotations
+      expression: variables.pod.?metadata.?annotations.orValue({})
+    - name: written
+      expression: >-
+        variables.annotations
+        .filter(k, string(k).matches("(?i)^[^/]*[.]topology[.]nri[.]io(/|$)|^katalyst[.]kubewharf[.]io/microtopology_"))
+        .map(k, [
+        string(k).lowerAscii().split("/")[0],
+        (string(k).lowerAscii().split("/") + [""])[1],
+        string(variables.annotations[k]).trim().lowerAscii(),
+        string(variables.annotations[k])])
+    # A regular expression for each key's values. Of terms, only the lack of a selector can be seen.
+    - name: patterns
+      expression: >-
+        {
+        "affinity.topology.nri.io": "matchlabels|matchexpressions|^(\\[\\s*\\]|null|~)?$",
+        "align.topology.nri.io": "^(auto|l3|numa|socket)$",
+        "anti-affinity.topology.nri.io": "matchlabels|matchexpressions|^(\\[\\s*\\]|null|~)?$",
+        "cpus.topology.nri.io": "^(auto|exclusive|shared|isolated|untouched)$",
+        "l3.topology.nri.io": "^(shared|exclusive)$",
+        "locality.topology.nri.io": "^(auto|none)$",
+        "memory.topology.nri.io": "^(local|strict|any)$",
+        "quiet.topology.nri.io": "^[\\s,]*(none|(all|interrupts|balancing|c-states)(\\s*,[\\s,]*(all|interrupts|balancing|c-states))*)[\\s,]*$",
+        "scope.topology.nri.io": "^(container|pod)$",
+        "smt.topology.nri.io": "^(auto|whole-cores|single-thread)$",
+        "spread.topology.nri.io": "^(none|numa|l3)$",
+        }
+    - name: bad
+      expression: variables.written.filter(a, a[0] in variables.patterns && !a[2].matches(variables.patterns[a[0]]))
+    - name: unknown
+      expression: >-
+        variables.written.filter(a, a[0].endsWith(".topology.nri.io")
+        && !(a[0] in variables.patterns && a[1].matches("^(pod|container[.].+)?$")))
+  validations:
+    - expression: '!variables.bad.exists(a, a[0] == "affinity.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "affinity.topology.nri.io").map(a, "affinity.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not a list of terms, such as [{matchLabels: {app: db}}], so the container will be refused"
+    - expression: '!variables.bad.exists(a, a[0] == "align.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "align.topology.nri.io").map(a, "align.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not one of auto, l3, numa, socket, so the container will be refused"
+    - expression: '!variables.bad.exists(a, a[0] == "anti-affinity.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "anti-affinity.topology.nri.io").map(a, "anti-affinity.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not a list of terms, such as [{matchLabels: {app: db}}], so the container will be refused"
+    - expression: '!variables.bad.exists(a, a[0] == "cpus.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "cpus.topology.nri.io").map(a, "cpus.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not one of auto, exclusive, shared, isolated, untouched, so the container will be refused"
+    - expression: '!variables.bad.exists(a, a[0] == "l3.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "l3.topology.nri.io").map(a, "l3.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not one of shared, exclusive, so the container will be refused"
+    - expression: '!variables.bad.exists(a, a[0] == "locality.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "locality.topology.nri.io").map(a, "locality.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not one of auto, none, so the container will be refused"
+    - expression: '!variables.bad.exists(a, a[0] == "memory.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "memory.topology.nri.io").map(a, "memory.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not one of local, strict, any, so the container will be refused"
+    - expression: '!variables.bad.exists(a, a[0] == "quiet.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "quiet.topology.nri.io").map(a, "quiet.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not none, or a comma list of all, interrupts, balancing, c-states, so the container will be refused"
+    - expression: '!variables.bad.exists(a, a[0] == "scope.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "scope.topology.nri.io").map(a, "scope.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not one of container, pod, so the container will be refused"
+    - expression: '!variables.bad.exists(a, a[0] == "smt.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "smt.topology.nri.io").map(a, "smt.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not one of auto, whole-cores, single-thread, so the container will be refused"
+    - expression: '!variables.bad.exists(a, a[0] == "spread.topology.nri.io")'
+      messageExpression: >-
+        variables.bad.filter(a, a[0] == "spread.topology.nri.io").map(a, "spread.topology.nri.io: "
+        + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
+        + " is not one of none, numa, l3, so the container will be refused"
+    - expression: size(variables.unknown) == 0
+      messageExpression: >-
+        variables.unknown.map(a, a[0] + (a[1] == "" ? "" : "/" + a[1]))[0]
+        + " will be ignored: write KEY.topology.nri.io, with /container.NAME if need be, where KEY is one of affinity, align, anti-affinity, cpus, l3, locality, memory, quiet, scope, smt, spread"
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: nri-topology-annotations
+  labels:
+    app.kubernetes.io/name: nri-topology
+    app.kubernetes.io/version: "0.2.0"
+spec:
+  policyName: nri-topology-annotations
+  validationActions: [Warn]

@@ -24,7 +24,7 @@ from nri_plugin.locality.residents import Group, Residents, Totals
 from nri_plugin.model.config import Config
 from nri_plugin.model.outputs import Class, Decision, Notice, Topic, Trigger
 from nri_plugin.model.pod import Pod, QoS
-from nri_plugin.model.reasons import Code, Reason
+from nri_plugin.model.reasons import WARNING_CODES, Code, Reason
 from nri_plugin.report.metrics import Metrics
 from nri_plugin.report.ports import LocalityReport
 from nri_plugin.service.ports import DeviceLookup
@@ -47,11 +47,10 @@ def locality():
     return report
 
 
-async def scrape():
+async def scrape(engine=None):
     """The samples of a plugin to which a bit of everything has happened."""
-    metrics = Metrics(
-        Engine(MACHINES["epyc-7763-1p-nps1"].build(), Config()).view, lambda: 0, no_shares, locality()
-    )
+    engine = engine or Engine(MACHINES["epyc-7763-1p-nps1"].build(), Config())
+    metrics = Metrics(engine.view, lambda: 0, no_shares, locality())
     pod = Pod("id", "uid", "default", "db", QoS.GUARANTEED)
     reasons = tuple(Reason(code, "") for code in Code)
     for class_ in Class:
@@ -96,3 +95,23 @@ def test_each_metric_and_label_exists(query, samples):
         found = [each for each in samples if each.name == name and wanted.items() <= each.labels.items()]
         assert found, f"nothing is reported as {name}{selector}"
         assert grouped_by <= {"node", *found[0].labels}  # the ServiceMonitor adds `node`
+
+
+def test_every_standing_warning_has_an_alert():
+    asked = " ".join(rule["expr"] for rule in ALERTS)
+    assert all(f'reason="{code}"' in asked for code in set(WARNING_CODES) - {Code.MISALIGNED})
+    assert "misaligned_containers" in asked and all(f'topic="{topic}"' in asked for topic in Topic)
+
+
+async def test_a_warning_is_counted_for_as_long_as_it_stands():
+    rig = Rig()
+    wide = rig.start("wide", 6)
+    rig.reconfigure("profiles: [{name: all, forced: {align: l3}}]")
+
+    async def unmet():
+        found = [each for each in await scrape(rig.engine) if each.name == "nri_topology_standing_warnings"]
+        return {each.labels["reason"]: each.value for each in found}["unmet"]
+
+    assert await unmet() == 1
+    rig.stop(wide)
+    assert await unmet() == 0

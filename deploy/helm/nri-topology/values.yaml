@@ -5,6 +5,7 @@ config: {}
 image:
   repository: localhost/nri-topology
   tag: ""  # empty: the chart's appVersion
+  digest: ""  # such as sha256:..., which is used instead of the tag
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
@@ -41,13 +42,17 @@ quiet:
 
 # Each kind of node can have values of its own. Nodes in no pool have those of the top level.
 poolLabel: ""  # a node label, such as node.kubernetes.io/instance-type
-# By that label's value, as in {edge: {config: {reservedCores: 1}}}. A pool may set config, kubelet, runtime,
-# hostConfigs, quiet, resources, env, appArmorProfile and seLinuxOptions. Maps are merged, and lists replaced.
+# By that label's value, as in {edge: {config: {reservedCores: 1}}}. A pool may set config, image, maxUnavailable,
+# kubelet, runtime, hostConfigs, quiet, resources, env, appArmorProfile and seLinuxOptions. Maps are merged, and
+# lists replaced.
 pools: {}
 
 # The stock kube-scheduler with our extender beside it, for pods with `schedulerName: nri-topology`.
 scheduler:
   enabled: false  # implies config.publishState
+  # Which pods of the default scheduler are sent to ours: requirements (those that could be refused), pinned
+  # (those too) or none. It takes the MutatingAdmissionPolicy API. Without that, `kubectl apply` warns of them.
+  route: requirements
   replicas: 2  # one leads
   image:
     repository: registry.k8s.io/kube-scheduler
@@ -70,6 +75,9 @@ scheduler:
   nodeSelector: {}
   tolerations: []
   priorityClassName: system-cluster-critical
+
+# Has the API server warn of a bad annotation, and of a pod that needs our scheduler. It never denies anything.
+admissionWarnings: true
 
 log:
   format: text  # or json
@@ -105,6 +113,7 @@ tolerations:
 priorityClassName: system-node-critical
 maxUnavailable: 1  # nodes at a time in a rolling upgrade
 podAnnotations: {}
+podLabels: {}  # for all the chart's pods
 # More environment, such as KUBERNETES_SERVICE_HOST where Services do not work without CNI.
 env: {}
 # true lets `status --verify` see the containers' processes as well as their cgroups.

@@ -58,7 +58,7 @@ class Term:
         return f"{self.level} {'affinity' if self.attracts else 'anti-affinity'} to {selector}"
 
 
-class _Written(Struct, rename="camel"):
+class WrittenTerm(Struct, rename="camel", forbid_unknown_fields=True):
     """A term as its author wrote it."""
 
     level: Level = Level.NUMA
@@ -112,7 +112,7 @@ def parse_terms(text: str, attracts: bool) -> tuple[Term, ...]:
             t.match_label_keys,
             t.mismatch_label_keys,
         )
-        for t in convert(document, tuple[_Written, ...])
+        for t in convert(document, tuple[WrittenTerm, ...])
     )
 
 

@@ -55,6 +55,104 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $value }} containers on {{ $labels.node }} span more caches or NUMA nodes than they need."
+      - alert: NriTopologyTopologyUnreadable
+        expr: nri_topology_state_ok{topic="topology"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The CPUs of {{ $labels.node }} cannot be read, so the plugin goes by what it last saw."
+          description: The node's Events say why.
+      - alert: NriTopologyKubeletSettingsUnknown
+        expr: nri_topology_state_ok{topic="kubelet"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "kubelet's settings on {{ $labels.node }} cannot be read, so its reserved CPUs may be given out."
+          description: The node's Events say why.
+      - alert: NriTopologyPodsNotWatched
+        expr: nri_topology_state_ok{topic="pods"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The plugin on {{ $labels.node }} cannot see pods' specs, and infers their sizes."
+          description: The node's Events say why.
+      - alert: NriTopologyUpdatesDegraded
+        expr: nri_topology_state_ok{topic="updates"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Changes to running containers on {{ $labels.node }} are held up."
+          description: The node's Events say why.
+      - alert: NriTopologyHostSettingFailed
+        expr: nri_topology_state_ok{topic="host"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A setting of the plugin's is not in force on {{ $labels.node }}."
+          description: The node's Events say why.
+      - alert: NriTopologyNotInForce
+        expr: nri_topology_standing_warnings{reason="not-in-force"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} containers on {{ $labels.node }} do not have in the kernel what they were given."
+          description: Run `kubectl topology pods -A --warnings`, or read the pods' Events.
+      - alert: NriTopologyMemoryShort
+        expr: nri_topology_standing_warnings{reason="memory-short"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} containers on {{ $labels.node }} are bound to NUMA nodes that are short of memory."
+          description: Run `kubectl topology pods -A --warnings`, or read the pods' Events.
+      - alert: NriTopologyRequirementUnmet
+        expr: nri_topology_standing_warnings{reason="unmet"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} containers on {{ $labels.node }} run with a requirement unmet."
+          description: Run `kubectl topology pods -A --warnings`, or read the pods' Events.
+      - alert: NriTopologyFellBackToShared
+        expr: nri_topology_standing_warnings{reason="fell-back"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} containers on {{ $labels.node }} run shared for want of room."
+          description: Run `kubectl topology pods -A --warnings`, or read the pods' Events.
+      - alert: NriTopologyOverflowed
+        expr: nri_topology_standing_warnings{reason="overflowed"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} containers on {{ $labels.node }} run outside the domain that they asked for."
+          description: Run `kubectl topology pods -A --warnings`, or read the pods' Events.
+      - alert: NriTopologyNotQuiet
+        expr: nri_topology_standing_warnings{reason="not-quiet"} > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} containers on {{ $labels.node }} lack the quiet CPUs that they asked for."
+          description: Run `kubectl topology pods -A --warnings`, or read the pods' Events.
+      - alert: NriTopologyNeedsRestart
+        expr: nri_topology_standing_warnings{reason="needs-restart"} > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} containers on {{ $labels.node }} need a restart to be placed as they should."
+          description: Run `kubectl topology pods -A --warnings`, or read the pods' Events.
+      - alert: NriTopologyNotKnown
+        expr: nri_topology_standing_warnings{reason="unknown"} > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} containers on {{ $labels.node }} were placed without some fact that could not be found."
+          description: Run `kubectl topology pods -A --warnings`, or read the pods' Events.
+      - alert: NriTopologySettingIgnored
+        expr: nri_topology_standing_warnings{reason="ignored"} > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} containers on {{ $labels.node }} have a setting that is ignored."
+          description: Run `kubectl topology pods -A --warnings`, or read the pods' Events.
       - alert: NriTopologyInternalErrors
         expr: >-
           increase(nri_topology_internal_errors_total[15m]) > 0

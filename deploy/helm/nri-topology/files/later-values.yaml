@@ -1,4 +1,5 @@
 # Made from values.yaml by `make manifests`.
+admissionWarnings: true
 hostConfigs: []
 kubelet:
   cgroupDriver: auto
@@ -42,5 +43,6 @@ scheduler:
     requests:
       cpu: 100m
       memory: 128Mi
+  route: requirements
   tolerations: []
   weight: 1

@@ -11,6 +11,17 @@ app.kubernetes.io/name: nri-topology
 app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
 {{- end }}
 
+{{/* Ends a list of labels in a pod template. The user's cannot replace those that selectors rely on. */}}
+{{- define "nri-topology.podLabels" -}}
+{{- $ours := list "app.kubernetes.io/name" "app.kubernetes.io/component" "topology.nri.io/pool" "topology.nri.io/metrics" }}
+{{- range $key, $value := .Values.podLabels }}
+{{- if has $key $ours }}
+{{- fail (print "podLabels cannot set " $key ": the chart's selectors use it") }}
+{{- end }}
+        {{ quote $key }}: {{ quote $value }}
+{{- end }}
+{{- end }}
+
 {{- define "nri-topology.metadata" -}}
 namespace: {{ .Release.Namespace | quote }}
 labels:
@@ -43,7 +54,8 @@ subjects:
 {{- define "nri-topology.image" -}}
 {{- $root := index . 0 }}
 {{- $image := index . 1 -}}
-image: {{ printf "%s:%s" $image.repository ($image.tag | default $root.Chart.AppVersion | toString) | quote }}
+{{- $tag := $image.tag | default $root.Chart.AppVersion | toString -}}
+image: {{ print $image.repository (empty $image.digest | ternary (print ":" $tag) (print "@" $image.digest)) | quote }}
 imagePullPolicy: {{ $image.pullPolicy }}
 {{- end }}
 

@@ -30,12 +30,35 @@ with the pool's values over the top level's. The context gains Pool, and Suffix 
 {{- if hasKey ($own.config | default dict) "reservedCores" }}
 {{- $_ := unset $values.config "reservedCPUs" }}
 {{- end }}
+{{- /* A digest beats a tag, but not a pool's own. */}}
+{{- if or (dig "image" "tag" "" $own) (dig "image" "repository" "" $own) }}
+{{- $_ := unset $values.image "digest" }}
+{{- end }}
 {{- $values = mergeOverwrite $values $own }}
+{{- include "nri-topology.checkConfig" $values.config }}
 {{- if $values.scheduler.enabled }}
 {{- $_ := set $values.config "publishState" true }}
 {{- end }}
 {{- $suffix := include "nri-topology.poolSuffix" $pool }}
 {{- include $template (dict "Values" $values "Chart" $root.Chart "Release" $root.Release "Pool" $pool "Suffix" $suffix) }}
+{{- end }}
+{{- end }}
+
+{{/* Takes a config, and fails on what the schema cannot see and the daemon would reject. It prints nothing. */}}
+{{- define "nri-topology.checkConfig" -}}
+{{- $cpus := .reservedCPUs | default list | join "," }}
+{{- range splitList "," (nospace $cpus) | compact }}
+{{- $ends := splitList "-" . }}
+{{- if or (gt (first $ends | atoi) (last $ends | atoi)) (gt (last $ends | atoi) 65535) }}
+{{- fail (printf "reservedCPUs is not a cpulist: %s runs backwards, or past the highest id" .) }}
+{{- end }}
+{{- end }}
+{{- $names := list }}
+{{- range .profiles }}
+{{- if has .name $names }}
+{{- fail (printf "two profiles are named %q: give each its own name" .name) }}
+{{- end }}
+{{- $names = append $names .name }}
 {{- end }}
 {{- end }}
 

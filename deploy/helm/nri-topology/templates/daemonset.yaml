@@ -16,6 +16,7 @@ spec:
     metadata:
       labels:
         {{- include "nri-topology.poolSelector" (list . "plugin") | nindent 8 }}
+        {{- include "nri-topology.podLabels" . }}
         topology.nri.io/metrics: "true"
       {{- with .Values.podAnnotations }}
       annotations:

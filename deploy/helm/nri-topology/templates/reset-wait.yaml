@@ -57,6 +57,7 @@ spec:
     metadata:
       labels:
         {{- include "nri-topology.selector" "reset-wait" | nindent 8 }}
+        {{- include "nri-topology.podLabels" . }}
     spec:
       serviceAccountName: nri-topology-reset
       restartPolicy: Never

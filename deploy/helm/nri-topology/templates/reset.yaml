@@ -22,6 +22,7 @@ spec:
     metadata:
       labels:
         {{- include "nri-topology.poolSelector" (list . "reset") | nindent 8 }}
+        {{- include "nri-topology.podLabels" . }}
     spec:
       automountServiceAccountToken: false
       terminationGracePeriodSeconds: 1

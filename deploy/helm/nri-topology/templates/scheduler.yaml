@@ -25,6 +25,7 @@ spec:
     metadata:
       labels:
         {{- include "nri-topology.selector" "scheduler" | nindent 8 }}
+        {{- include "nri-topology.podLabels" . }}
       annotations:
         checksum/config: {{ sha256sum $config | trunc 16 | quote }}  # kube-scheduler reads it only at its start
     spec:

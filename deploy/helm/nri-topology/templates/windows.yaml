@@ -13,6 +13,7 @@ spec:
     metadata:
       labels:
         {{- include "nri-topology.selector" "windows" | nindent 8 }}
+        {{- include "nri-topology.podLabels" . }}
         topology.nri.io/metrics: "true"
       {{- with .Values.podAnnotations }}
       annotations:
