@@ -101,15 +101,13 @@ async def serve(options: Options) -> None:
     def namespaces_in_use() -> list[str]:
         return [pod.namespace for pod in engine.view.pods()] if needs_namespaces(engine.view.config) else []
 
-    def namespaces_changed() -> None:
-        if namespaces.refresh():
-            watch.judge_again()
-
     async def listed() -> None:
         await pods.wait()
         await cluster.wait_for_namespaces(engine.view.config)
 
-    namespaces = NamespaceLabels(root, cluster.namespace_labels, namespaces_in_use)
+    namespaces = NamespaceLabels(
+        root, cluster.namespace_labels, namespaces_in_use, lambda: watch.judge_again()
+    )
     devices = DeviceLocator(root, pods.manifest, pod_changed)
     places = LastPlaces(root, lambda: engine.view.permissions.host)
     footprint = Footprint(root)
@@ -151,14 +149,14 @@ async def serve(options: Options) -> None:
         )
         kernel = CgroupKernel(root)
     service = Service(engine, host, devices, listeners, kernel)
-    watch = Reloader(sources, service)
+    watch = Reloader(sources, service, cluster.wait_for_namespaces)
     pods.subscribe(pod_changed, service.listener.noticed)
     jobs += [
         partial(host.run, service.placer.fence_changed),
         partial(
             cluster.run,
             engine.view,
-            namespaces_changed,
+            namespaces.refresh,
             [pods.run, publisher.run, partial(devices.run, node_name=cluster.node_name)],
         ),
         watch.run,

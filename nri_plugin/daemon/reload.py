@@ -8,6 +8,7 @@ import logging
 import signal
 import time
 import zlib
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -74,7 +75,11 @@ class Sources:
 class Reloader:
     """Polls the sources, and hands what has changed to the placer."""
 
-    def __init__(self, sources: Sources, service: Service) -> None:
+    def __init__(
+        self, sources: Sources, service: Service, prepare: Callable[[Config], Awaitable[None]]
+    ) -> None:
+        """`prepare` fetches what a new config needs, before that is applied."""
+        self._prepare = prepare
         self._sources, self._placer, self._view = sources, service.placer, service.view
         self._listener = service.listener
         self._failing: set[Topic] = set()
@@ -140,6 +145,7 @@ class Reloader:
             if isinstance(content, str):
                 raise BadInput(content)
             if (new := await asyncio.to_thread(read_config, content)) != old:
+                await self._prepare(new)
                 self._apply(new)
         except BadInput as error:
             self._report(Topic.CONFIG, False, f"config rejected, so the old one stays: {error}")

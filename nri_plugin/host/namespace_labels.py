@@ -24,27 +24,40 @@ class NamespaceLabels:
     """
 
     def __init__(
-        self, host_root: Path, watched: Callable[[str], _Labels | None], in_use: Callable[[], Iterable[str]]
+        self,
+        host_root: Path,
+        watched: Callable[[str], _Labels | None],
+        in_use: Callable[[], Iterable[str]],
+        on_change: Callable[[], None],
     ) -> None:
-        """`in_use` names the namespaces whose labels matter now."""
+        """`in_use` names the namespaces whose labels matter now. `on_change` is called when those differ."""
         self._path = host_root / RUN_FOLDER / "namespaces.json"
-        self._watched, self._in_use = watched, in_use
+        self._watched, self._in_use, self._on_change = watched, in_use, on_change
         self._known: dict[str, _Labels] = {}
         with suppress(OSError, msgspec.DecodeError):
             self._known = msgspec.json.decode(self._path.read_bytes(), type=dict[str, _Labels])
         self._saved = self._known
+        self._answered: dict[str, _Labels | None] = {}  # what decisions may rest on: the oldest answers
 
     def get(self, namespace: str) -> _Labels | None:
+        labels = self._latest(namespace)
+        self._answered.setdefault(namespace, labels)
+        return labels
+
+    def _latest(self, namespace: str) -> _Labels | None:
         watched = self._watched(namespace)
         return self._known.get(namespace) if watched is None else watched
 
-    def refresh(self) -> bool:
-        """Take in what the watch has. Return whether that changes anything for this node's pods."""
-        before, in_use = self._known, set(self._in_use())
-        now = {name: labels for name in in_use if (labels := self.get(name)) is not None}
+    def refresh(self) -> None:
+        """Take in what the watch has."""
+        in_use = set(self._in_use())
+        now = {name: labels for name in in_use if (labels := self._latest(name)) is not None}
         # With none in use, the runtime may have yet to list its pods.
-        self._known = now if in_use else before
-        return any(labels != before.get(name) for name, labels in now.items())
+        self._known = now if in_use else self._known
+        self._answered = {name: labels for name, labels in self._answered.items() if name in in_use}
+        if any(labels != now.get(name) for name, labels in self._answered.items()):
+            self._answered = {}
+            self._on_change()
 
     async def run(self) -> None:
         """Keep the file up to date until cancelled."""

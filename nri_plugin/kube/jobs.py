@@ -52,6 +52,7 @@ class ApiJobs(Listener):
         self._filter = EventFilter(self.node_name)
         self._events = EventQueue(self.node_name)
         self._namespaces = Namespaces()
+        self._expects_namespaces = False  # for a config that may not be in force yet
         self.pods = PodWatch(self.node_name)  # it watches only if `pods.run` is among the jobs
         self._runtime = RuntimeStatus()
         self._placing = True
@@ -66,7 +67,8 @@ class ApiJobs(Listener):
 
     async def wait_for_namespaces(self, config: Config) -> None:
         """Give the first list a moment, if the config needs it, so that pods start with their profiles."""
-        if self._has_api and needs_namespaces(config):
+        self._expects_namespaces = needs_namespaces(config)
+        if self._has_api and self._expects_namespaces:
             with suppress(TimeoutError):
                 async with asyncio.timeout(NAMESPACES_SECONDS):
                     while not self._namespaces.labels:
@@ -116,8 +118,11 @@ class ApiJobs(Listener):
             raise
 
     async def _watch_namespaces(self, api: Api, view: NodeView, on_change: Callable[[], None]) -> None:
+        def wanted() -> bool:
+            return self._expects_namespaces or needs_namespaces(view.config)
+
         while True:
-            await _while(lambda: needs_namespaces(view.config), lambda: self._namespaces.run(api, on_change))
+            await _while(wanted, lambda: self._namespaces.run(api, on_change))
 
     async def _publish_topology(self, api: Api, view: NodeView) -> None:
         def wanted() -> bool:

@@ -45,7 +45,8 @@ class DryRun(Struct, rename="camel"):
     containers: int = 0
     pinned: int = 0
     confined: int = 0
-    refused: int = 0
+    refused: int = 0  # at their next start, if they were found running
+    warned: int = 0  # of all those that would run
     before: Span = msgspec.field(default_factory=Span)  # these two are of the pinned and the confined
     after: Span = msgspec.field(default_factory=Span)
     near_misses: list[NearMiss] = []
@@ -80,8 +81,16 @@ class Survey:
         total = self.dry_run
         total.nodes += 1
         total.containers += sum([len(pod.containers) + len(pod.refused) for pod in pods])
+        unmet = {
+            container_id(pod.uid, each.name)
+            for pod in pods
+            for each in pod.containers
+            if each.notes and not each.cpus and any(code == Code.UNMET for code, _ in each.notes)
+        }
         for view in views:
-            total.refused += view.class_ is Class.REFUSED
+            refused = view.class_ is Class.REFUSED or view.id in unmet
+            total.refused += refused
+            total.warned += bool(view.warnings) and not refused
             if view.class_ is Class.EXCLUSIVE or view.confined:
                 total.pinned += not view.confined
                 total.confined += view.confined

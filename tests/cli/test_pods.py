@@ -9,6 +9,9 @@ import pytest
 from bench.cluster.objects import container, pod
 from nri_plugin.cli import options
 from nri_plugin.formats.kinds import PODS
+from nri_plugin.formats.node_placement import PLACEMENTS
+from nri_plugin.formats.node_state import encode
+from nri_plugin.kube.publish.node_placement import describe
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.config import Config
 from nri_plugin.topology.shapes import Shape
@@ -16,6 +19,7 @@ from nri_plugin.whatif.simulator import Simulator
 from tests.cli.test_fleet import LONG_AGO, NUMA, placement
 from tests.support.command import command
 from tests.support.kube import configured_api
+from tests.support.rig import Rig
 
 MACHINE = "--machine=epyc-7763-1p-nps1"
 BARE_INIT = [{"name": "wait", "image": "none"}]
@@ -172,3 +176,13 @@ def test_plan_names_the_one_container_that_makes_a_pod_burstable():
     manifest = json.dumps(pod("db", 2, initContainers=BARE_INIT))
     _, main = command("plan", MACHINE, "-o", "json", stdin=manifest).json["containers"]
     assert "only because its init container 'wait' lacks" in main["reasons"][0]
+
+
+def test_a_dry_run_counts_a_running_container_that_would_be_refused(server):
+    rig = Rig(config="dryRun: true")
+    rig.start_unseen("wide", 9, wants=NUMA)
+    rig.start_unseen("db", 2)
+    rig.restart_plugin()
+    server.put(PLACEMENTS.typed(describe("dry", "uid", rig.engine.view, encode(rig.engine.view.export()))))
+    total = command("pods", "-o", "json").json["dryRun"]
+    assert [total[key] for key in ("containers", "pinned", "refused", "warned")] == [2, 1, 1, 0]

@@ -51,7 +51,8 @@ def _dry_run(total: DryRun, width: int) -> Iterator[str]:
     yield wrap(
         f"A dry run on {counted(total.nodes, 'node')}, where none of this is applied. Of "
         f"{counted(total.containers, 'container')} there, {total.pinned} would be pinned, "
-        f"{total.confined} confined and {total.refused} refused.",
+        f"{total.confined} confined and {total.refused} refused at their next start. "
+        f"{total.warned} would run with a Warning.",
         width,
     )
     if placed := total.pinned + total.confined:

@@ -90,6 +90,13 @@ groups:
         annotations:
           summary: "A setting of the plugin's is not in force on {{ $labels.node }}."
           description: The node's Events say why.
+      - alert: NriTopologyLocalityDegraded
+        expr: nri_topology_state_ok{topic="locality"} == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Locality is enabled on {{ $labels.node }}, but does not work there."
+          description: The node's Events say why.
       - alert: NriTopologyNotInForce
         expr: nri_topology_standing_warnings{reason="not-in-force"} > 0
         for: 15m

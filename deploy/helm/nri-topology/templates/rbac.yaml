@@ -33,7 +33,7 @@ rules:
   - apiGroups: [resource.k8s.io]
     resources: [resourceclaims]
     verbs: [get]
-  # Only for `namespaceLabels` in `platform.pods`.
+  # Only for `namespaceLabels` in `profiles` and `platform.pods`.
   - apiGroups: [""]
     resources: [namespaces]
     verbs: [list, watch]
