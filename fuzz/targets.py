@@ -6,9 +6,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from nri_plugin.model.annotation_keys import KATALYST, NRI_PLUGINS, OURS, concerning_us
-from nri_plugin.model.config import Config, parse_config
+from nri_plugin.model.config import Config
 from nri_plugin.model.pod import Pod, QoS, Resources
 from nri_plugin.policy.allocator.read import read_request
+from nri_plugin.policy.allocator.settings import read_config
 from nri_plugin.runtime.nri.frames import REQUEST, RESPONSE, Decoder, Message, ProtocolError, encode
 from nri_plugin.support.text import BadInput
 from nri_plugin.topology.cpuset import CpuSet
@@ -59,13 +60,14 @@ def annotations(data: bytes) -> None:
 
 def config(data: bytes) -> None:
     try:
-        parsed = parse_config(data)
+        parsed = read_config(data)
     except BadInput as error:
         str(error).encode()
         return
     assert 0 <= parsed.headroom < 1
     parsed.listed_reserved_cpus()
     parsed.trusts("default")
+    read_request(Pod("id", "uid", "default", "pod", QoS.GUARANTEED), "main", Resources(2000), parsed)
 
 
 def windows(data: bytes) -> None:

@@ -80,8 +80,10 @@ def test_its_values_file_renders_the_same_objects(release, settings):
 
 READ_CONFIGS = """
 import json, sys, msgspec
-import nri_plugin.cli.options
-parse_config = nri_plugin.cli.options.parse_config  # the one name that it has in every release
+try:
+    from nri_plugin.cli.options import parse_config
+except ImportError:
+    from nri_plugin.policy.allocator.settings import read_config as parse_config
 print(msgspec.json.encode([parse_config(text) for text in json.load(sys.stdin)]).decode())
 """
 EVERY_KEY = """\ufeff---\r
