@@ -98,7 +98,7 @@ class State:
         """Record that a container has the place that it was just given, or was found in."""
         self.reservations.started(running.pod.uid, running.container.name)
         if trigger is not Trigger.RESTORED and (running.grant.held or trigger is Trigger.RESIZED):
-            self.may_spread |= not self.move_confined(running.grant.held or running.grant.cpus)
+            self.may_spread |= not self.move_confined(running.grant.held or running.grant.cpus, squeezed=True)
         self.review_quota(running.pod.uid)
         self.journal.placed(running, trigger)
 
@@ -121,11 +121,11 @@ class State:
         self.totals.end(pod.uid)
         self.journal.ended(pod)
 
-    def move_confined(self, among: CpuSet, out_of_time: OutOfTime = never) -> bool:
+    def move_confined(self, among: CpuSet, out_of_time: OutOfTime = never, *, squeezed: bool = False) -> bool:
         """Move confined containers out of domains that are short of room. Return whether all is done."""
         if self.adoption.reading:  # some terms that a move could break are unknown
             return False
-        for old, new in moves(self.ledger, among) if self.containers.confined else ():
+        for old, new in moves(self.ledger, among, squeezed=squeezed) if self.containers.confined else ():
             if running := self.containers.find(old.request.pod.uid, old.request.name):
                 self.containers.remove(running)
                 running.grant = new

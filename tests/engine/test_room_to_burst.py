@@ -124,3 +124,19 @@ def test_moves_come_to_rest_and_no_request_is_starved(seed):
         before = len(rig.updates)
         rig.delete(rig.start("passing", 0, QoS.BEST_EFFORT))
     assert len(rig.updates) == before
+
+
+def test_none_goes_round_the_remains_of_three_caches():
+    rig = Rig(Shape(1, 1, 4, 32, 2, 256).build())
+    for n, limit in enumerate([8, 4, 8, 8, 4]):
+        bursting(rig, f"web{n}", 0.1, limit)
+    for count in (9, 14, 13, 12):
+        rig.start("db", count, wants=L3)
+    rig.engine.stop_pod(rig.pod("passing", QoS.BEST_EFFORT).id)
+    for _ in range(20):
+        rig.engine.catch_up(lambda: True)  # one move at a time
+    assert not rig.engine._state.may_spread
+    rig.settle()
+    before = len(rig.updates)
+    rig.delete(rig.pod("passing", QoS.BEST_EFFORT))
+    assert len(rig.updates) == before

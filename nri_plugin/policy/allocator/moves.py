@@ -21,10 +21,11 @@ def movable(ledger: Ledger) -> list[Grant]:
     return [grant for grant in ledger.grants() if grant.confined and _elsewhere(grant, ledger)]
 
 
-def moves(ledger: Ledger, among: CpuSet) -> Iterator[tuple[Grant, Grant]]:
+def moves(ledger: Ledger, among: CpuSet, *, squeezed: bool) -> Iterator[tuple[Grant, Grant]]:
     """Yield an old and a new grant for each container that should leave a domain with CPUs `among` these.
 
-    The caller must enter each move in the ledger before it asks for the next.
+    The caller must enter each move in the ledger before it asks for the next. Only those that were just
+    `squeezed` may go to a more crowded domain to reach their limit, so repeated calls come to rest.
     """
     homes = [home for home in ledger.tenants if home & among and _is_short(home, ledger)]
     for home in sorted(homes, key=lambda home: (-ledger.crowding(home), len(home), home.first)):
@@ -34,7 +35,7 @@ def moves(ledger: Ledger, among: CpuSet) -> Iterator[tuple[Grant, Grant]]:
                 break
             if not (elsewhere := _elsewhere(grant, ledger)):
                 continue
-            if better := _better_home(grant, ledger, elsewhere - home, ledger.is_starved(home)):
+            if better := _better_home(grant, ledger, elsewhere - home, ledger.is_starved(home), squeezed):
                 yield grant, better
             elif not ledger.is_starved(home):
                 break
@@ -44,7 +45,7 @@ def starved_by(grant: Grant, ledger: Ledger) -> list[CpuSet]:
     """Return the domains that this pinned grant would starve, even after all possible moves."""
     future = ledger.copy(ledger.reservations)
     future.add(copy(grant))
-    for old, new in moves(future, grant.held):
+    for old, new in moves(future, grant.held, squeezed=True):
         future.remove(old)
         future.add(new)
     return [home for home in future.tenants if home & grant.held and future.is_starved(home)]
@@ -74,15 +75,18 @@ def _elsewhere(grant: Grant, ledger: Ledger) -> CpuSet:
     return allowed
 
 
-def _better_home(grant: Grant, ledger: Ledger, elsewhere: CpuSet, starved: bool) -> Grant | None:
+def _better_home(
+    grant: Grant, ledger: Ledger, elsewhere: CpuSet, starved: bool, squeezed: bool
+) -> Grant | None:
     """Return a better grant. Its pages stay behind, so it changes node only to reach its request or limit."""
     size, crowding = grant.request.resources, ledger.crowding(grant.cpus)
+    bearable = crowding * _WORTH_A_MOVE if squeezed else crowding
 
     def reach(home: CpuSet) -> int:
         return min(size.limit_millicpu, 1000 * len(home & ledger.shared))
 
     def reaches_further(home: CpuSet) -> bool:
-        return reach(home) > reach(grant.cpus) and ledger.crowding(home, size) < crowding * _WORTH_A_MOVE
+        return reach(home) > reach(grant.cpus) and ledger.crowding(home, size) < bearable
 
     def is_less_crowded(home: CpuSet) -> bool:
         return ledger.crowding(home, size) * _WORTH_A_MOVE <= crowding
