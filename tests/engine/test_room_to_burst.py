@@ -1,5 +1,6 @@
 """Confined containers spread while caches stand empty, and gather when a pinned one needs a cache."""
 
+import json
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -80,6 +81,21 @@ def test_one_that_another_pod_has_joined_is_not_moved(rig):
     for n in range(6):
         rig.start(f"db{n}", 16, wants=L3)
     assert rig.cpus(webs[3]) == rig.cpus(friend) == home
+
+
+@pytest.mark.parametrize(("pods", "terms", "moves"), [(8, 8, True), (8, 9, False), (16, 5, False)])
+def test_one_with_too_many_terms_to_weigh_is_not_moved(pods, terms, moves):
+    rig = Rig(EIGHT_CACHES)
+
+    def wants(n):
+        others = ({"key": "app", "operator": "NotIn", "values": [f"{n}-{m}"]} for m in range(terms))
+        shunned = [{"level": "l3", "matchExpressions": [each], "required": False} for each in others]
+        return L3 | {"anti-affinity": json.dumps(shunned)}
+
+    webs = [bursting(rig, f"web{n}", wants=wants(n)) for n in range(pods)]
+    before = caches(rig, webs)
+    rig.start("db", 16)
+    assert (caches(rig, webs) != before) == moves
 
 
 def test_bound_memory_keeps_one_on_its_node():

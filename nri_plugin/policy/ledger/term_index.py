@@ -112,6 +112,11 @@ class TermIndex:
                 groups[effect].append(owners)
         return {effect: OtherPods(owners, pod.uid) for effect, owners in groups.items()}
 
+    def candidates(self, pod: Pod) -> int:
+        """Return how many distinct terms `selecting` would have to try on this pod."""
+        by_tag = self._selections_by_tag
+        return sum([len(by_tag.get(tag, ())) for tag in _tags(pod)])
+
     def count(self, grant: Grant, sign: int) -> None:
         """Call it as a grant enters or leaves the ledger."""
         pod = grant.request.pod

@@ -18,6 +18,9 @@ from nri_plugin.policy.rules.wording import domains_of, named, on_offer
 from nri_plugin.topology.cpuset import CpuSet
 
 _MAX_NAMED = 6
+# One reply may move hundreds of containers, so each move must be cheap.
+_MAX_OWN_TERMS_TO_MOVE = 8
+_MAX_OTHERS_TERMS_TO_MOVE = 64
 
 
 class _Terms(Rule[None]):
@@ -154,6 +157,11 @@ class PreferredTerms(Rule[None]):
             grant.notes += (Reason(Code.DETAIL, f"preferred terms of weight {missed} could not be met"),)
 
     def may_move(self, grant: Grant, ledger: Ledger) -> CpuSet:
-        """Keep a container that has affinity, or that others came to join, where it is."""
+        """Keep a container that has affinity, that others came to join, or with too many terms to weigh."""
+        if (
+            len(grant.request.terms) > _MAX_OWN_TERMS_TO_MOVE
+            or ledger.term_index.candidates(grant.request.pod) > _MAX_OTHERS_TERMS_TO_MOVE
+        ):
+            return grant.cpus
         terms: list[Term | Effect] = [*grant.request.terms, *ledger.term_index.selecting(grant.request.pod)]
         return grant.cpus if any(term.attracts for term in terms) else super().may_move(grant, ledger)
