@@ -206,6 +206,8 @@ class Adoption:
         present = self._present_domain(request, container, record)
         if request.mode is Mode.SHARED and request.located:
             recorded = sole_domain(request, self._ledger, record.domain_cpus)
+            if recorded and present and not present & recorded and not self._ledger.shared <= container.cpus:
+                recorded = present  # we have moved it, and a record cannot be rewritten
             # On only a part of it, it may have been pinned since, and others placed to suit that.
             there = present == recorded and recorded & self._ledger.shared <= container.cpus
             # With no request it may have overflowed, and then its cpuset says nothing.

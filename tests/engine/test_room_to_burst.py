@@ -156,3 +156,18 @@ def test_none_goes_round_the_remains_of_three_caches():
     before = len(rig.updates)
     rig.delete(rig.pod("passing", QoS.BEST_EFFORT))
     assert len(rig.updates) == before
+
+
+@pytest.mark.parametrize("by", ["restart", "reload"])
+def test_a_moved_one_counts_in_its_new_domain_while_adoption_is_under_way(by):
+    rig = Rig(Shape(1, 1, 4, 32, 2, 256).build())
+    for n in range(4):
+        bursting(rig, f"web{n}", 4.5)
+    for _ in range(2):
+        rig.start("db", 16, wants=L3)
+    if by == "restart":
+        rig.engine = rig.fresh_engine(slowly=True)
+    else:
+        rig.engine.reconfigure(out_of_time=lambda: True)
+    with pytest.raises(Refused):
+        rig.start("late", 12, wants=L3)
