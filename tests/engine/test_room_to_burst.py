@@ -1,5 +1,6 @@
 """Confined containers spread while caches stand empty, and gather when a pinned one needs a cache."""
 
+import json
 from collections import Counter
 from contextlib import suppress
 from dataclasses import replace
@@ -82,6 +83,21 @@ def test_one_that_another_pod_has_joined_is_not_moved(rig):
     assert rig.cpus(webs[3]) == rig.cpus(friend) == home
 
 
+@pytest.mark.parametrize(("pods", "terms", "moves"), [(8, 8, True), (8, 9, False), (16, 5, False)])
+def test_one_with_too_many_terms_to_weigh_is_not_moved(pods, terms, moves):
+    rig = Rig(EIGHT_CACHES)
+
+    def wants(n):
+        others = ({"key": "app", "operator": "NotIn", "values": [f"{n}-{m}"]} for m in range(terms))
+        shunned = [{"level": "l3", "matchExpressions": [each], "required": False} for each in others]
+        return L3 | {"anti-affinity": json.dumps(shunned)}
+
+    webs = [bursting(rig, f"web{n}", wants=wants(n)) for n in range(pods)]
+    before = caches(rig, webs)
+    rig.start("db", 16)
+    assert (caches(rig, webs) != before) == moves
+
+
 def test_bound_memory_keeps_one_on_its_node():
     rig = Rig(EIGHT_CACHES, "strictMemory: true")
     webs = [bursting(rig, f"web{n}") for n in range(12)]
@@ -124,3 +140,34 @@ def test_moves_come_to_rest_and_no_request_is_starved(seed):
         before = len(rig.updates)
         rig.delete(rig.start("passing", 0, QoS.BEST_EFFORT))
     assert len(rig.updates) == before
+
+
+def test_none_goes_round_the_remains_of_three_caches():
+    rig = Rig(Shape(1, 1, 4, 32, 2, 256).build())
+    for n, limit in enumerate([8, 4, 8, 8, 4]):
+        bursting(rig, f"web{n}", 0.1, limit)
+    for count in (9, 14, 13, 12):
+        rig.start("db", count, wants=L3)
+    rig.engine.stop_pod(rig.pod("passing", QoS.BEST_EFFORT).id)
+    for _ in range(20):
+        rig.engine.catch_up(lambda: True)  # one move at a time
+    assert not rig.engine._state.may_spread
+    rig.settle()
+    before = len(rig.updates)
+    rig.delete(rig.pod("passing", QoS.BEST_EFFORT))
+    assert len(rig.updates) == before
+
+
+@pytest.mark.parametrize("by", ["restart", "reload"])
+def test_a_moved_one_counts_in_its_new_domain_while_adoption_is_under_way(by):
+    rig = Rig(Shape(1, 1, 4, 32, 2, 256).build())
+    for n in range(4):
+        bursting(rig, f"web{n}", 4.5)
+    for _ in range(2):
+        rig.start("db", 16, wants=L3)
+    if by == "restart":
+        rig.engine = rig.fresh_engine(slowly=True)
+    else:
+        rig.engine.reconfigure(out_of_time=lambda: True)
+    with pytest.raises(Refused):
+        rig.start("late", 12, wants=L3)
