@@ -79,4 +79,4 @@ spec:
                 state:
                   type: string
                   maxLength: 1048576
-                  description: The machine, the config and the containers, as JSON. Left out if it would pass 1 MiB.
+                  description: The machine, the config and the containers, as JSON. From 4 KiB it is packed with LZMA, and in base64.

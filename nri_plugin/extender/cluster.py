@@ -27,8 +27,7 @@ from nri_plugin.formats.node_placement import PLACEMENTS, Placement, read_placem
 from nri_plugin.kube.client import Api
 from nri_plugin.kube.informer import Informer, by_uid
 from nri_plugin.model.config import Config
-from nri_plugin.whatif.estimate import Summary
-from nri_plugin.whatif.node_model import Resident
+from nri_plugin.whatif.node_model import Outcome, Resident
 from nri_plugin.whatif.remote_node import RemoteNode
 from nri_plugin.whatif.restore import config_with_profiles
 from nri_plugin.whatif.verdict import PREFIX, Candidate
@@ -70,6 +69,7 @@ class Listeners:
         self.room: list[Callable[[str], None]] = []  # a node may now take a pod that it did not
         self.settled: list[Callable[[str], object]] = []  # a pod, by UID, no longer needs a node
         self.promised: list[Callable[[PodSighting], None]] = []  # a Pending pod has a nomination or volumes
+        self.namespace: list[Callable[[str], None]] = []  # its labels have changed
         self.volume: list[Callable[[str], None]] = []  # a claim, as NAMESPACE/NAME, has been given a node
 
 
@@ -111,12 +111,12 @@ class Fleet:
         configs = self._distinct.values()
         return Candidate(pod.manifest, pod.runtime_handler, configs, self._labels_of(pod.manifest.namespace))
 
-    def assume(self, node_name: str, pod: Resident, summary: Summary | None) -> None:
+    def assume(self, node_name: str, pod: Resident, outcome: Outcome | None) -> None:
         """Count a pod that we are about to bind, before the watch shows it."""
         if not (seen := self.pods.items.get(pod.manifest.uid)) or not seen.node:
             self.take_back(pod.manifest.uid)
             self._unconfirmed[pod.manifest.uid] = node_name, time.monotonic()
-            self._entry(node_name).add(pod, summary)
+            self._entry(node_name).add(pod, outcome)
             self.unprepared[node_name] = None
 
     def take_back(self, uid: str) -> bool:
@@ -188,10 +188,9 @@ class Fleet:
 
     def _namespace_changed(self, name: str, old: object, new: object) -> None:
         """Its labels can change what its pods ask for, so the Pending ones are worth another look."""
-        if old is not None and new is not None and self._distinct:
-            for listener in self.listeners.room:
-                for node_name in self.nodes:
-                    listener(node_name)
+        if new is not None and self._distinct:
+            for listener in self.listeners.namespace:
+                listener(name)
 
     def _volume_changed(self, key: str, old: VolumeClaim | None, new: VolumeClaim | None) -> None:
         if new and new.node and not (old and old.node == new.node):

@@ -31,12 +31,12 @@ class Survey(NamedTuple):
     wants_more: bool  # some of those could be better for it than the nodes that passed
 
 
-def patience(workers: Workers, applicant: Applicant, nodes: int) -> float:
+def patience(workers: Workers, applicant: Applicant, few: bool = False) -> float:
     """Return how long kube-scheduler may be kept waiting for a pod's trials, which may be 0."""
     seconds = workers.allowance(applicant.namespace)
     if applicant.costly:
         return COSTLY_SECONDS if seconds >= NAMESPACE_SHARE[0] else 0
-    return FEW_SECONDS if nodes <= FEW_NODES else seconds if seconds >= LEAST_SECONDS else 0
+    return FEW_SECONDS if few else seconds if seconds >= LEAST_SECONDS else 0
 
 
 async def survey(
@@ -44,7 +44,7 @@ async def survey(
 ) -> Survey:
     """Judge the nodes as well as time allows. If `sure`, none passes on a verdict that is out of date."""
     applicant, small = inquiry.applicant, len(names) <= SMALL_CLUSTER
-    seconds, prefers = patience(workers, applicant, len(names)), applicant.traits.has_preferences
+    seconds, prefers = patience(workers, applicant, len(names) <= FEW_NODES), applicant.traits.has_preferences
     if sure and earlier and earlier.passed:
         seconds = FEW_SECONDS  # or a costly pod with volumes could wait for good on nodes that keep changing
 
@@ -64,12 +64,13 @@ async def survey(
 
     verdicts, questions, best = look()
     recent = dict(earlier.passed) if earlier else {}
-    if questions and seconds:
+    has_time = patience(workers, applicant) or (sure and recent)
+    if seconds and (to_try := [each for each in questions if has_time or not each.slow]):
         found: Findings = []
         enough = 0 if small or prefers else ENOUGH_NODES - best
-        questions.sort(key=lambda each: (each.name not in recent, each.name in verdicts))
+        to_try.sort(key=lambda each: (each.name not in recent, each.name in verdicts))
         with suppress(TimeoutError):
-            work = partial(inquiry.try_some, questions, found, 0.9 * seconds, enough)
+            work = partial(inquiry.try_some, to_try, found, 0.9 * seconds, enough)
             await workers.within(seconds, applicant.namespace, work, applicant.costly)
         recent |= inquiry.keep(found)
         verdicts, questions, best = look()

@@ -73,6 +73,10 @@ class Holds:
     def nominated_nodes(self) -> set[str]:
         return {each.node for each in self.by_uid.values() if each.kind is Kind.NOMINATED}
 
+    @property
+    def any_undecided(self) -> bool:
+        return any(each.kind is Kind.UNDECIDED for each in self.by_uid.values())
+
     def is_committed(self, uid: str) -> bool:
         return uid in self.by_uid and self.by_uid[uid].kind is not Kind.NOMINATED
 
@@ -161,6 +165,8 @@ class Holds:
         elif promise and promise.kind is Kind.UNDECIDED and seen.nominated in promise.nodes:
             self._commit(seen.pod, seen.nominated)  # from 1.35, kube-scheduler says so before it makes them
         elif seen.nominated and not promise:
-            residents, priority = self._fleet.node(seen.nominated).residents, seen.pod.priority
-            leaving = (uid for uid, e in residents.items() if e.manifest.deleting and e.priority < priority)
-            self.nominate(seen.pod, seen.nominated, frozenset(leaving))
+            node, priority = self._fleet.node(seen.nominated), seen.pod.priority
+            leaving = (
+                uid for uid, e in node.residents.items() if e.manifest.deleting and e.priority < priority
+            )
+            self.nominate(seen.pod, seen.nominated, node.forced_out.union(leaving))

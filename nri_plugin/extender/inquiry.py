@@ -21,17 +21,21 @@ MAX_VERDICTS = 200_000
 _MAX_SHAPES, _MAX_VERDICTS_A_SHAPE = 1024, 20_000
 # Past these a pod is costly, and kube-scheduler is not kept waiting for it.
 _CHEAP_CONTAINERS, _CHEAP_BYTES, _CHEAP_TERMS = 32, 2 << 10, 64
+_SLOW_BYTES = 64 << 10  # of a published state
 _NOT_REFUSED = Verdict()
+
+
+Known = dict[Hashable, Verdict | None]  # by a question's key; None where only a trial can tell
 
 
 class Memo:
     """Verdicts by a pod's shape and a node's model. Those of the shapes least recently seen are dropped."""
 
     def __init__(self) -> None:
-        self._shapes: OrderedDict[bytes, dict[Hashable, Verdict]] = OrderedDict()
+        self._shapes: OrderedDict[bytes, Known] = OrderedDict()
         self._uses = 0
 
-    def of(self, shape: bytes) -> dict[Hashable, Verdict]:
+    def of(self, shape: bytes) -> Known:
         verdicts = self._shapes.setdefault(shape, {})
         self._shapes.move_to_end(shape)
         if len(verdicts) > _MAX_VERDICTS_A_SHAPE:
@@ -57,7 +61,8 @@ class Question(NamedTuple):
 
     @property
     def slow(self) -> bool:
-        return self.model.summary is not None and self.model.summary.slow
+        summary = self.model.summary
+        return len(self.model.placement.text) > _SLOW_BYTES or (summary is not None and summary.slow)
 
 
 class Applicant:
@@ -69,6 +74,7 @@ class Applicant:
         self.estimate = Estimator(candidate)
         manifest = candidate.manifest
         large = len(manifest.spec.containers) > _CHEAP_CONTAINERS
+        self.text_bytes = size_of_texts(manifest.annotations) + size_of_texts(manifest.labels)
         self.unread = large or size_of_texts(manifest.annotations) > _CHEAP_BYTES
         """Whether it takes long to read what it asks for, and `read` has yet to do so."""
 
@@ -97,16 +103,14 @@ class Inquiry:
     def __init__(self, applicant: Applicant, fleet: Fleet, holds: Holds, memo: Memo) -> None:
         self.applicant, self.candidate = applicant, applicant.candidate
         self._fleet, self._holds, self._memo = fleet, holds, memo
-        self._verdicts: dict[frozenset[str], dict[Hashable, Verdict]] = {}  # by the labels that a node reads
+        self._verdicts: dict[frozenset[str], Known] = {}  # by the labels that a node reads
 
     def question(self, name: str) -> Question | None:
         """Return None for a node that cannot be asked, or that is on a dry run."""
         node = self._fleet.node(name)
         if node.dry_run or not (model := node.model):
             return None
-        if name not in self._holds.by_node:
-            return Question(name, model)
-        return Question(name, model, [each.hold for each in self._holds.against(self.applicant.pod, name)])
+        return Question(name, model, self._holds_on(name))
 
     def look(self, names: Iterable[str], reasons: bool = False) -> tuple[dict[str, Verdict], list[Question]]:
         """Return the verdicts that take no trial, and the nodes of which a trial would tell more.
@@ -114,31 +118,39 @@ class Inquiry:
         Those are the nodes with no verdict, with a score that may be too low, and if `reasons` are wanted,
         with a refusal that is only estimated.
         """
-        verdicts, rest, node_of, held = {}, [], self._fleet.node, self._holds.by_node
+        verdicts, rest, nodes, held = {}, [], self._fleet.nodes, self._holds.by_node
+        keys, known = None, Known()
         for name in names:
-            node, verdict = node_of(name), None
+            node = nodes.get(name) or self._fleet.node(name)
+            model, verdict = node.model, None
+            holds: Sequence[Hold] = ()
             if name in held and self.takes_held_totals(name):
                 verdict = HELD
             elif node.dry_run:
                 verdict = _NOT_REFUSED
-            elif not (model := node.model) or model.unreadable:
+            elif not model or model.unreadable:
                 verdict = unknown(self.candidate, node.unusable or UNREADABLE)
-            elif summary := model.summary:
-                known = self._known(summary.label_keys)
-                if name in held and (question := self.question(name)) and question.holds:
+            else:
+                holds = self._holds_on(name) if name in held else ()
+                if (summary := model.summary) and summary.label_keys is not keys:
+                    keys, known = summary.label_keys, self._known(summary.label_keys)
+                if summary and holds:
                     guess = self.applicant.estimate(summary)
-                    verdict = known.get(question.key) or (guess if guess and guess.refusal else None)
-                elif not (verdict := known.get(model.serial)) and (
-                    verdict := self.applicant.estimate(summary)
-                ):
-                    known[model.serial] = verdict
+                    verdict = known.get(Question(name, model, holds).key) or (
+                        guess if guess and guess.refusal else None
+                    )
+                elif summary and not (verdict := known.get(model.serial)):
+                    verdict = known[model.serial] = self.applicant.estimate(summary)
             if verdict:
                 verdicts[name] = verdict
                 if not verdict.estimated or verdict.score == BEST_SCORE or (verdict.refusal and not reasons):
                     continue
-            if question := self.question(name):
-                rest.append(question)
+            assert model
+            rest.append(Question(name, model, holds))
         return verdicts, rest
+
+    def _holds_on(self, name: str) -> Sequence[Hold]:
+        return [each.hold for each in self._holds.against(self.applicant.pod, name)]
 
     def takes_held_totals(self, name: str) -> bool:
         """Return whether it would take what a nominated pod needs of a node's totals.
@@ -178,7 +190,7 @@ class Inquiry:
                 self._known(summary.label_keys)[question.key] = verdict
         return {question.name: verdict for question, verdict in found}
 
-    def _known(self, label_keys: frozenset[str]) -> dict[Hashable, Verdict]:
+    def _known(self, label_keys: frozenset[str]) -> Known:
         if label_keys not in self._verdicts:
             self._verdicts[label_keys] = self._memo.of(self.candidate.shape(label_keys))
         return self._verdicts[label_keys]

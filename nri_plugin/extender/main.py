@@ -59,6 +59,7 @@ async def serve(
 
     async with AsyncExitStack() as stack:
         stack.callback(workers.close)
+        stack.push_async_callback(extender.binder.client.aclose)
         stack.push_async_callback(api.aclose)
         await _listen(stack, listen, [*Verbs(extender, metrics.timed).routes(), *health])
         if health_listen:

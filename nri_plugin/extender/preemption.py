@@ -152,7 +152,8 @@ class Preemption:
                 node.dry_run or any(e.kind is Kind.UNDECIDED for e in promises)
             ):
                 allocatable = self._fleet.allocatable.items.get(name)
-                sites.append(Site(name, model, allocatable, [each.hold for each in promises], proposed))
+                holds = [each.hold for each in promises]
+                sites.append(Site(name, model, allocatable, holds, proposed, node.forced_out))
         return sites
 
 

@@ -110,8 +110,6 @@ class Verbs:
         # kube-scheduler would find no victims where totals are not what is lacking. But it preempts a
         # second time for a pod whose nominated node is called unresolvable.
         hopeless = {name: why for name, why in failed.items() if name != awaited}
-        # It reads FailedNodes only for the nodes that are not in the other list.
-        failed = failed if len(failed) <= SMALL_CLUSTER else {n: failed[n] for n in failed.keys() & {awaited}}
         reply: Object = {"FailedNodes": failed, "FailedAndUnresolvableNodes": hopeless, "Error": ""}
         if args.node_names is None:
             return reply | {"Nodes": {"items": [offered[name] for name in passed]}}

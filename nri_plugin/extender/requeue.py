@@ -12,9 +12,11 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import partial
+from itertools import islice
+from sys import intern
 
 from nri_plugin.extender.cluster import Fleet
-from nri_plugin.extender.holds import Holds, Kind
+from nri_plugin.extender.holds import Holds
 from nri_plugin.extender.inquiry import Applicant, Findings, Inquiry, Memo
 from nri_plugin.extender.preemption import Preemption
 from nri_plugin.extender.workers import Workers
@@ -34,7 +36,10 @@ THOROUGH_SECONDS = 5.0  # of trials, after which a pod with preferences makes do
 # We preempt between these times after a filter: after kube-scheduler's say, and while we surely lead.
 PREEMPT_SECONDS = 0.3, 120.0
 VICTIM_SECONDS = 1.0, 10.0  # for a search that has found some, and for one that has not
-MAX_ENTRIES = 2_000_000  # nodes remembered, over all Pending pods; each pod counts for a hundred more
+MAX_ENTRIES = (
+    3_000_000  # of about 40 bytes, over all Pending pods: two for each offered node, and their specs
+)
+_NODES_A_STEP = 512
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +57,7 @@ class PendingPod:
     proposals: dict[str, Victims] = field(default_factory=dict)  # kube-scheduler's victims on other nodes
     thorough: bool = False  # the first node that passes is not enough
     sampled: bool = False  # kube-scheduler may still have nodes that it has not offered
+    samples: int = 0  # how many it has offered
     search_at: float | None = None  # when to try those
     pause: float = SEARCH_SECONDS[0] / 2
     preempt_at: float | None = None
@@ -70,7 +76,9 @@ class PendingPod:
 
     @property
     def size(self) -> int:
-        return 100 + len(self.offered) + len(self.refused) + len(self.untried)
+        manifest = self.applicant.pod.manifest
+        spec = 100 * len(manifest.spec.containers) + self.applicant.text_bytes // 4
+        return spec + len(self.offered) + len(self.refused) + len(self.untried)
 
 
 class Requeuer:
@@ -89,13 +97,16 @@ class Requeuer:
         self._to_tell: dict[str, PendingPod] = {}  # woken slowly, as that only improves their status
         self._spent: dict[str, float] = {}  # by namespace, while it has work
         fleet.listeners.room.append(self._changed.add)
+        fleet.listeners.namespace.append(self._wake_namespace)
         fleet.listeners.settled.append(self.forget)
 
     def wait(self, pod: PendingPod, offered: Collection[str], sampled: bool) -> None:
         """Remember a pod that kube-scheduler has just tried in vain."""
         now = pod.asked_at = time.monotonic()
-        pod.sampled = sampled and not pod.offered.issuperset(offered)
-        pod.offered = pod.offered.union(offered) if sampled else set(offered)
+        # Each sample begins where the last ended, so after enough of them every node has had its turn.
+        pod.samples += sampled
+        unseen = sampled and (pod.samples - 1) * len(offered) < len(self._fleet.nodes)
+        pod.sampled, pod.offered = unseen and not pod.offered.issuperset(offered), set(map(intern, offered))
         pod.pause = min(2 * pod.pause, SEARCH_SECONDS[1])
         pod.search_at = now + pod.pause if sampled else None
         pod.preempt_at = now + PREEMPT_SECONDS[0] if self._preemption.may_preempt(pod.applicant) else None
@@ -109,13 +120,11 @@ class Requeuer:
         """Doubt the pod's refusals by nodes that have changed."""
         for name in self._changed & pod.refused.keys():
             del pod.refused[name]
-            if name in pod.offered:
-                pod.untried.add(name)
+            pod.untried.add(name)
 
     def could_fit_unaided(self, pod: PendingPod) -> bool:
         """Return whether it is too early to preempt for the pod: some node may yet take it as things are."""
-        undecided = (self._holds.against(pod.applicant.pod, name) for name in self._holds.by_node)
-        if HELD in pod.refused.values() and any(e.kind is Kind.UNDECIDED for each in undecided for e in each):
+        if self._holds.any_undecided and HELD in pod.refused.values():
             return True
         return bool(pod.applicant.unread or pod.untried or pod.passed or pod.sampled)
 
@@ -143,14 +152,14 @@ class Requeuer:
         self._shed()
 
     def _shed(self) -> None:
-        """Past the limit, leave the newest pods of the largest namespace to kube-scheduler's own retries."""
+        """Past the limit, leave the largest namespace's least urgent pods to kube-scheduler's own retries."""
         if (excess := sum(pod.size for pod in self.pending.values()) - MAX_ENTRIES) > 0:
-            [(namespace, _)] = Counter(pod.applicant.namespace for pod in self.pending.values()).most_common(
-                1
-            )
-            for uid, pod in reversed(list(self.pending.items())):
-                if excess > 0 and pod.applicant.namespace == namespace:
-                    excess -= self.pending.pop(uid).size
+            counts = Counter(pod.applicant.namespace for pod in self.pending.values())
+            largest = max(counts, key=counts.__getitem__)
+            crowd = [pod for pod in self.pending.values() if pod.applicant.namespace == largest]
+            crowd.sort(key=lambda pod: -pod.applicant.pod.priority)
+            while crowd and excess > 0:
+                excess -= self.pending.pop(crowd.pop().applicant.uid).size
 
     def _has_work(self, pod: PendingPod, now: float) -> bool:
         if pod.woken or self.pending.get(pod.applicant.uid) is not pod:
@@ -194,9 +203,7 @@ class Requeuer:
         elif pod.untried:
             await self._try_nodes(pod)
         elif pod.search_at is not None and (now >= pod.search_at or (preempt and pod.sampled)):
-            pod.untried = (
-                self._fleet.nodes.keys() - pod.refused.keys() if pod.sampled or not preempt else set()
-            )
+            pod.untried = self._fleet.nodes.keys() - pod.offered
             pod.pause = min(2 * pod.pause, SEARCH_SECONDS[1])
             pod.search_at, pod.sampled = now + pod.pause, False
         elif preempt:
@@ -211,7 +218,9 @@ class Requeuer:
 
     async def _try_nodes(self, pod: PendingPod) -> None:
         inquiry = Inquiry(pod.applicant, self._fleet, self._holds, self._memo)
-        verdicts, questions = inquiry.look(pod.untried)
+        start, names = time.monotonic(), list(islice(pod.untried, _NODES_A_STEP))
+        verdicts, questions = inquiry.look(names)
+        looking = time.monotonic() - start
         if not pod.thorough:
             questions = [each for each in questions if each.name not in verdicts]
         if questions and (pod.thorough or all(each.refusal for each in verdicts.values())):
@@ -219,12 +228,16 @@ class Requeuer:
             await self._workers.in_background(partial(inquiry.try_some, questions, found, SLICE_SECONDS))
             passed = {name: each for name, each in inquiry.keep(found).items() if not each.refusal}
             # Nodes may have changed meanwhile, which makes their refusals void.
-            verdicts, questions = inquiry.look(pod.untried)
+            verdicts, questions = inquiry.look(names)
             verdicts |= passed
             questions = [each for each in questions if each.name not in passed]
         pod.untried -= verdicts.keys() - {each.name for each in questions if pod.thorough}
         for name, verdict in verdicts.items():
-            (pod.refused if verdict.refusal else pod.passed)[name] = verdict
+            if not verdict.refusal:
+                pod.passed[name] = verdict
+            elif name in pod.offered:
+                pod.refused[name] = verdict
+        await self._workers.rest(2 * looking)
 
     async def _preempt(self, pod: PendingPod) -> None:
         applicant, now = pod.applicant, time.monotonic()
@@ -243,7 +256,7 @@ class Requeuer:
             clearing = None
         self.catch_up(pod)
         if not clearing:
-            pod.preempt_at = None
+            pod.preempt_at = pod.preempt_at if self._holds.any_undecided else None
         elif self._has_work(pod, now + 1) and not self.could_fit_unaided(pod):
             try:
                 if self._preemption.claim(applicant, clearing):
@@ -258,6 +271,11 @@ class Requeuer:
     def _wake(self, pod: PendingPod) -> None:
         pod.woken = True
         self._to_wake[pod.applicant.namespace, pod.applicant.pod.manifest.name] = None
+
+    def _wake_namespace(self, namespace: str) -> None:
+        for pod in self.pending.values():
+            if pod.applicant.namespace == namespace:
+                self._wake(pod)
 
     async def _wake_all(self) -> None:
         while True:

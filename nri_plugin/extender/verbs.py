@@ -5,6 +5,7 @@ import time
 from collections import Counter, OrderedDict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from sys import intern
 from typing import NamedTuple
 
 from nri_plugin.extender.binding import Binder, Failure
@@ -56,7 +57,7 @@ class Extender:
         self.holds = Holds(fleet)
         self.preemption = Preemption(api, fleet, self.holds)
         self.requeuer = Requeuer(api, fleet, self.holds, self._memo, workers, self.preemption)
-        self._binder = Binder(api, fleet, self.holds, workers)
+        self.binder = Binder(api, fleet, self.holds, workers)
         self._passed: OrderedDict[str, _Passed] = OrderedDict()  # by UID, until it is bound
         self._unbound: tuple[str, asyncio.Event] | None = None  # the last pod that needs a place
 
@@ -64,7 +65,7 @@ class Extender:
         """Return the nodes that would start the whole pod, and why others would not."""
         if why := over_limits(pod):
             return self._refuse_all(names, why)
-        applicant = await self._applicant(pod, len(names))
+        applicant = await self._applicant(pod)
         if applicant.unread:
             return await self._turn_away(applicant, names, Survey({}, list(names), True))
         if applicant.over_limits:
@@ -97,7 +98,7 @@ class Extender:
         self._workers.asked_at = time.monotonic()
         if not (passed := self._passed.get(uid) if uid else None) and over_limits(pod):
             return {}
-        applicant, verdicts = passed or (await self._applicant(pod, len(names)), {})
+        applicant, verdicts = passed or (await self._applicant(pod), {})
         if applicant.unread or applicant.over_limits or applicant.candidate.plain:
             return {}
         if untried := [name for name in names if name not in verdicts]:
@@ -114,7 +115,7 @@ class Extender:
         """Return the node to clear and its victims, given kube-scheduler's own. Empty if none, for now."""
         if over_limits(pod):
             return {}
-        applicant = await self._applicant(pod, len(proposals))
+        applicant = await self._applicant(pod)
         if not applicant.unread and applicant.candidate.plain:
             return proposals
         if not applicant.traits.may_preempt or (not applicant.unread and applicant.over_limits):
@@ -126,7 +127,7 @@ class Extender:
         if not (pending := self._earlier(applicant)) or time.monotonic() > pending.asked_at + READY_SECONDS:
             self.requeuer.wait(pending := PendingPod(applicant, advice=""), (), sampled=False)
         self.requeuer.catch_up(pending)
-        seconds = patience(self._workers, applicant, len(proposals))
+        seconds = patience(self._workers, applicant, few=len(proposals) <= FEW_NODES)
         if seconds and not self.requeuer.could_fit_unaided(pending):
             with suppress(TimeoutError):
                 pending.preempt_at = None
@@ -152,7 +153,7 @@ class Extender:
                 applicant, verdicts = passed or await self._look_up(namespace, name, uid)
                 if not applicant.candidate.plain:
                     await self._ready()
-                await self._binder.bind(self._inquiry(applicant), node_name, verdicts.get(node_name))
+                await self.binder.bind(self._inquiry(applicant), node_name, verdicts.get(node_name))
         except Failure:
             self.outcomes["bind-conflict"] += 1
             raise
@@ -176,14 +177,14 @@ class Extender:
         resident = read_resident(pod, self._fleet.handlers.items)
         return Applicant(resident, read_traits(pod), self._fleet.candidate(resident))
 
-    async def _applicant(self, pod: Object, nodes: int) -> Applicant:
+    async def _applicant(self, pod: Object) -> Applicant:
         """Read a pod. One that takes long to read may be left `unread`."""
         self._workers.asked_at = time.monotonic()
         await self._configs_known()
         applicant = self._read(pod)
         if applicant.unread and (earlier := self._earlier(applicant)):
             applicant.take_reading(earlier.applicant)
-        if applicant.unread and (seconds := patience(self._workers, applicant, nodes)):
+        if applicant.unread and (seconds := patience(self._workers, applicant)):
             with suppress(TimeoutError):
                 await self._workers.within(seconds, applicant.namespace, applicant.read, costly=True)
         return applicant
@@ -229,7 +230,7 @@ class Extender:
         pending.untried, sampled = untried, len(names) >= SMALL_CLUSTER
         if sampled and untried and applicant.traits.has_preferences:
             pending.untried = self._fleet.nodes.keys() - refused.keys()  # its next sample will be another
-        pending.refused = pending.refused | refused if sampled else refused
+        pending.refused = {intern(name): each for name, each in refused.items()}
         self.requeuer.wait(pending, names, sampled)
         advice = ""
         if not (untried or promise):
@@ -246,7 +247,7 @@ class Extender:
         applicant = pending.applicant
         if applicant.candidate.plain:
             pending.advice = ""
-        elif seconds := min(ADVICE_SECONDS, patience(self._workers, applicant, max(len(names), FEW_NODES))):
+        elif seconds := min(ADVICE_SECONDS, patience(self._workers, applicant)):
             with suppress(TimeoutError):
                 advise = self.preemption.advice(applicant, names, seconds)
                 pending.advice = await self._workers.within(
@@ -293,7 +294,7 @@ def _to_delete(clearing: Clearing) -> dict[str, Victims]:
     site = clearing.site
     promised = {uid for hold in site.holds for uid in hold.victims}
     leaving = {uid for uid, each in site.model.residents.items() if each.manifest.deleting}
-    victims = clearing.victims - ((promised | leaving) - site.proposed)
+    victims = clearing.victims - ((promised | leaving | site.forced_out) - site.proposed)
     return {site.name: victims} if victims else {}
 
 

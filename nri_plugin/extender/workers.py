@@ -81,6 +81,10 @@ class Workers:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._background, work)
         finally:
-            rested = (now := time.monotonic()) + _BACKGROUND_REST * (now - start)
-            while (now := time.monotonic()) < min(rested, self.asked_at + _BUSY_SECONDS):
-                await asyncio.sleep(min(rested - now, _BUSY_SECONDS))
+            await self.rest(time.monotonic() - start)
+
+    async def rest(self, worked: float) -> None:
+        """Pause after this many seconds of background work, for as long as requests keep coming."""
+        rested = time.monotonic() + _BACKGROUND_REST * worked
+        while (now := time.monotonic()) < min(rested, self.asked_at + _BUSY_SECONDS):
+            await asyncio.sleep(min(rested - now, _BUSY_SECONDS))

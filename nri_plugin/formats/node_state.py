@@ -1,6 +1,6 @@
 """A node's state as versioned JSON: all that an engine's next decision depends on."""
 
-import zlib
+import lzma
 from base64 import b64decode, b64encode
 from typing import TypeVar
 
@@ -14,6 +14,7 @@ from nri_plugin.model.pod import QoS
 VERSION = 2
 MAX_UNPACKED_BYTES = 8 << 20
 _PACK_FROM_BYTES = 4 << 10  # a smaller state stays readable as it is
+_LZMA = [{"id": lzma.FILTER_LZMA1, "dict_size": 64 << 10, "lc": 0, "pb": 0}]  # a fifth less than zlib
 
 T = TypeVar("T")
 ReasonStates = tuple[tuple[str, str], ...]  # each a code and a text
@@ -108,8 +109,10 @@ def encode(state: NodeState) -> str:
 
 
 def pack(text: str) -> str:
-    """Return an encoded state as it is published: as it is if small, and else through zlib and base64."""
-    return text if len(text) < _PACK_FROM_BYTES else b64encode(zlib.compress(text.encode())).decode()
+    """Return an encoded state as it is published: through LZMA and base64, unless it is small."""
+    if len(text) < _PACK_FROM_BYTES:
+        return text
+    return b64encode(lzma.compress(text.encode(), lzma.FORMAT_ALONE, filters=_LZMA)).decode()
 
 
 class _Head(Struct):
@@ -132,10 +135,9 @@ def _decode(text: str, kind: type[T]) -> T:
     try:
         if text.lstrip().startswith("{"):
             return msgspec.json.decode(text, type=kind)
-        return msgspec.json.decode(
-            zlib.decompressobj().decompress(b64decode(text), MAX_UNPACKED_BYTES), type=kind
-        )
-    except (ValueError, zlib.error, RecursionError) as error:
+        unpacker = lzma.LZMADecompressor(lzma.FORMAT_ALONE, memlimit=MAX_UNPACKED_BYTES)
+        return msgspec.json.decode(unpacker.decompress(b64decode(text), MAX_UNPACKED_BYTES), type=kind)
+    except (ValueError, lzma.LZMAError, RecursionError) as error:
         raise BadState(f"its state cannot be read: {error}") from None
 
 

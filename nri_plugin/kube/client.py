@@ -11,7 +11,7 @@ import msgspec
 from nri_plugin.formats.kinds import MANAGER, Object, Resource
 from nri_plugin.kube.access import UNREADABLE, ApiFailure
 from nri_plugin.kube.kubeconfig import KubeContext, service_context
-from nri_plugin.kube.transport import KubeTransport
+from nri_plugin.kube.transport import KubeTransport, Route
 from nri_plugin.support.text import BadInput
 
 _PAGE = 200
@@ -31,17 +31,23 @@ class Api:
         with _failures():
             context = context or service_context()
             self.server = context.cluster.server
+            self._transport = KubeTransport(context)
             self._client = httpx2.AsyncClient(
                 base_url=self.server,
                 headers={"User-Agent": MANAGER},
                 timeout=_TIMEOUT_SECONDS,
                 trust_env=False,
-                transport=KubeTransport(context),
+                transport=self._transport,
             )
         self._next_watch: dict[Resource, float] = {}
 
     async def aclose(self) -> None:
         await self._client.aclose()
+
+    async def direct_route(self) -> Route | None:
+        """Return how another client can reach the server, if that is simple."""
+        with _failures():
+            return await self._transport.direct_route()
 
     async def get(self, resource: Resource, name: str, namespace: str = "") -> Object:
         with _failures():

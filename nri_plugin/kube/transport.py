@@ -6,6 +6,7 @@ import ssl
 import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 from urllib.parse import quote
 
 import httpx2
@@ -18,12 +19,21 @@ from nri_plugin.kube.proxy import is_loopback
 _LIMITS = httpx2.Limits(max_connections=100, max_keepalive_connections=20, keepalive_expiry=50)
 
 
+class Route(NamedTuple):
+    """What another HTTP client needs to call the API server as we do."""
+
+    tls: ssl.SSLContext
+    server_name: str | None  # to check the certificate against, if not the address's host
+    headers: dict[str, str]
+
+
 class KubeTransport(httpx2.AsyncBaseTransport):
     """Sends each request with the current credentials, and reconnects when a certificate changes."""
 
     def __init__(self, context: KubeContext) -> None:
         self._context, self._source = context, CredentialSource(context)
         self._pool: httpx2.AsyncHTTPTransport | None = None
+        self._tls: ssl.SSLContext | None = None
         self._certificates = b"", b""  # the pool's authority and key pair
         self._pool_turn = asyncio.Lock()
 
@@ -45,19 +55,42 @@ class KubeTransport(httpx2.AsyncBaseTransport):
         if self._pool:
             await self._pool.aclose()
 
+    async def direct_route(self) -> Route | None:
+        """Return None if a proxy is in the way, or if credentials would cross a network in the clear."""
+        cluster = self._context.cluster
+        if self._proxy or not cluster.server.startswith("https:"):
+            return None
+        credentials = await self._source.current()
+        await self._pool_for(credentials)
+        assert self._tls
+        headers = _impersonation(self._context.user)
+        headers += [(b"Authorization", credentials.authorization.encode())] * bool(credentials.authorization)
+        if len(dict(headers)) < len(headers):  # several groups are impersonated
+            return None
+        return Route(self._tls, cluster.tls_server_name or None, {k.decode(): v.decode() for k, v in headers})
+
+    @property
+    def _proxy(self) -> str | None:
+        return self._context.cluster.proxy_url or self._context.environment_proxy or None
+
     async def _send(self, request: httpx2.Request, credentials: Credentials) -> httpx2.Response:
         if credentials.authorization:
             request.headers["Authorization"] = credentials.authorization
+        return await (await self._pool_for(credentials)).handle_async_request(request)
+
+    async def _pool_for(self, credentials: Credentials) -> httpx2.AsyncHTTPTransport:
         cluster = self._context.cluster
         authority = read_pem(cluster.certificate_authority_data, cluster.certificate_authority)
         async with self._pool_turn:
             if not self._pool or self._certificates != (authority, credentials.key_pair):
-                fresh = await asyncio.to_thread(self._new_pool, authority, credentials.key_pair)
+                self._tls, fresh = await asyncio.to_thread(self._new_pool, authority, credentials.key_pair)
                 await self.aclose()
                 self._pool, self._certificates = fresh, (authority, credentials.key_pair)
-        return await self._pool.handle_async_request(request)
+        return self._pool
 
-    def _new_pool(self, authority: bytes, key_pair: bytes) -> httpx2.AsyncHTTPTransport:
+    def _new_pool(
+        self, authority: bytes, key_pair: bytes
+    ) -> tuple[ssl.SSLContext, httpx2.AsyncHTTPTransport]:
         cluster, tls = self._context.cluster, ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # kubectl trusts an intermediate authority too
         if cluster.insecure_skip_tls_verify:
@@ -68,8 +101,7 @@ class KubeTransport(httpx2.AsyncBaseTransport):
             tls.load_default_certs()
         if key_pair:
             _load_key_pair(tls, key_pair)
-        proxy = cluster.proxy_url or self._context.environment_proxy or None
-        return httpx2.AsyncHTTPTransport(verify=tls, trust_env=False, proxy=proxy, limits=_LIMITS)
+        return tls, httpx2.AsyncHTTPTransport(verify=tls, trust_env=False, proxy=self._proxy, limits=_LIMITS)
 
 
 def _load_key_pair(tls: ssl.SSLContext, pem: bytes) -> None:

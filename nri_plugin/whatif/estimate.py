@@ -66,15 +66,15 @@ class Estimator:
         return None if needs.refusable else _PASSES
 
     def _read(self, config: Config) -> _Needs:
+        requests = self._candidate.requests(config)
         if self._candidate.may_be_platform(config):
             return _Needs([], True, None, 0)
-        requests = self._candidate.requests(config)
         located = [each for each in requests if each.located]
         pinned = [each for each in located if each.mode is Mode.EXCLUSIVE]
         required = [(each.align, each.count) for each in pinned if each.insists or each.requires_place]
         usual = all(map(_is_usual, requests))
         refusable = not usual or any(each.insists or each.requires_place for each in requests)
-        simple = usual and len(located) == len(pinned) == 1 and not self._candidate.terms
+        simple = usual and len(located) == len(pinned) == 1 and not any(each.terms for each in requests)
         shared = sum(each.resources.millicpu for each in requests if not each.located)
         return _Needs(required, refusable, pinned[0] if simple else None, shared)
 

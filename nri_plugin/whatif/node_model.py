@@ -24,7 +24,7 @@ from nri_plugin.whatif.restore import restore
 from nri_plugin.whatif.simulator import PodResult, Simulator
 from nri_plugin.whatif.verdict import Candidate, NamespaceLabels, Verdict, judge, label_keys_of, unknown
 
-MAX_ENGINES = 400  # about 100 KiB each
+MAX_ENGINES = 1000  # about 100 KiB each
 UNREADABLE = "the node's NodePlacement cannot be read; see the extender's log"
 HELD = Verdict(0, "its room is kept for a pod that was given it first", "held")
 
@@ -75,6 +75,13 @@ class Built(NamedTuple):
 
     simulator: Simulator
     refused: list[Resident]
+    unstarted: tuple[Resident, ...] = ()  # shared pods that were bound since, and that only copies have
+
+    def copy(self) -> Simulator:
+        simulator = self.simulator.copy()
+        for each in self.unstarted:
+            simulator.start(each.manifest, each.runtime_handler)
+        return simulator
 
     def vacate(self, simulator: Simulator, uids: Collection[str]) -> None:
         """End these pods on a copy. As on the node, those that lacked room are the first to get it."""
@@ -83,6 +90,13 @@ class Built(NamedTuple):
             for each in self.refused:
                 if each.manifest.uid not in uids:
                     simulator.start(each.manifest, each.runtime_handler)
+
+
+class Outcome(NamedTuple):
+    """A node with one more pod, as derived from its model. It spares the next model a build."""
+
+    summary: Summary
+    built: Built | None
 
 
 _engines: OrderedDict[int, Built] = OrderedDict()  # by the model's serial, the least recently used first
@@ -135,11 +149,39 @@ class NodeModel:
             log.warning("%s cannot be asked: %s", name, error, exc_info=not isinstance(error, BadState))
             self.unreadable = True
             return None
+        self._keep_engine(built)
+        return built
+
+    def outcome(self, uid: str, trial: Trial) -> Outcome | None:
+        """Return the node as one of its trials has left it."""
+        if not (trial.after and trial.fit and self.summary and (built := self.prepare())):
+            return None
+        missing = self.summary.missing.union([uid] if trial.fit.plan else ())
+        return Outcome(summarize(trial.after, missing), Built(trial.after, built.refused))
+
+    def beside_shared(self, pod: Resident) -> Outcome | None:
+        """Return the node with a pod that needs no place, and so no trial."""
+        if not self.summary:
+            return None
+        built, capacity = (
+            _engines.get(self.serial),
+            self.summary.capacity.beside(pod.manifest.spec.total.millicpu),
+        )
+        built = (
+            built._replace(unstarted=(*built.unstarted, pod)) if built and len(built.unstarted) < 8 else None
+        )
+        return Outcome(self.summary._replace(capacity=capacity), built)
+
+    def adopt(self, outcome: Outcome) -> None:
+        self.summary = outcome.summary
+        if outcome.built:
+            self._keep_engine(outcome.built)
+
+    def _keep_engine(self, built: Built) -> None:
         with _engines_lock:
             _engines[self.serial] = built
             if len(_engines) > MAX_ENGINES:
                 _engines.popitem(last=False)
-        return built
 
     def forget_engine(self) -> None:
         with _engines_lock:
@@ -193,7 +235,7 @@ class NodeModel:
         try:
             if holds:
                 return self._trial_beside(built, candidate, holds)
-            after = built.simulator.copy()
+            after = built.copy()
             fit = _arrive(after, Resident(candidate.manifest, candidate.runtime_handler))
             return Trial(judge(fit, candidate), fit, after)
         except Exception:
@@ -204,7 +246,7 @@ class NodeModel:
         """The pod and the held ones may start in either order, so both must work."""
         victims = self.present({uid for hold in holds for uid in hold.victims})
         built = self.build(whole=True) if victims else built
-        first = built.simulator.copy()
+        first = built.copy()
         for hold in holds:
             if not hold.victims & victims:
                 _arrive(first, hold.pod)
@@ -214,7 +256,7 @@ class NodeModel:
             return Trial(alone if alone.refusal else HELD)
 
         def started(*before: PodManifest) -> list[bool]:
-            simulator = built.simulator.copy()
+            simulator = built.copy()
             for manifest in before:
                 simulator.start(manifest, candidate.runtime_handler)
             built.vacate(simulator, victims)

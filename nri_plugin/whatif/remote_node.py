@@ -10,8 +10,7 @@ from nri_plugin.formats.kinds import Object
 from nri_plugin.formats.node_placement import ACTIVE, DRY_RUN, STALE_SECONDS, Placement
 from nri_plugin.formats.node_state import VERSION, BadState, PodState
 from nri_plugin.model.pod_spec import PodManifest, requests_of
-from nri_plugin.whatif.estimate import Summary
-from nri_plugin.whatif.node_model import UNREADABLE, NodeModel, Resident, Trial
+from nri_plugin.whatif.node_model import UNREADABLE, NodeModel, Outcome, Resident, Trial
 from nri_plugin.whatif.restore import machine_of
 from nri_plugin.whatif.totals import NodeTotals
 from nri_plugin.whatif.verdict import Candidate, NamespaceLabels, Verdict, unknown
@@ -45,18 +44,16 @@ class RemoteNode:
         self.unusable = NO_STATE
         """Why the node cannot be asked, if so."""
         self.placement: Placement | None = None
+        self.dry_run = False
         self.residents: dict[str, Resident] = {}  # by UID, in the order in which they were bound
         self._namespace_labels, self._complete = namespace_labels, complete
         self._written_at = 0.0
         self._ended: dict[str, float] = {}  # when each pod finished that the state may still list
+        self._forced_out: dict[str, float] = {}  # when each was deleted whose containers may still run
         self._running_since: dict[str, float] = {}  # of pods that began to run since the last write
         self._model: NodeModel | None = None
         if placement:
             self.update(placement)
-
-    @property
-    def dry_run(self) -> bool:
-        return self.placement is not None and self.placement.mode == DRY_RUN
 
     @property
     def unreported(self) -> frozenset[str]:
@@ -76,10 +73,19 @@ class RemoteNode:
                 self._model = _shared_models.setdefault(key, self._model)
         return self._model
 
+    @property
+    def forced_out(self) -> frozenset[str]:
+        """The pods that have just left the API server, and that the node may yet have to stop."""
+        since = time.time() - REPORT_SECONDS
+        return (
+            frozenset(uid for uid, when in self._forced_out.items() if when > since) - self.residents.keys()
+        )
+
     # Events from the API server
 
     def update(self, placement: Placement | None) -> None:
         before, self.placement, now = self.placement, placement, time.time()
+        self.dry_run = placement is not None and placement.mode == DRY_RUN
         if placement and not (before and before.updated == placement.updated):
             # A write that we see happen is fresh, whatever the clocks say.
             self._written_at = now if before else min(now, placement.updated)
@@ -87,18 +93,20 @@ class RemoteNode:
         if not (
             before and placement and (before.version, before.text) == (placement.version, placement.text)
         ):
-            self._ended = {uid: when for uid, when in self._ended.items() if now - when < STALE_SECONDS}
+            for gone in self._ended, self._forced_out:
+                for uid in [uid for uid, when in gone.items() if now - when > STALE_SECONDS]:
+                    del gone[uid]
             self._changed()
         self.review(now)
 
-    def add(self, resident: Resident, summary: Summary | None = None) -> None:
-        """Count a bound pod until it ends. `summary` is the node's with that pod, if the caller has it."""
+    def add(self, resident: Resident, outcome: Outcome | None = None) -> None:
+        """Count a bound pod until it ends. `outcome` is the node with that pod, if the caller has it."""
         uid = resident.manifest.uid
         if self.residents.get(uid) != resident:
             self._changed()
             self.residents[uid] = resident
-            if summary and (model := self.model):
-                model.summary = summary
+            if outcome and (model := self.model):
+                model.adopt(outcome)
 
     def running(self, uid: str) -> None:
         """Note that a pod has begun to run, so that the node should report it soon."""
@@ -108,14 +116,15 @@ class RemoteNode:
         """Stop counting a pod. If its containers have `exited`, its room is free before the node says so."""
         self.residents.pop(uid, None)
         self._running_since.pop(uid, None)
-        if exited and self.placement:
-            self._ended[uid] = time.time()
+        if self.placement:
+            (self._ended if exited else self._forced_out)[uid] = time.time()
         self._changed()
 
     def review(self, now: float) -> bool:
         """Apply the timeouts. Return whether that changed whether the node can be asked."""
         before, model = self.unusable, self._model
-        overdue = any(now - self._running_since.get(uid, now) > REPORT_SECONDS for uid in self.unreported)
+        since = self._running_since
+        overdue = since and any(now - since.get(uid, now) > REPORT_SECONDS for uid in self.unreported)
         if not self.placement:
             self.unusable = NO_STATE
         elif self.placement.version > VERSION:
@@ -145,7 +154,7 @@ class RemoteNode:
         """Count how many of these it would start in turn before one is refused or runs shared."""
         if not (self.model and (built := self.model.prepare())):
             return 0
-        simulator = built.simulator.copy()
+        simulator = built.copy()
         fits = (simulator.start(pod, runtime_handler) for pod in pods)
         return len(list(takewhile(lambda fit: not (fit.refusals or fit.fell_back), fits)))
 

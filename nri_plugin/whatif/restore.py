@@ -33,6 +33,7 @@ from nri_plugin.whatif.simulator import Simulator, container_id
 
 # Of one machine. The largest that are sold have about 2,000 CPUs and 64 NUMA nodes.
 MAX_CPUS, MAX_CACHES, MAX_NUMA_NODES = 4096, 512, 128
+MAX_PODS, MAX_CONTAINERS = 8192, 32_768
 _MAX_MACHINE_BYTES = 512 << 10
 
 _IN_SHARED_POOL = ("shared", "untouched")
@@ -50,6 +51,8 @@ def restore(
     Given `whole`, it keeps those UIDs and the pods with places, and sums up the rest. That is smaller
     and decides the same, but is not for showing.
     """
+    if len(state.pods) > MAX_PODS or sum([len(pod.containers) for pod in state.pods]) > MAX_CONTAINERS:
+        raise BadState(f"its state has more than {MAX_PODS} pods or {MAX_CONTAINERS} containers")
     try:
         domains, free_pages = _domains(bytes(state.machine)), state.free_hugepages
         model = Simulator(

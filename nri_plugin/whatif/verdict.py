@@ -18,6 +18,7 @@ from nri_plugin.whatif.simulator import PodResult
 
 PREFIX = "nri-topology: "  # of all that we say through kube-scheduler
 DEFAULT_CONFIG = Config()
+_TRUSTING = Config(trusted_namespaces=("*",))
 MAX_CONFIGS = 32  # that differ in their profiles
 
 # The least score of each outcome. Preferred terms add to the last two, but never as far as the next.
@@ -75,7 +76,7 @@ class Candidate:
     @cached_property
     def plain(self) -> bool:
         """Whether it would run shared on any node, so that none need be asked."""
-        return not any(each.located or each.problems for each in self._all_requests)
+        return not (self.manifest.annotations or any(e.located or e.problems for e in self._all_requests))
 
     @cached_property
     def has_requirement(self) -> bool:
@@ -85,7 +86,7 @@ class Candidate:
     @cached_property
     def terms(self) -> int:
         """How many terms its containers have together, under the config that gives them the most."""
-        return max(sum(len(each.terms) for each in self.requests(config)) for config in self._configs)
+        return max(sum(len(each.terms) for each in self.requests(config)) for config in self._term_configs)
 
     def shape(self, label_keys: frozenset[str]) -> bytes:
         """Return a digest that is equal for pods that a node treats alike, if it reads only these labels."""
@@ -137,7 +138,13 @@ class Candidate:
 
     @cached_property
     def _own_label_keys(self) -> frozenset[str]:
-        return label_keys_of(self._all_requests)
+        return label_keys_of(each for config in self._term_configs for each in self.requests(config))
+
+    @property
+    def _term_configs(self) -> tuple[Config, ...]:
+        """Terms that name namespaces are read only where the pod's own is trusted, which any node may do."""
+        reach_out = any("namespaces" in text for text in self.manifest.annotations.values())
+        return (*self._configs, _TRUSTING) if reach_out else self._configs
 
 
 def label_keys_of(requests: Iterable[Request]) -> frozenset[str]:

@@ -59,6 +59,7 @@ class Site(NamedTuple):
     allocatable: Object | None = None
     holds: Sequence[Hold] = ()
     proposed: Victims = frozenset()  # kube-scheduler's victims; none if the pod passes its filters as it is
+    forced_out: Victims = frozenset()  # pods that are gone, and that the state may still list
 
 
 class Cost(NamedTuple):
@@ -105,7 +106,7 @@ def cheapest_clearing(
 
 def _least_cost(preemptor: Preemptor, site: Site) -> Cost | None:
     pods = [each for each in site.model.residents.values() if preemptor.may_displace(each)]
-    unseen = site.proposed - site.model.residents.keys()
+    unseen = site.forced_out or site.proposed - site.model.residents.keys()
     if unseen or any(hold.victims for hold in site.holds) or any(each.manifest.deleting for each in pods):
         return Cost(0, _LOWEST, 0, 0)
     lowest = min((each.priority for each in pods), default=None)
@@ -118,7 +119,7 @@ class _Search:
     def __init__(self, preemptor: Preemptor, site: Site, deadline: float) -> None:
         self._candidate, self._site, self._deadline = preemptor.candidate, site, deadline
         self._built, residents = site.model.build(whole=True), site.model.residents
-        promised = frozenset(uid for hold in site.holds for uid in hold.victims)
+        promised = site.model.present(site.forced_out).union(*(hold.victims for hold in site.holds))
         self._leaving = promised | {
             uid for uid, each in residents.items() if each.manifest.deleting and preemptor.may_displace(each)
         }
@@ -225,7 +226,7 @@ class _Search:
     def _score(self, victims: Victims) -> int | None:
         if time.monotonic() > self._deadline:
             raise TimeoutError
-        simulator, candidate = self._built.simulator.copy(), self._candidate
+        simulator, candidate = self._built.copy(), self._candidate
         self._built.vacate(simulator, victims | self._leaving)
         for hold in self._site.holds:
             simulator.start(hold.pod.manifest, hold.pod.runtime_handler)

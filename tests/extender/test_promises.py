@@ -108,6 +108,28 @@ async def test_one_victim_is_enough_and_the_room_goes_to_the_urgent_pod(grace, l
         assert len(found.api.deleted) == 1
 
 
+async def test_nobody_is_preempted_while_a_pod_that_was_forced_out_is_still_to_be_stopped():
+    async with world(1) as found:
+        await found.fill("node-0", ("a", 5), ("b", 5))
+        await found.fill("node-0", ("c", 5), priority=20, terminationGracePeriodSeconds=0)
+        await found.heard()
+        found.api.lag["nodeplacements"] = 0.3
+        await found.api.delete(PODS, "c")
+        await found.until(lambda: len(found.fleet.node("node-0").residents) == 2)
+        found.add("urgent", 6, priority=9)
+        await found.running("urgent")
+        assert found.api.deleted == ["c"]
+
+
+async def test_a_profile_can_give_a_shared_pod_a_requirement():
+    async with world(
+        1, config="profiles: [{name: p, matchLabels: {app: db}, defaults: {align: l3}}]"
+    ) as found:
+        for labels, passed in ({"app": "db"}, []), ({"app": "web"}, ["node-0"]):
+            pod = asking("p", 9, {}, labels=labels, guaranteed=False)
+            assert (await found.extender.filter(pod, ["node-0"])).passed == passed
+
+
 async def test_victims_are_taken_from_one_numa_node():
     async with world(1) as found:
         await found.fill("node-0", *((f"p{n}", 4, NUMA) for n in range(7)))

@@ -87,6 +87,9 @@ class MemoryApi:
             raise ApiFailure("not found", 404)
         return self.objects[resource.plural][name]
 
+    async def direct_route(self):
+        return None
+
     async def apply(self, resource, body):
         self.put(resource.plural, body)
 

@@ -21,7 +21,7 @@ from nri_plugin.formats.node_placement import (
     PLACEMENTS,
     PlacementStatus,
 )
-from nri_plugin.formats.node_state import MAX_UNPACKED_BYTES, VERSION, NodeState, encode, pack
+from nri_plugin.formats.node_state import VERSION, NodeState, encode, pack
 from nri_plugin.kube.access import ApiFailure, keep_trying
 from nri_plugin.kube.informer import Informer, by_uid
 from nri_plugin.kube.publish.runtime_status import RuntimeStatus
@@ -94,11 +94,13 @@ class Publisher(Listener):
         exported = None if self._runtime.lost else self._view.export()
         mode = _mode(self._view) if exported else DISCONNECTED
         if due or mode != self._mode or (exported and self._has_changed(exported)):
-            state = encode(exported) if exported else self._state
-            body = describe(self._node_name, self._node_uid, self._view, state, not exported)
-            if due and state and not body["status"]["state"]:
-                log.warning("the node's state is too large to publish, at %d KiB", len(state) >> 10)
             started = self._started_plain(exported) if exported else {}
+            body = describe(self._node_name, self._node_uid, self._view, "", not exported)
+            state = await asyncio.to_thread(pack, encode(exported)) if exported else self._state
+            if len(state) <= MAX_STATE_BYTES:
+                body["status"]["state"] = state
+            elif due:
+                log.warning("the node's state is too large to publish, at %d KiB", len(state) >> 10)
             await api.apply(PLACEMENTS, body)
             self._mode, self._state = mode, state
             if exported:
@@ -164,7 +166,6 @@ def describe(node_name: str, node_uid: str, view: NodeView, state: str, disconne
     """Return the NodePlacement for an encoded state. The API server deletes it with its Node."""
     decisions, rooms = view.decisions(), [] if disconnected else view.cpu_room()
     fit = Fit() if disconnected else view.fit()
-    packed = pack(state)
     status = PlacementStatus(
         VERSION,
         datetime.now(UTC).replace(microsecond=0),
@@ -174,7 +175,7 @@ def describe(node_name: str, node_uid: str, view: NodeView, state: str, disconne
         exclusive=sum(each.class_ is Class.EXCLUSIVE for each in decisions),
         misaligned=sum(each.aligned is False for each in decisions),
         refused=sum(each.class_ is Class.REFUSED for each in decisions),
-        state=packed if len(packed) <= MAX_STATE_BYTES and len(state.encode()) <= MAX_UNPACKED_BYTES else "",
+        state=pack(state),
         warned=sum(each.class_ is not Class.REFUSED and each.warned for each in decisions),
         free_l3_caches=fit.free_l3_caches,
         largest_l3_cpus=fit.largest_in_l3,
