@@ -53,7 +53,7 @@ def test_the_extender_knows_it():
 
     def refusal():
         node = restore(decode(encode(rig.engine.view.export())))
-        return judge(node.trial(candidate.manifest), candidate).refusal
+        return judge(node.start(candidate.manifest), candidate).refusal
 
     assert candidate.has_requirement and not refusal()
     rig.start("first", 2, **OWN_NODE)
