@@ -9,13 +9,13 @@ from datetime import datetime
 from functools import partial
 
 from nri_plugin.extender.cluster import Fleet
+from nri_plugin.extender.events import post_once
 from nri_plugin.extender.pods import read_resident
 from nri_plugin.extender.workers import Workers
-from nri_plugin.formats.kinds import EVENTS, NODES, PODS, Object, Resource
+from nri_plugin.formats.kinds import NODES, PODS, Object, Resource
 from nri_plugin.formats.node_state import PodState
 from nri_plugin.kube.access import ApiFailure
 from nri_plugin.kube.client import Api
-from nri_plugin.kube.publish.event_queue import event_object
 from nri_plugin.kube.publish.events import Event, Subject, fit_note
 from nri_plugin.manifests.fields import Fields
 from nri_plugin.manifests.node_filter import NodeFilter
@@ -154,8 +154,4 @@ class Evictor:
         event = Event(
             Subject("Pod", state.namespace, state.name, state.uid, ""), "", True, "EvictedAsRefused", note
         )
-        name = f"{state.name[:200].rstrip('.-')}.{state.uid}"
-        try:
-            await self._api.create(EVENTS, event_object(event, name, "Evict", socket.gethostname()))
-        except ApiFailure as failure:
-            log.warning("the eviction has no Event: %s", failure)
+        await post_once(self._api, event, "Evict")

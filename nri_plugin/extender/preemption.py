@@ -5,18 +5,17 @@ Where only a requirement keeps the pod out, we delete the victims ourselves, as 
 """
 
 import logging
-import socket
 from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from functools import partial
 
 from nri_plugin.extender.cluster import Fleet
+from nri_plugin.extender.events import post_once
 from nri_plugin.extender.holds import Holds, Kind
 from nri_plugin.extender.inquiry import Applicant
-from nri_plugin.formats.kinds import EVENTS, POD_STATUS, PODS, Object
+from nri_plugin.formats.kinds import POD_STATUS, PODS, Object
 from nri_plugin.kube.access import ApiFailure
 from nri_plugin.kube.client import Api
-from nri_plugin.kube.publish.event_queue import event_object
 from nri_plugin.kube.publish.events import Event, Subject
 from nri_plugin.model.pod_spec import PodManifest, as_pod
 from nri_plugin.policy.rules.wording import named
@@ -137,11 +136,7 @@ class Preemption:
         event = Event(
             Subject("Pod", victim.namespace, victim.name, victim.uid, ""), "", False, "Preempted", note
         )
-        name = f"{victim.name[:200].rstrip('.-')}.{victim.uid}.p"
-        try:
-            await self._api.create(EVENTS, event_object(event, name, "Preempting", socket.gethostname()))
-        except ApiFailure as failure:
-            log.warning("the preemption has no Event: %s", failure)
+        await post_once(self._api, event, "Preempting")
 
     def _sites(self, applicant: Applicant, proposals: Mapping[str, Victims]) -> list[Site]:
         """Leave out nodes whose room is held only because a pod might have gone there."""

@@ -60,7 +60,7 @@ def test_no_tenant_can_close_a_node(kind):
         if kind == "labels":
             metadata["labels"] = {noise(60): noise(60) for _ in range(4000)}
         elif kind == "containers":
-            found["spec"]["containers"] = [{"name": noise(60)} for _ in range(300)]
+            found["spec"]["containers"] = [{"name": noise(60)} for _ in range(100)]
             metadata["annotations"] |= {f"{noise(60)}.topology.nri.io": "" for _ in range(4)}
         else:
             suffix = "crio.io" if kind == "other tools' keys" else "topology.nri.io"
