@@ -7,6 +7,7 @@ import sys
 import yaml
 
 from nri_plugin.topology.cpuset import CpuSet
+from tests.e2e.harness.node import ALL_NODES
 from tests.e2e.harness.process import PROJECT, eventually, execute, lab
 
 UNIT = "nri-topology"
@@ -102,7 +103,10 @@ class Plugin:
         def agrees():
             said = {key: entry for key, entry in self.status().items() if entry["class"] != "refused"}
             seen = self.node.containers()
-            ours = {(key, entry["cpus"], entry["mems"]) for key, entry in said.items()}
+            ours = {
+                (key, each["cpus"], each["mems"] if each["memoryBound"] else str(ALL_NODES))
+                for key, each in said.items()
+            }
             kernels = {(key, str(each.cpus), str(each.mems)) for key, each in seen.items()}
             assert ours == kernels, f"status has {ours - kernels}, and the kernel {kernels - ours}"
             for key in (key for key, entry in said.items() if entry["class"] == "exclusive"):
