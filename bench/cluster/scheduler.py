@@ -32,7 +32,7 @@ class Extender:
     def start(self):
         with self.log.open("a") as log:
             self.process = subprocess.Popen(self._command, env=self._environment, stdout=log, stderr=log)
-        deadline = time.monotonic() + 120
+        deadline = time.monotonic() + 300
         while time.monotonic() < deadline and self.process.poll() is None:
             with suppress(OSError):
                 return self.ask("readyz")

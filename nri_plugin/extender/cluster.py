@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from functools import lru_cache
@@ -40,6 +40,7 @@ CONFIRM_SECONDS = 60.0
 VOLUME_CLAIMS = Resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 BUDGETS = Resource("policy/v1", "PodDisruptionBudget", "poddisruptionbudgets")
 
+_MAX_SETTLED = 10_000
 _UNKNOWN_NODE = RemoteNode()
 
 
@@ -94,6 +95,7 @@ class Fleet:
         self._configs: dict[str, Config] = {}  # by node
         self._config_users = Counter[int]()  # by the config's identity
         self._distinct: dict[int, Config] = {}
+        self._settled: OrderedDict[str, None] = OrderedDict()  # by UID
         self._unconfirmed: dict[str, tuple[str, float]] = {}  # by UID: where and when we bound the pod
 
     @property
@@ -110,6 +112,10 @@ class Fleet:
     def candidate(self, pod: Resident) -> Candidate:
         configs = self._distinct.values()
         return Candidate(pod.manifest, pod.runtime_handler, configs, self._labels_of(pod.manifest.namespace))
+
+    def is_settled(self, uid: str) -> bool:
+        """Return whether a pod has lately been bound or deleted. kube-scheduler may hear of that after us."""
+        return uid in self._settled or uid in self._unconfirmed
 
     def assume(self, node_name: str, pod: Resident, outcome: Outcome | None) -> None:
         """Count a pod that we are about to bind, before the watch shows it."""
@@ -235,7 +241,12 @@ class Fleet:
         elif new.pod and not (old and old.pod and old.nominated == new.nominated):
             for promised in self.listeners.promised:
                 promised(new)
-        if not new or new.node:
+        if new and not new.node:
+            self._settled.pop(uid, None)
+        elif not (old and old.node):
+            self._settled[uid] = None
+            if len(self._settled) > _MAX_SETTLED:
+                self._settled.popitem(last=False)
             for settled in self.listeners.settled:
                 settled(uid)
 

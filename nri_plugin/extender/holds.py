@@ -136,6 +136,9 @@ class Holds:
 
     def keep(self, promise: Promise) -> Promise:
         self.release(uid := promise.hold.pod.manifest.uid)
+        if self._fleet.is_settled(uid):
+            promise.decided.set()
+            return promise
         self.by_uid[uid] = promise
         for name in promise.nodes:
             self.by_node.setdefault(name, {})[uid] = promise

@@ -67,7 +67,7 @@ class Preemption:
 
         def advise() -> str:
             try:
-                clearing = cheapest_clearing(preemptor, sites, seconds / 4, seconds)
+                clearing = cheapest_clearing(preemptor, sites, seconds / 8, seconds)
             except TimeoutError:
                 return ""
             if not (clearing and (pods := _victims(clearing))):
@@ -88,6 +88,8 @@ class Preemption:
             or holds != list(site.holds)
             or residents.keys() != before.keys()
         ):
+            return False
+        if self._fleet.is_settled(applicant.uid):
             return False
         self._holds.nominate(applicant.pod, site.name, clearing.victims)
         self.preemptions += bool(clearing.cost.pods)

@@ -35,7 +35,7 @@ SEARCH_SECONDS = 1.0, 30.0
 THOROUGH_SECONDS = 5.0  # of trials, after which a pod with preferences makes do with the nodes that passed
 # We preempt between these times after a filter: after kube-scheduler's say, and while we surely lead.
 PREEMPT_SECONDS = 0.3, 120.0
-VICTIM_SECONDS = 1.0, 10.0  # for a search that has found some, and for one that has not
+VICTIM_SECONDS = 2.0, 15.0  # of CPU time for a search that has found some, and in all
 MAX_ENTRIES = (
     3_000_000  # of about 40 bytes, over all Pending pods: two for each offered node, and their specs
 )
@@ -111,7 +111,8 @@ class Requeuer:
         pod.search_at = now + pod.pause if sampled else None
         pod.preempt_at = now + PREEMPT_SECONDS[0] if self._preemption.may_preempt(pod.applicant) else None
         pod.woken, pod.proposals, pod.passed = False, {}, {}
-        self.pending[pod.applicant.uid] = pod
+        if not self._fleet.is_settled(pod.applicant.uid):
+            self.pending[pod.applicant.uid] = pod
 
     def forget(self, uid: str) -> None:
         self.pending.pop(uid, None)

@@ -30,6 +30,7 @@ BIND_WAIT_SECONDS, DECISION_WAIT_SECONDS = 0.01, 0.1
 # Within kube-scheduler's timeout of 5 s, so that it gets our reason.
 READY_SECONDS, API_SECONDS = 3.0, 4.0
 ADVICE_SECONDS = 0.25
+VICTIM_SECONDS = 0.5  # of CPU time, after which the best victims so far will do
 MAX_REMEMBERED = 1024
 
 
@@ -132,7 +133,7 @@ class Extender:
             with suppress(TimeoutError):
                 pending.preempt_at = None
                 sites = dict.fromkeys(pending.offered, Victims()) | dict(proposals)
-                search = self.preemption.search(applicant, sites, seconds / 4, seconds)
+                search = self.preemption.search(applicant, sites, VICTIM_SECONDS, seconds)
                 clearing = await self._workers.within(seconds, applicant.namespace, search, applicant.costly)
                 if not clearing:
                     return self._unmodelled(applicant, proposals)

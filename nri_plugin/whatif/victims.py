@@ -19,7 +19,7 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Level
 from nri_plugin.whatif.node_model import Hold, NodeModel, Resident
 from nri_plugin.whatif.totals import NodeTotals
-from nri_plugin.whatif.verdict import Candidate, judge
+from nri_plugin.whatif.verdict import BEST_SCORE, Candidate, judge
 
 _MOST_COMBINATIONS = 2_000
 _MOST_TRIED = 24  # proposals on one node
@@ -83,22 +83,16 @@ class Clearing(NamedTuple):
 def cheapest_clearing(
     preemptor: Preemptor, sites: Iterable[Site], enough: float, most: float
 ) -> Clearing | None:
-    """Search for `enough` seconds if some clearing is found by then. Raises TimeoutError after `most`."""
-    start, best = time.monotonic(), None
+    """Take the best so far after `enough` seconds of CPU. Raises TimeoutError after `most` seconds."""
+    deadline, settle_at, best = time.monotonic() + most, time.thread_time() + enough, None
     bounds = [(bound, site) for site in sites if (bound := _least_cost(preemptor, site))]
     for bound, site in sorted(bounds, key=lambda each: each[0]):
-        spent = time.monotonic() - start
-        if best and (spent > enough or best.cost < bound):
+        if best and (time.thread_time() > settle_at or (best.cost, -best.score) <= (bound, -BEST_SCORE)):
             break
-        if spent > most:
+        if time.monotonic() > deadline:
             raise TimeoutError
         if site.model.prepare():
-            try:
-                found = _Search(preemptor, site, start + most).best(best.cost if best else None)
-            except TimeoutError:
-                if best:
-                    break
-                raise
+            found = _Search(preemptor, site, deadline).best(best.cost if best else None)
             if found and (not best or (found.cost, -found.score) < (best.cost, -best.score)):
                 best = found
     return best

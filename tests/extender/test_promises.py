@@ -77,6 +77,16 @@ async def test_a_new_extender_finds_the_room_that_a_volume_is_being_made_for():
         assert "kept for a pod" in (await found.extender.filter(asking("q", 6), ["node-0"])).failed["node-0"]
 
 
+async def test_no_room_is_kept_for_a_pod_that_was_deleted_just_before_its_filter():
+    async with world(1) as found:
+        found.scheduling = False
+        pod = found.add("p", 6, volume=True)
+        await found.api.delete(PODS, "p")
+        await found.until(lambda: found.fleet.is_settled("uid-p"))
+        await found.extender.filter(pod, ["node-0"])
+        assert not found.extender.holds.by_uid
+
+
 async def test_a_pod_with_claims_holds_its_room_and_is_bound_only_once_they_are_allocated():
     async with world(1) as found:
         found.scheduling = False
