@@ -51,16 +51,23 @@ class Engine:
         probes: Probes = NO_PROBES,
     ) -> None:
         domains = Domains(machine) if isinstance(machine, Machine) else machine
-        self._state = State.empty(
-            Environment(domains, config, kubelet, abilities, probes), Reservations(), None
+        self._begin(
+            State.empty(Environment(domains, config, kubelet, abilities, probes), Reservations(), None)
         )
-        self.view = NodeView(lambda: self._state)
+
+    def _begin(self, state: State) -> None:
+        # The view refers to this and not to the engine, so no cycle keeps the extender's old engines alive.
+        current = self._current = [state]
+        self.view = NodeView(lambda: current[0])
+
+    @property
+    def _state(self) -> State:
+        return self._current[0]
 
     def copy(self, probes: Probes) -> "Engine":
         """Return an engine with the same pods, on which others can be tried."""
         twin = copy(self)
-        twin._state = self._state.copy(replace(self._state.env, probes=probes))
-        twin.view = NodeView(lambda: twin._state)
+        twin._begin(self._state.copy(replace(self._state.env, probes=probes)))
         return twin
 
     # The runtime's events
@@ -107,7 +114,7 @@ class Engine:
         self, pods: Iterable[Pod], containers: Collection[Container], out_of_time: OutOfTime = never
     ) -> None:
         """Believe the runtime's list and nothing else."""
-        state = self._state = rebuild(self._state, self._state.env, pods, containers)
+        state = self._current[0] = rebuild(self._state, self._state.env, pods, containers)
         state.synchronized = True
         for uid, places in state.env.probes.last_places(state.sandboxes.uids).items():
             for name in places.keys() - state.containers.by_pod.get(uid, {}).keys():
@@ -130,7 +137,7 @@ class Engine:
         containers = [running.container for running in old.containers.by_id.values()]
         new = rebuild(old, env, old.sandboxes.by_id.values(), containers)
         _catch_up(new, out_of_time)
-        self._state = new
+        self._current[0] = new
 
     def pod_changed(self, uid: str) -> None:
         """Look at a pod again: its manifest has come, changed or gone, or more is known of its devices."""

@@ -38,9 +38,9 @@ def run(api: Api, listen: Address, health_listen: Address | None, evict_after: f
         with suppress(asyncio.CancelledError):
             await task
 
-    # Models hold cycles. Collections must be frequent enough to free the old ones, and no more.
+    # A full collection stops it for long on a large cluster, and finds little: models hold no cycles.
     gc.freeze()
-    gc.set_threshold(20_000, 5, 5)
+    gc.set_threshold(20_000, 10, 50)
     sys.setswitchinterval(0.0005)  # the event loop waits this long for a thread, after each system call
     asyncio.run(until_signalled())
     log.info("stopped")

@@ -1,6 +1,7 @@
 """Estimates against trials, on the states of random histories."""
 
 import random
+import weakref
 from collections import Counter
 from dataclasses import replace
 
@@ -51,3 +52,12 @@ def test_an_estimate_agrees_with_the_trial_on_passing_and_never_scores_higher(ma
             if running and chance.random() < 0.3:
                 node.end([running.pop(chance.randrange(len(running)))])
     assert scores[10, False] and scores[0, True]
+
+
+def test_an_engine_is_freed_without_the_garbage_collector():
+    node = Simulator(Shape(2, 1, 2, 8, 2, 64).build(), parse_config("")).copy()
+    node.start(read_pod(pod("db", 2, SETTINGS[-1])))
+    summarize(node)
+    engine = weakref.ref(node.engine)
+    del node
+    assert engine() is None
