@@ -206,7 +206,14 @@ def values_schema() -> str:
     schema["$defs"] |= {"Settings": _settings_schema(True), "UnprivilegedSettings": _settings_schema(False)}
     sections = "defaults", "forced"
     profile["properties"] |= {each: {"$ref": "#/$defs/Settings"} for each in sections}
-    profile["if"] = {"properties": {"namespaces": {"maxItems": 0}, "namespaceLabels": {"maxProperties": 0}}}
+    everywhere = {
+        "properties": {"namespaces": {"contains": {"pattern": r"^[*?]*\*[*?]*$"}}},
+        "not": {"properties": {"matchLabels": {"maxProperties": 0}, "matchExpressions": {"maxItems": 0}}},
+    }
+    profile["if"] = {
+        "properties": {"namespaceLabels": {"maxProperties": 0}},
+        "anyOf": [{"properties": {"namespaces": {"maxItems": 0}}}, everywhere],
+    }
     profile["then"] = {"properties": {each: {"$ref": "#/$defs/UnprivilegedSettings"} for each in sections}}
     return json.dumps(schema, indent=2) + "\n"
 

@@ -39,8 +39,11 @@ class Profile(Struct, frozen=True, rename="camel", forbid_unknown_fields=True, o
 
     @property
     def by_namespace(self) -> bool:
-        """Whether it has a condition that a pod's author cannot meet at will."""
-        return bool(self.namespaces or self.namespace_labels)
+        """Whether a pod's author cannot meet it at will, as with labels in any namespace."""
+        if self.namespace_labels or not self.namespaces:
+            return bool(self.namespace_labels)
+        everywhere = any("*" in glob and not glob.strip("*?") for glob in self.namespaces)
+        return not (everywhere and (self.match_labels or self.match_expressions))
 
 
 class Setting(NamedTuple):

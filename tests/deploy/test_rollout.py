@@ -62,6 +62,7 @@ def profile(**fields):
         (profile(forced={"align/container.a": "l4"}), "align"),
         (profile(forbidden=["antiaffinity"]), "forbidden"),
         (profile(matchLabels={"a": "b"}, defaults={"l3": "exclusive"}), "l3"),
+        (profile(namespaces=["*"], matchLabels={"a": "b"}, defaults={"l3": "exclusive"}), "l3"),
         (profile(defaults={"affinity": [{"matchLabel": {}}]}), "matchLabel"),
         (profile(defaults={"affinity": [{"matchLabels": {}, "namespaces": ["a"]}]}), "namespaces"),
         ({"image": {"digest": "latest"}}, "digest"),
@@ -80,6 +81,13 @@ def test_helm_takes_the_cpulists_and_the_profiles_that_the_daemon_does(cpus):
     quiet = {"name": "ran", "namespaces": ["ran"], "forced": {"quiet": ["interrupts"], "l3": "exclusive"}}
     objects = render(config={"reservedCPUs": cpus, "profiles": [*examples, quiet]})
     assert len(read_config(objects["ConfigMap", "nri-topology"]["data"]["config.yaml"]).profiles) == 5
+
+
+@pytest.mark.parametrize(
+    "conditions", [{"namespaces": ["*"]}, {"namespaces": ["team-*"], "matchLabels": {"a": "b"}}]
+)
+def test_helm_takes_a_privilege_that_labels_alone_cannot_win(conditions):
+    assert not helm_template(profile(**conditions, defaults={"l3": "exclusive"})).returncode
 
 
 @pytest.mark.parametrize(

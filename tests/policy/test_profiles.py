@@ -137,6 +137,12 @@ def test_a_profile_by_namespace_gives_privileges_but_no_trust():
     assert WholeCores.of(read(by_label)) is IdleSiblings.LENT
 
 
+def test_every_namespace_gives_privileges_only_with_no_label_to_copy():
+    assert OwnL3.of(read(config({"namespaces": ["*"], "defaults": {"l3": "exclusive"}})))
+    by_label = config({"namespaces": ["*"], "matchLabels": DB, "defaults": {"smt": "whole-cores"}})
+    assert WholeCores.of(read(by_label)) is IdleSiblings.LENT
+
+
 def test_until_namespace_labels_are_known_a_profile_forbids_but_gives_nothing():
     text = config({"namespaceLabels": {"a": "b"}, "forced": {"l3": "exclusive"}, "forbidden": ["align"]})
     request = read(text, {"align": "l3"})
@@ -162,6 +168,7 @@ def test_until_namespace_labels_are_known_a_profile_forbids_but_gives_nothing():
         ({"defaults": ["align"]}, "Expected `object`"),
         ({"matchLabels": DB, "defaults": {"l3": "exclusive"}}, "needs namespaces or namespaceLabels"),
         ({"namespaces": [], "forced": {"cpus/container.a": "untouched"}}, "needs namespaces"),
+        ({"namespaces": ["a", "*"], "matchLabels": DB, "defaults": {"l3": "exclusive"}}, "narrower than '*'"),
         ({"defaults": {"quiet": "all"}}, "needs namespaces"),
         ({"defaults": {"memory": "strict"}}, "needs namespaces"),
         ({"defaults": {"affinity": [TERM[0] | {"namespaces": ["a"]}]}}, "needs namespaces"),

@@ -62,8 +62,9 @@ def _problem(setting: Setting) -> str:
     if fault:
         return f"{name}: {fault}"
     if needs_trust and not setting.profile.by_namespace:
+        which = " narrower than '*'," if setting.profile.namespaces else ""
         return (
-            f"{name}: {quote(setting.text)} is privileged, so the profile needs namespaces or "
+            f"{name}: {quote(setting.text)} is privileged, so the profile needs namespaces{which} or "
             "namespaceLabels: a pod's own labels cannot earn it"
         )
     return ""
