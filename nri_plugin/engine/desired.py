@@ -27,6 +27,7 @@ class DesiredSettings:
         self._containers, self._ledger, self._env = containers, containers.ledger, env
         self.fenced = False
         self.to_release: set[str] = set()  # in a dry run, the ids of those that may have settings of ours
+        self.to_let_go: set[str] = set()  # the ids of untouched ones that have yet to lose settings of ours
         self._unshared = self._ledger.pools.reserved - self._ledger.pools.shareable
         self._seen, self._seen_shared = self._outlook(), self._ledger.shared.mask
 
@@ -78,6 +79,7 @@ class DesiredSettings:
         needed.sort(key=lambda pair: pair[0].grant.mode is Mode.EXCLUSIVE)
         for running, change in needed:
             running.container, running.resend = change.applied_to(running.container), False
+            self.to_let_go.discard(running.container.id)
         self._containers.dirty.clear()
         return [change for _, change in needed]
 
@@ -113,7 +115,7 @@ class DesiredSettings:
         """Return its CPUs, memory nodes and quota, as far as they are to change."""
         container, grant, may = running.container, running.grant, self._env.permissions
         if grant.mode is Mode.UNTOUCHED:
-            return EMPTY, EMPTY, None
+            return self._released(running) if container.id in self.to_let_go else (EMPTY, EMPTY, None)
         if not may.cpusets:
             return self._released(running) if container.id in self.to_release else (EMPTY, EMPTY, None)
         if running.unjudged:

@@ -1,12 +1,15 @@
 """Builds a node's state anew from its running containers, for a restart, a reload or a CPU hotplug."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
 
 from nri_plugin.engine.adoption import Adoption, shared_ids
 from nri_plugin.engine.environment import Environment
 from nri_plugin.engine.pods import one_each
 from nri_plugin.engine.state import State
+from nri_plugin.formats.record import read_record
 from nri_plugin.model.pod import Container, Pod
+from nri_plugin.policy.request.request import Mode
+from nri_plugin.policy.rules.pool import Pool
 
 
 def rebuild(old: State, env: Environment, pods: Iterable[Pod], containers: Collection[Container]) -> State:
@@ -27,7 +30,21 @@ def rebuild(old: State, env: Environment, pods: Iterable[Pod], containers: Colle
     new.unread_pods.update(dict.fromkeys((each.uid for each in env.probes.manifests()), frozenset()))
     if env.permissions.release:
         new.desired.to_release = _ids_to_release(old, containers)
+    new.desired.to_let_go = set(_ids_to_let_go(old, new))
     return new
+
+
+def _ids_to_let_go(old: State, new: State) -> Iterator[str]:
+    """Yield the containers that a new config has made `cpus: untouched`, but that have settings of ours."""
+    for id_, running in new.containers.by_id.items():
+        if Pool.of(running.grant.request) != "untouched" or running.grant.mode is not Mode.UNTOUCHED:
+            continue
+        if earlier := old.containers.by_id.get(id_):
+            ours = old.env.permissions.cpusets and earlier.grant.mode is not Mode.UNTOUCHED
+        else:
+            ours = 0 < len(running.container.cpus) <= read_record(running.container.record).exclusive
+        if ours or id_ in old.desired.to_let_go:
+            yield id_
 
 
 def _ids_to_release(old: State, containers: Collection[Container]) -> set[str]:

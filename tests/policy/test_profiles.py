@@ -222,6 +222,20 @@ def test_a_change_of_profile_stops_nothing_and_says_what_is_unmet(given):
     assert not any(Code.UNMET in rig.warnings(id_) for id_ in ids)
 
 
+@pytest.mark.parametrize("while_down", [False, True])
+def test_a_pinned_container_that_becomes_untouched_is_released_once(while_down):
+    rig = Rig(FLAT, "reservedCores: 0")
+    id_ = rig.start("db", 2)
+    text = config({"namespaces": ["default"], "defaults": {"cpus": "untouched"}}, reservedCores=0)
+    if while_down:
+        rig.config = read_config(text)
+        rig.restart_plugin()
+    else:
+        rig.reconfigure(text)
+    assert (rig.cpus(id_), rig.quota(id_)) == (FLAT.online, 200_000)
+    assert not rig.reconfigure(text) and not rig.restart_plugin()
+
+
 def test_a_published_state_has_the_same_profiles_with_no_api():
     given = {"align": "l3", "anti-affinity": TERM}
     text = config({"namespaceLabels": {"a": "b"}, "matchLabels": DB, "defaults": given})
