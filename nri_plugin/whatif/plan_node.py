@@ -14,6 +14,7 @@ from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Class
 from nri_plugin.model.pod import NO_DEVICES, DeviceReport
 from nri_plugin.model.pod_spec import PodManifest, requests_of
+from nri_plugin.support.text import quote
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
 from nri_plugin.whatif.device_manager import DeviceManager, NotAdmitted, Stock, TopologyPolicy, gpus_of
@@ -79,7 +80,24 @@ def plan_node(
         for each in totals.describe_lacks(together)
     ]
     fits = bool(views) and not too_much and all(view.class_ is not Class.REFUSED for view in views)
-    return replace(node, warnings=(*node.warnings, *too_much, *_caveats(manifests, {*devices, *stock}))), fits
+    caveats = *_missing_namespaces(manifests, config), *_caveats(manifests, {*devices, *stock})
+    return replace(node, warnings=(*node.warnings, *too_much, *caveats)), fits
+
+
+def _missing_namespaces(manifests: Manifests, config: Config) -> Iterator[str]:
+    """Name the profiles that were passed over only for want of a Namespace object."""
+    passed_over = {
+        (pod.namespace, profile.name)
+        for pod in manifests.pods
+        if pod.namespace not in manifests.namespaces
+        for profile in config.profile_index.match(pod.namespace, pod.labels, None).undecided
+        if profile.namespace_labels.keys() - manifests.namespace_labels(pod.namespace).keys()
+    }
+    for namespace, name in sorted(passed_over):
+        yield (
+            f"the profile {quote(name)} is left out: it selects by the labels of the Namespace "
+            f"{quote(namespace)}, which is not in the input"
+        )
 
 
 def _caveats(manifests: Manifests, devices: set[str]) -> Iterator[str]:

@@ -56,3 +56,10 @@ def test_a_tenant_gets_whole_cores_and_cannot_scatter_its_pods():
     a, b, web = planned("tenants", TENANT, *pods)
     assert a["held"] != a["cpus"] and len(a["warnings"]) == 2 and not web["warnings"]
     assert a["reasons"][0].partition(" in ")[2] == b["reasons"][0].partition(" in ")[2]
+
+
+@pytest.mark.parametrize("namespaces", [[], [TENANT]])
+def test_plan_says_when_a_profile_needs_a_namespace_that_it_was_not_given(namespaces):
+    options = "--machine=epyc-7742-2p-nps4", f"--config={PROFILES}/tenants.yaml"
+    done = command("plan", *options, stdin=json.dumps([*namespaces, pod("a", 1)]))
+    assert ("the profile 'tenants' is left out" in done.out) == (not namespaces)
