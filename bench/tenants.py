@@ -36,6 +36,12 @@ def _apart(number: int) -> Object:
     return objects.pod(f"crowd-{number}", 1, {"anti-affinity": json.dumps(terms)})
 
 
+def _too_large(pod: Object) -> Object:
+    """The stock scheduler knows nothing of terms, so its crowd is kept Pending by its size."""
+    crowd = pod["metadata"]["name"].startswith("crowd")
+    return pod | {"spec": pod["spec"] | {"containers": [objects.container("main", 1000)]}} if crowd else pod
+
+
 def _huge() -> Object:
     containers = [{"name": f"c{n}", "image": "none"} for n in range(1000)]
     return objects.pod("huge", 0, {"align": "l3"}, containers=containers)
@@ -78,7 +84,7 @@ async def _wait_behind(
     with scheduler(kubeconfig, plane.folder, stock=stock, qps=LIFTED_QPS):
         for number in range(rounds):
             await plain(f"first-{number}")  # it leads by then
-            await in_batches(api.create(PODS, each) for each in others)
+            await in_batches(api.create(PODS, _too_large(each) if stock else each) for each in others)
             made = time.monotonic()
             waits.append(await plain(f"plain-{number}") - made)
             plane.kubectl("delete", "--raw", "/api/v1/namespaces/default/pods?gracePeriodSeconds=0")

@@ -1,5 +1,6 @@
 """The filter: which of the offered nodes would start a pod, as far as can be found in a fair time."""
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -65,15 +66,19 @@ async def survey(
     verdicts, questions, best = look()
     recent = dict(earlier.passed) if earlier else {}
     has_time = patience(workers, applicant) or (sure and recent)
-    if seconds and (to_try := [each for each in questions if has_time or not each.slow]):
+    to_try, deadline = [each for each in questions if has_time or not each.slow], time.monotonic() + seconds
+    while to_try and (left := deadline - time.monotonic()) > 0:
         found: Findings = []
         enough = 0 if small or prefers else ENOUGH_NODES - best
         to_try.sort(key=lambda each: (each.name not in recent, each.name in verdicts))
         with suppress(TimeoutError):
-            work = partial(inquiry.try_some, to_try, found, 0.9 * seconds, enough)
-            await workers.within(seconds, applicant.namespace, work, applicant.costly)
+            work = partial(inquiry.try_some, to_try, found, 0.9 * left, enough)
+            await workers.within(left, applicant.namespace, work, applicant.costly)
         recent |= inquiry.keep(found)
         verdicts, questions, best = look()
+        # A refusal by a node that changed during its trial is void.
+        asked = {question.name: question.key for question, verdict in found if verdict.refusal}
+        to_try = [each for each in questions if small and asked.get(each.name, each.key) != each.key]
     # The bind tries the pod again, so a node that passed a moment ago is good enough.
     for each in () if sure else questions:
         if each.name in recent and not recent[each.name].refusal:

@@ -30,6 +30,7 @@ from nri_plugin.whatif.victims import Victims
 
 TICK_SECONDS = 0.1
 SLICE_SECONDS = 0.02
+BURST_SECONDS = 1.0  # work for a pod waits this long for the pods behind it to be scheduled
 # Between searches of the nodes that were not offered. The pause doubles from the first to the second.
 SEARCH_SECONDS = 1.0, 30.0
 THOROUGH_SECONDS = 5.0  # of trials, after which a pod with preferences makes do with the nodes that passed
@@ -176,8 +177,10 @@ class Requeuer:
                 continue
             least = min(self._spent.values(), default=0)
             namespace = min(self._due, key=lambda name: self._spent.setdefault(name, least))
-            due, start = self._due[namespace], time.monotonic()
+            due = self._due[namespace]
             pod = min(due.values(), key=lambda each: (-each.applicant.pod.priority, each.spent))
+            await self._workers.lull(pod.asked_at + BURST_SECONDS)
+            start = time.monotonic()
             try:
                 if self._has_work(pod, start):
                     await self._step(pod)

@@ -10,7 +10,16 @@ from typing import NamedTuple
 
 from nri_plugin.extender.binding import Binder, Failure
 from nri_plugin.extender.cluster import Fleet
-from nri_plugin.extender.filtering import FEW_NODES, SMALL_CLUSTER, UNTRIED, Survey, patience, reasons, survey
+from nri_plugin.extender.filtering import (
+    FEW_NODES,
+    LEAST_SECONDS,
+    SMALL_CLUSTER,
+    UNTRIED,
+    Survey,
+    patience,
+    reasons,
+    survey,
+)
 from nri_plugin.extender.holds import Holds
 from nri_plugin.extender.inquiry import Applicant, Inquiry, Memo
 from nri_plugin.extender.pods import over_limits, read_resident, read_traits
@@ -67,7 +76,7 @@ class Extender:
         if why := over_limits(pod):
             return self._refuse_all(names, why)
         applicant = await self._applicant(pod)
-        if applicant.unread:
+        if applicant.unread or self._is_one_of_a_crowd(applicant, names):
             return await self._turn_away(applicant, names, Survey({}, list(names), True))
         if applicant.over_limits:
             self.requeuer.forget(applicant.uid)
@@ -81,8 +90,11 @@ class Extender:
             self.requeuer.catch_up(earlier)
         volumes = tuple(filter(self.holds.is_unbound, applicant.traits.volumes))
         commits = bool(volumes or applicant.traits.claims)
+        start = time.monotonic()
         found = await survey(inquiry, self._workers, names, earlier, sure=commits)
         passed = {name: each for name in names if (each := found.verdicts.get(name)) and not each.refusal}
+        if not passed:
+            self._workers.charge_in_vain(applicant.namespace, time.monotonic() - start)
         # It waits for the rest of its trials once, and then makes do.
         if not passed or (found.wants_more and not earlier):
             return await self._turn_away(applicant, names, found)
@@ -189,6 +201,12 @@ class Extender:
             with suppress(TimeoutError):
                 await self._workers.within(seconds, applicant.namespace, applicant.read, costly=True)
         return applicant
+
+    def _is_one_of_a_crowd(self, applicant: Applicant, names: Sequence[str]) -> bool:
+        """With no time left for trials, even reading a new pod's terms is better left to the background."""
+        has_terms = any("affinity" in key for key in applicant.candidate.manifest.annotations)
+        short_of_time = self._workers.allowance(applicant.namespace) < LEAST_SECONDS
+        return has_terms and short_of_time and len(names) > FEW_NODES and not self._earlier(applicant)
 
     def _earlier(self, applicant: Applicant) -> PendingPod | None:
         """Return what is known from the pod's last attempt, unless it has changed since."""

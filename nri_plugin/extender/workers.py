@@ -11,7 +11,8 @@ T = TypeVar("T")
 # kube-scheduler takes one pod at a time, so each second that we keep it waiting is taken from all other pods.
 # These are the seconds that can be saved up, and how many are gained each second.
 NAMESPACE_SHARE, CLUSTER_SHARE = (1.0, 0.1), (1.5, 0.3)
-_BUSY_SECONDS = 0.1  # since the last request
+BUSY_SECONDS = 0.1  # since the last request
+_IN_VAIN = 4
 _BACKGROUND_REST = 3  # times as long as it worked, while requests come
 
 
@@ -61,6 +62,11 @@ class Workers:
         self._namespaces[namespace].spend(seconds)
         self._cluster.spend(seconds)
 
+    def charge_in_vain(self, namespace: str, seconds: float) -> None:
+        """Trials that found no node cost their namespace several times as much, as a crowd's all do."""
+        if own := self._namespaces.get(namespace):
+            own.spend(_IN_VAIN * seconds)
+
     async def within(self, seconds: float, namespace: str, work: Callable[[], T], costly: bool = False) -> T:
         """Work while kube-scheduler waits, at a namespace's cost. Raises TimeoutError."""
         start = time.monotonic()
@@ -85,6 +91,9 @@ class Workers:
 
     async def rest(self, worked: float) -> None:
         """Pause after this many seconds of background work, for as long as requests keep coming."""
-        rested = time.monotonic() + _BACKGROUND_REST * worked
-        while (now := time.monotonic()) < min(rested, self.asked_at + _BUSY_SECONDS):
-            await asyncio.sleep(min(rested - now, _BUSY_SECONDS))
+        await self.lull(time.monotonic() + _BACKGROUND_REST * worked)
+
+    async def lull(self, at_latest: float) -> None:
+        """Wait until kube-scheduler has stopped calling."""
+        while (now := time.monotonic()) < min(at_latest, self.asked_at + BUSY_SECONDS):
+            await asyncio.sleep(min(at_latest - now, BUSY_SECONDS))

@@ -43,6 +43,7 @@ def hasten(monkeypatch):
     monkeypatch.setattr(node_placement, "PAUSE_SECONDS", 0.01)
     monkeypatch.setattr(requeue, "TICK_SECONDS", 0.005)
     monkeypatch.setattr(requeue, "PREEMPT_SECONDS", (0.02, 120))
+    monkeypatch.setattr(requeue, "BURST_SECONDS", 0.01)
     monkeypatch.setattr(holds, "NOMINATED_SECONDS", 60)
 
 
