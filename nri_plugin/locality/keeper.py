@@ -132,6 +132,8 @@ class LocalityKeeper(Listener, LocalityReport):
             for uid in changed:
                 residents.review(uid, self._clock.now())
             await self._apply()
+            for uid in changed & residents.by_uid.keys():
+                self._controller.expect_process(residents.by_uid[uid].cgroup)
         except Exception:
             log.exception("a bug in locality")
             self._listener.failed("background")

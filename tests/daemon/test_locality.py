@@ -126,6 +126,17 @@ async def test_a_resize_or_a_new_container_widens_at_once(start):
     assert app.cpus == sidecar.cpus and len(app.cpus) <= 8
 
 
+@pytest.mark.parametrize("back_off", [0, 2])
+async def test_a_container_restarts_wide_in_a_pod_that_has_no_pause_process(start, back_off):
+    node = await start()
+    web = await narrowed(node)
+    await web.stop()
+    write_files(web.pod.cgroup, {"cgroup.events": "populated 0"})
+    await node.clock.run(back_off)
+    again = await web.pod.start("main", web.size)
+    await eventually(lambda: again.cpus == MACHINE.online)
+
+
 async def test_pods_that_are_not_ordinary_are_left_alone(start):
     node = await start(ON + "platform: {pods: [{namespaces: [kube-system]}]}")
     others = [

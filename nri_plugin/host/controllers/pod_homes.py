@@ -37,6 +37,7 @@ class PodHomesController(Controller):
         self._later: dict[str, None] = {}
         self._released: set[str] = set()  # whose notes are to be dropped
         self._deserted: set[str] = set()  # put off until they are gone, or have processes again
+        self._starting: set[str] = set()  # these may be empty, but are about to have a process
         self._unconfirmed: set[str] = set()  # a call may yet land, so their files prove nothing
         # These three are by cgroup.
         self.in_force: dict[str, CpuSet] = {}
@@ -51,6 +52,13 @@ class PodHomesController(Controller):
             if (old := before.get(cgroup)) is not cpus:
                 (self._later if old is None or cpus <= old else self._urgent)[cgroup] = None
         if self._urgent or self._later:
+            self._worker.wake()
+
+    def expect_process(self, cgroup: str) -> None:
+        """Have a pod widened even if it is empty, as one with no pause process is when a container starts."""
+        if cgroup in self.in_force and cgroup not in self._wanted:
+            self._starting.add(cgroup)
+            self._urgent[cgroup] = None
             self._worker.wake()
 
     def retry(self) -> None:
@@ -104,11 +112,13 @@ class PodHomesController(Controller):
 
     async def _look_at(self, cgroup: str) -> None:
         cpus, noted = self._wanted.get(cgroup), cgroup in self._notes.content.earlier
+        starting = cgroup in self._starting
+        self._starting.discard(cgroup)
         self._deserted.discard(cgroup)
         if cpus and cpus == self.in_force.get(cgroup) and self._shows(cgroup, str(cpus)):
             return
         # kubelet is about to remove a pod's cgroup once it is empty, and systemd would bring it back for us.
-        if self._tree.is_deserted(cgroup):
+        if not starting and self._tree.is_deserted(cgroup):
             self._deserted.add(cgroup)
             return
         existed = self._tree.exists(cgroup)
