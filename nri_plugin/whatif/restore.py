@@ -34,7 +34,9 @@ from nri_plugin.whatif.simulator import Simulator, container_id
 # Of one machine. The largest that are sold have about 2,000 CPUs and 64 NUMA nodes.
 MAX_CPUS, MAX_CACHES, MAX_NUMA_NODES = 4096, 512, 128
 MAX_PODS, MAX_CONTAINERS = 8192, 32_768
-_MAX_MACHINE_BYTES = 512 << 10
+# A state's parts are the keys of caches, and a small packed state can have very long ones.
+_MAX_MACHINE_BYTES, _MAX_SETTINGS_BYTES = 512 << 10, 256 << 10
+_MAX_CPULIST_BYTES, _CACHED_CPULIST_BYTES = 32 << 10, 256
 
 _IN_SHARED_POOL = ("shared", "untouched")
 _CODES = {code.value: code for code in Code}
@@ -179,11 +181,19 @@ def _reasons(notes: ReasonStates) -> tuple[Reason, ...]:
     return tuple(Reason(_CODES.get(code, Code.UNKNOWN), text) for code, text in notes)
 
 
-@lru_cache(maxsize=1 << 14)
 def _cpus(text: str) -> CpuSet:
+    return _short_cpus(text) if len(text) <= _CACHED_CPULIST_BYTES else _parse_cpus(text)
+
+
+def _parse_cpus(text: str) -> CpuSet:
+    if len(text) > _MAX_CPULIST_BYTES:
+        raise ValueError(f"it has a list of CPUs of over {_MAX_CPULIST_BYTES >> 10} KiB")
     if (cpus := CpuSet.parse(text)).mask >> MAX_CPUS:
         raise ValueError(f"it names a CPU past {MAX_CPUS - 1}, the highest that is supported")
     return cpus
+
+
+_short_cpus = lru_cache(maxsize=1 << 14)(_parse_cpus)
 
 
 def _decode_cpus(kind: type, text: object) -> CpuSet:
@@ -205,9 +215,16 @@ def _domains(machine: bytes) -> Domains:
 @lru_cache(maxsize=256)
 def _read_config(config: bytes) -> Config:
     """Decode a state's config. Equal ones give the same object. Raises ValueError."""
-    return msgspec.json.decode(config, type=Config)
+    return msgspec.json.decode(_bounded(config), type=Config)
 
 
 @lru_cache(maxsize=256)
 def _circumstances(config: bytes, kubelet: bytes) -> tuple[Config, KubeletSettings]:
-    return _read_config(config), msgspec.json.decode(kubelet, type=KubeletSettings, dec_hook=_decode_cpus)
+    settings = msgspec.json.decode(_bounded(kubelet), type=KubeletSettings, dec_hook=_decode_cpus)
+    return _read_config(config), settings
+
+
+def _bounded(settings: bytes) -> bytes:
+    if len(settings) > _MAX_SETTINGS_BYTES:
+        raise ValueError(f"its config or kubelet's settings take over {_MAX_SETTINGS_BYTES >> 10} KiB")
+    return settings
