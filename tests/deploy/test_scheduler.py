@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import yaml
 
@@ -81,6 +83,13 @@ def config_of(objects):
 def test_a_version_that_helm_made_up_is_an_error():
     assert "pass --kube-version" in helm_template({"scheduler": ON}, "--kube-version=").stderr
     assert render("--kube-version=", scheduler=ON | {"image": {"tag": "v1.34.3"}})
+
+
+def test_the_error_says_how_to_ask_for_helms_own_default_version():
+    flag, version = re.search(
+        r"(--kube-version=(v[\d.]+))", helm_template({"scheduler": ON}, "--kube-version=").stderr
+    ).groups()
+    assert containers(render(flag, scheduler=ON))[0]["image"].endswith(f":{version}.0")
 
 
 def test_the_operator_sets_packing_our_weight_and_the_rest_of_the_config():

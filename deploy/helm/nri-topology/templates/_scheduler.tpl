@@ -13,7 +13,7 @@ v{{ $version.Major }}.{{ $version.Minor }}.{{ lt $version.Patch 100 | ternary $v
 {{- $madeUp := eq .Capabilities.KubeVersion.Version (print $own ".0") }}
 {{- $told := or (regexMatch `/[A-Z]` (join " " $apis)) (ne (len $apis) (len (uniq $apis))) }}
 {{- if and $madeUp (not $told) (not $image.tag) (not $image.digest) }}
-{{- fail "the scheduler must have your cluster's version, which Helm does not know: pass --kube-version, as in 1.34.3, or set scheduler.image.tag" }}
+{{- fail (printf "the scheduler must have your cluster's version, which Helm does not know: pass --kube-version, as in 1.34.3, or set scheduler.image.tag. %s.0 is also Helm's default, so if you mean it, pass --kube-version=%s" $own $own) }}
 {{- end }}
 {{- include "nri-topology.image" (list . (merge (dict "tag" ($image.tag | default (include "nri-topology.upstreamVersion" .))) $image)) }}
 {{- end }}
