@@ -96,6 +96,7 @@ class Fleet:
         self._config_users = Counter[int]()  # by the config's identity
         self._distinct: dict[int, Config] = {}
         self._settled: OrderedDict[str, None] = OrderedDict()  # by UID
+        self.departed: OrderedDict[str, None] = OrderedDict()  # bound pods that have lately gone, by UID
         self._unconfirmed: dict[str, tuple[str, float]] = {}  # by UID: where and when we bound the pod
 
     @property
@@ -105,6 +106,12 @@ class Fleet:
         if failure:
             return f"cannot watch {'NodePlacements' if self.placements.failure else 'pods'}: {failure}"
         return "" if self.ready.is_set() else "it is still listing the cluster"
+
+    @property
+    def awaits_budgets(self) -> bool:
+        """Whether disruption budgets have yet to be listed, unless the API server refuses that for good."""
+        failure = self.budgets.failure
+        return not self.budgets.listed.is_set() and (failure is None or failure.passing)
 
     def node(self, name: str) -> RemoteNode:
         return self.nodes.get(name, _UNKNOWN_NODE)
@@ -235,6 +242,9 @@ class Fleet:
                 self.room_on(new.node)
         elif old and old.node:
             self._entry(old.node).remove(uid, exited=not old.forced_out)
+            self.departed[uid] = None
+            if len(self.departed) > _MAX_SETTLED:
+                self.departed.popitem(last=False)
             self.room_on(old.node)
         elif not new:
             self.take_back(uid)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping
 from datetime import UTC, datetime
 from functools import partial
 
-from nri_plugin.extender.cluster import Fleet
+from nri_plugin.extender.cluster import Fleet, PodSighting
 from nri_plugin.extender.events import post_once
 from nri_plugin.extender.holds import Holds, Kind
 from nri_plugin.extender.inquiry import Applicant
@@ -36,7 +36,12 @@ class Preemption:
         self._api, self._fleet, self._holds = api, fleet, holds
 
     def search(
-        self, applicant: Applicant, proposals: Mapping[str, Victims], enough: float, most: float
+        self,
+        applicant: Applicant,
+        proposals: Mapping[str, Victims],
+        enough: float,
+        most: float,
+        final: bool = False,
     ) -> Callable[[], Clearing | None]:
         """Return the search of these nodes, each with kube-scheduler's victims if it has named any."""
         budgets: dict[str, list[DisruptionBudget]] = {}
@@ -48,7 +53,7 @@ class Preemption:
             return lower and not applicant.traits.depends_on(pod.manifest)
 
         preemptor = Preemptor(applicant.candidate, may_displace, budgets, applicant.traits.entangled)
-        return partial(cheapest_clearing, preemptor, self._sites(applicant, proposals), enough, most)
+        return partial(cheapest_clearing, preemptor, self._sites(applicant, proposals), enough, most, final)
 
     def may_preempt(self, applicant: Applicant) -> bool:
         """Return False if the pod surely has no one to displace."""
@@ -101,7 +106,11 @@ class Preemption:
         pod, node = applicant.pod.manifest, clearing.site.name
         found = await self._api.get(PODS, pod.name, pod.namespace)
         metadata = found["metadata"]
-        if metadata["uid"] != pod.uid or "deletionTimestamp" in metadata or found["spec"].get("nodeName"):
+        gone = metadata["uid"] != pod.uid or "deletionTimestamp" in metadata
+        # A nomination that our watch has yet to show may be another replica's, with victims of its own.
+        nominated = (found.get("status") or {}).get("nominatedNodeName")
+        unseen = nominated and nominated != self._fleet.pods.items.get(pod.uid, PodSighting()).nominated
+        if gone or unseen or found["spec"].get("nodeName"):
             self._holds.release(pod.uid)
             return
         # With the version, only one of two replicas can get past this.
@@ -150,7 +159,9 @@ class Preemption:
             ):
                 allocatable = self._fleet.allocatable.items.get(name)
                 holds = [each.hold for each in promises]
-                sites.append(Site(name, model, allocatable, holds, proposed, node.forced_out))
+                # kube-scheduler may not have heard that a victim has gone, and that one costs nothing.
+                gone = node.forced_out.union(uid for uid in proposed if uid in self._fleet.departed)
+                sites.append(Site(name, model, allocatable, holds, proposed, gone))
         return sites
 
 

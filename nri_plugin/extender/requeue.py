@@ -249,12 +249,12 @@ class Requeuer:
             pod.preempt_at = None
             return
         pod.preempt_at = now + 1
-        if self.could_fit_unaided(pod) or self._fleet.trouble:
+        if self.could_fit_unaided(pod) or self._fleet.trouble or self._fleet.awaits_budgets:
             return
         proposals = dict.fromkeys(pod.offered, Victims()) | pod.proposals
         try:
             clearing = await self._workers.in_background(
-                self._preemption.search(applicant, proposals, *VICTIM_SECONDS)
+                self._preemption.search(applicant, proposals, *VICTIM_SECONDS, final=True)
             )
         except TimeoutError:
             clearing = None

@@ -141,7 +141,7 @@ class Extender:
             self.requeuer.wait(pending := PendingPod(applicant, advice=""), (), sampled=False)
         self.requeuer.catch_up(pending)
         seconds = patience(self._workers, applicant, few=len(proposals) <= FEW_NODES)
-        if seconds and not self.requeuer.could_fit_unaided(pending):
+        if seconds and not (self.requeuer.could_fit_unaided(pending) or self._fleet.awaits_budgets):
             with suppress(TimeoutError):
                 pending.preempt_at = None
                 sites = dict.fromkeys(pending.offered, Victims()) | dict(proposals)
@@ -267,6 +267,8 @@ class Extender:
         if applicant.candidate.plain:
             pending.advice = ""
         elif seconds := min(ADVICE_SECONDS, patience(self._workers, applicant)):
+            if pending.preempt_at is not None:
+                pending.preempt_at += seconds  # kube-scheduler proposes victims only once it has our answer
             with suppress(TimeoutError):
                 advise = self.preemption.advice(applicant, names, seconds)
                 pending.advice = await self._workers.within(

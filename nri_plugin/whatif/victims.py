@@ -81,20 +81,28 @@ class Clearing(NamedTuple):
 
 
 def cheapest_clearing(
-    preemptor: Preemptor, sites: Iterable[Site], enough: float, most: float
+    preemptor: Preemptor, sites: Iterable[Site], enough: float, most: float, final: bool = False
 ) -> Clearing | None:
-    """Take the best so far after `enough` seconds of CPU. Raises TimeoutError after `most` seconds."""
+    """Take the best so far after `enough` seconds of CPU, unless it breaks a disruption budget.
+
+    Raises TimeoutError after `most` seconds, but a `final` search then takes whatever it has found.
+    """
     deadline, settle_at, best = time.monotonic() + most, time.thread_time() + enough, None
     bounds = [(bound, site) for site in sites if (bound := _least_cost(preemptor, site))]
-    for bound, site in sorted(bounds, key=lambda each: each[0]):
-        if best and (time.thread_time() > settle_at or (best.cost, -best.score) <= (bound, -BEST_SCORE)):
-            break
-        if time.monotonic() > deadline:
-            raise TimeoutError
-        if site.model.prepare():
-            found = _Search(preemptor, site, deadline).best(best.cost if best else None)
-            if found and (not best or (found.cost, -found.score) < (best.cost, -best.score)):
-                best = found
+    try:
+        for bound, site in sorted(bounds, key=lambda each: each[0]):
+            will_do = best and not best.cost.violations and time.thread_time() > settle_at
+            if will_do or (best and (best.cost, -best.score) <= (bound, -BEST_SCORE)):
+                break
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            if site.model.prepare():
+                found = _Search(preemptor, site, deadline).best(best.cost if best else None)
+                if found and (not best or (found.cost, -found.score) < (best.cost, -best.score)):
+                    best = found
+    except TimeoutError:
+        if not (final and best):
+            raise
     return best
 
 
@@ -113,7 +121,9 @@ class _Search:
     def __init__(self, preemptor: Preemptor, site: Site, deadline: float) -> None:
         self._candidate, self._site, self._deadline = preemptor.candidate, site, deadline
         self._built, residents = site.model.build(whole=True), site.model.residents
-        promised = site.model.present(site.forced_out).union(*(hold.victims for hold in site.holds))
+        promised = site.model.present(site.forced_out).union(
+            site.forced_out & site.proposed, *(hold.victims for hold in site.holds)
+        )
         self._leaving = promised | {
             uid for uid, each in residents.items() if each.manifest.deleting and preemptor.may_displace(each)
         }
