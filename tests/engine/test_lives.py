@@ -246,7 +246,12 @@ class Lives(RuleBasedStateMachine):
         unrecorded = [id_ for id_, each in self.rig.containers.items() if '"exclusive"' not in each.record]
         lifts = [Update(id_, quota=-1) for id_ in unrecorded if self.rig.engine.view.keeps_quota(id_)]
         assert all(update in lifts for update in fresh.take_updates())
-        assert chosen_anew or fresh.view.memory_room() == self.rig.engine.view.memory_room()
+        # With no spec, a restart knows only a pod's first totals, which its containers may have outgrown.
+        sizes = Counter()
+        for each in self.rig.containers.values():
+            sizes[each.pod_id] += each.resources.millicpu
+        outgrown = any(0 < self.rig.pods[id_].total.millicpu < size for id_, size in sizes.items())
+        assert outgrown or chosen_anew or fresh.view.memory_room() == self.rig.engine.view.memory_room()
 
     def teardown(self):
         if not hasattr(self, "rig"):

@@ -108,7 +108,7 @@ class SingleThread(_Threads[bool]):
         return super().narrow(context, free) | (own if len(own) == context.request.count else EMPTY)
 
     def is_met(self, grant: Grant, ledger: Ledger) -> bool:
-        return not grant.held or grant.cpus == self.runs_on(grant.request, ledger.domains, grant.cpus)
+        return not grant.held or ledger.domains.cores.count(grant.cpus) == len(grant.cpus)
 
     def runs_on(self, request: Request, domains: Domains, taken: CpuSet) -> CpuSet:
         return CpuSet(domains.cores.leaders(taken.mask))
