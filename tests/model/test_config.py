@@ -7,8 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nri_plugin.model import selectors
-from nri_plugin.model.config import Config, matches_any, parse_config
+from nri_plugin.model.config import Config, parse_config
 from nri_plugin.model.kubelet import KubeletSettings
+from nri_plugin.model.selectors import matches_any
 from nri_plugin.policy.ledger.pools import Pools
 from nri_plugin.support.text import BadInput
 from tests.support.rig import SMALL, cpus

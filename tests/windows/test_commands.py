@@ -53,8 +53,8 @@ def test_every_module_imports():
     names = [module.name for module in pkgutil.walk_packages(nri_plugin.__path__, "nri_plugin.")]
     assert "nri_plugin.daemon.main" in names
     for name in names:
-        # The extender's HTTP server runs only on Linux, and its library is not installed here.
-        if not name.endswith(("__main__", "_scheduler._protocol", "_scheduler._serve")):
+        # The extender runs only on Linux, and its HTTP library is not installed here.
+        if not name.endswith("__main__") and ".extender." not in name:
             importlib.import_module(name)
 
 

@@ -1,6 +1,7 @@
 """The ways to a runtime's CRI, and NRI mode's use of it while it waits to register."""
 
 import asyncio
+import sys
 
 import pytest
 
@@ -15,6 +16,8 @@ from nri_plugin.runtime.version import Version
 from tests.support.cri import linux, until
 from tests.support.machines import write_files
 from tests.support.nri import grid, running, service_of
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs Unix sockets")
 
 
 def socket_of(runtime):
