@@ -17,15 +17,15 @@ spec:
       additionalPrinterColumns:
         - {name: Free, type: integer, jsonPath: .status.freeCPUs, description: CPUs that could be pinned now}
         - {name: Aligned, type: integer, jsonPath: .status.largestAlignedCPUs, description: The largest container that would be aligned}
-        - {name: Free-L3s, type: integer, jsonPath: .status.freeL3Caches, description: L3 caches that are wholly free}
-        - {name: Max-L3, type: integer, jsonPath: .status.largestL3CPUs, description: The largest container that fits in one L3 cache}
-        - {name: Max-NUMA, type: integer, jsonPath: .status.largestNumaCPUs, description: The largest container that fits in one NUMA node}
         - {name: Pinned, type: integer, jsonPath: .status.exclusive, description: Pinned containers}
         - {name: Misaligned, type: integer, jsonPath: .status.misaligned, description: Pinned containers that are misaligned}
         - {name: Refused, type: integer, jsonPath: .status.refused, description: Containers that stand refused}
-        - {name: Warned, type: integer, jsonPath: .status.warned, description: Running containers with a Warning}
         - {name: Mode, type: string, jsonPath: .status.mode}
         - {name: Updated, type: date, jsonPath: .status.updated}
+        - {name: Warned, type: integer, jsonPath: .status.warned, description: Running containers with a Warning}
+        - {name: Free-L3s, type: integer, jsonPath: .status.freeL3Caches, description: L3 caches that are wholly free}
+        - {name: Max-L3, type: integer, jsonPath: .status.largestL3CPUs, description: The largest container that fits in one L3 cache}
+        - {name: Max-NUMA, type: integer, jsonPath: .status.largestNumaCPUs, description: The largest container that fits in one NUMA node}
       schema:
         openAPIV3Schema:
           type: object
