@@ -22,6 +22,7 @@ from nri_plugin.engine.requests import size_of
 from nri_plugin.engine.state import State
 from nri_plugin.engine.view import NodeView
 from nri_plugin.model.config import Config
+from nri_plugin.model.devices import DeviceInventory
 from nri_plugin.model.kubelet import DEFAULT_KUBELET, KubeletSettings
 from nri_plugin.model.outputs import Decision, LastPlace, Trigger, Update
 from nri_plugin.model.pod import Container, Pod
@@ -161,6 +162,10 @@ class Engine:
         freed, self._state.ledger.withheld = self._state.ledger.withheld - cpus, cpus
         if freed:
             self._state.room_freed()
+
+    def set_devices(self, inventory: DeviceInventory) -> None:
+        """Say which devices the node has, and which are in use. No running container moves for it."""
+        self._state.ledger.devices = inventory
 
     def note(self, container_id: str, source: str, reason: Reason | None) -> None:
         """Add a reason to a running container. It stands until its source replaces or withdraws it."""

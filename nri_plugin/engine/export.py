@@ -24,6 +24,7 @@ from nri_plugin.formats.node_state import (
     SizeState,
 )
 from nri_plugin.model.config import Config
+from nri_plugin.model.devices import tidied
 from nri_plugin.model.pod import Pod, Resources
 from nri_plugin.model.pod_spec import requests_of
 from nri_plugin.model.reasons import Reason
@@ -63,6 +64,7 @@ def export(node: State) -> NodeState:
 
     has_pages = any(any(each.hugepages.values()) for each in node.env.domains.machine.nodes)
     free_pages = node.env.probes.free_hugepages() if has_pages else {}
+    devices = node.ledger.devices
     return NodeState(
         VERSION,
         _raw(_rounded(node.env.domains.machine)),
@@ -74,6 +76,9 @@ def export(node: State) -> NodeState:
         abridged(list(pods.values())),
         _requested(node),
         node.env.runtime,
+        device_stock=tidied(devices.stock),
+        free_devices=tidied(devices.free),
+        device_holders={uid: tidied(held) for uid, held in sorted(devices.holders.items())},
     )
 
 

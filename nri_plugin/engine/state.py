@@ -71,7 +71,7 @@ class State:
         new.totals, new.journal = self.totals.copy(), self.journal.copy()
         new.unread_pods, new.notes = dict(self.unread_pods), dict(self.notes)
         new.ledger.withheld, new.desired.fenced = self.ledger.withheld, self.desired.fenced
-        new.synchronized = self.synchronized
+        new.synchronized, new.ledger.devices = self.synchronized, self.ledger.devices
         return new
 
     def copy(self, env: Environment) -> "State":

@@ -13,6 +13,7 @@ from nri_plugin.engine.state import State
 from nri_plugin.formats.node_state import NodeState
 from nri_plugin.formats.status import ContainerView, Snapshot
 from nri_plugin.model.config import Config
+from nri_plugin.model.devices import DeviceInventory
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Decision, DesiredHost, DomainRoom, Fit, MemoryRoom, Update
 from nri_plugin.model.pod import Container, DeviceReport, Pod, QoS
@@ -65,6 +66,10 @@ class NodeView:
     @property
     def shared_pool(self) -> CpuSet:
         return self._state().ledger.shared
+
+    @property
+    def inventory(self) -> DeviceInventory:
+        return self._state().ledger.devices
 
     @property
     def spare_cpus(self) -> int:

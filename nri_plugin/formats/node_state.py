@@ -7,6 +7,7 @@ from typing import TypeVar
 import msgspec
 from msgspec import Raw, Struct
 
+from nri_plugin.model.devices import DeviceInventory
 from nri_plugin.model.pod import QoS
 
 # It rises only when an older reader would decide wrongly. New fields have defaults, and are skipped.
@@ -102,6 +103,14 @@ class NodeState(_Data):
     pods: list[PodState] = []
     requested: dict[str, int] = {}  # by all its pods together, as `requests_of` names the resources
     runtime: str = ""  # its name, in lower case
+    # As in DeviceInventory: resource -> NUMA node, or -1 for none -> devices. Zeroes are left out.
+    device_stock: dict[str, dict[int, int]] = {}
+    free_devices: dict[str, dict[int, int]] = {}
+    device_holders: dict[str, dict[str, dict[int, int]]] = {}  # by UID, also of pods that `pods` lacks
+
+    @property
+    def devices(self) -> DeviceInventory:
+        return DeviceInventory(self.device_stock, self.free_devices, self.device_holders)
 
 
 def encode(state: NodeState) -> str:

@@ -15,6 +15,7 @@ class KubeletSettings:
     topology_policy: str = ""  # its topology manager's, in lower case; empty if it is not to be seen
     runtime_cpus: CpuSet = EMPTY  # where CRI-O puts containers of its own accord
     static_memory_policy: bool = False
+    topology_scope: str = ""  # "container" or "pod"; empty if it is not to be seen
 
 
 DEFAULT_KUBELET = KubeletSettings()

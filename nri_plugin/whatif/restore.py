@@ -64,6 +64,7 @@ def restore(
             probes=Probes(lambda: free_pages, namespace_labels),
         )
         model.engine.introduce(state.runtime)
+        model.engine.set_devices(state.devices)
         for pod in state.pods if whole is None else _merge_shared(state.pods, whole):
             _install(model.engine, pod, state.runtime)
         if state.withheld:

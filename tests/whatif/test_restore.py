@@ -8,6 +8,7 @@ from msgspec import structs
 
 from nri_plugin.engine.environment import NO_PROBES
 from nri_plugin.formats.node_state import decode, encode
+from nri_plugin.model.devices import NO_NODE, DeviceInventory
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.pod import Container, Pod, QoS
 from nri_plugin.model.reasons import Refused
@@ -94,3 +95,19 @@ def test_status_from_afar_is_what_the_node_itself_says(kind):
         assert_shown_alike(rig.engine)
         rig.engine.reconfigure(kubelet=KubeletSettings(static_cpu_policy=True))
         assert_shown_alike(rig.engine)
+
+
+def test_the_inventory_of_devices_is_restored_and_each_copy_has_its_own():
+    gpus = {"nvidia.com/gpu": {0: 4, 1: 4, NO_NODE: 1}}
+    inventory = DeviceInventory(gpus, gpus).given_to("a", {"nvidia.com/gpu": {0: 4}})
+    engine = Rig().engine
+    engine.set_devices(inventory)
+    engine.reconfigure()
+    state = decode(encode(engine.view.export()))
+    assert state.free_devices == {"nvidia.com/gpu": {NO_NODE: 1, 1: 4}}
+
+    model = restore(state)
+    twin = model.copy()
+    twin.engine.set_devices(twin.engine.view.inventory.without({"a"}))
+    assert model.engine.view.inventory == inventory
+    assert twin.engine.view.inventory == DeviceInventory(gpus, gpus)

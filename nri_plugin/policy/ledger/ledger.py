@@ -7,6 +7,7 @@ from copy import copy
 from math import inf
 from typing import cast
 
+from nri_plugin.model.devices import NO_INVENTORY
 from nri_plugin.model.pod import Resources
 from nri_plugin.policy.ledger.fragmentation import Fragmentation
 from nri_plugin.policy.ledger.grant import Grant
@@ -32,6 +33,7 @@ class Ledger:
         self.held = EMPTY
         self.withheld = EMPTY
         """Nobody holds these, but they cannot become exclusive yet."""
+        self.devices = NO_INVENTORY
         self.shared = pools.shareable
         self.shared_millicpu = 0
         self.located: dict[str, list[Grant]] = {}
