@@ -44,7 +44,7 @@ def create(state: State, pod: Pod, container: Container, out_of_time: OutOfTime)
         if container.cpus:
             running.preset = container.cpus
             honour_preset(running, state.ledger)
-        if grant.mode is Mode.PLATFORM and (path := env.platform_path(pod, container)):
+        if request.mode is Mode.PLATFORM and (path := env.platform_path(pod, container)):
             running.container = replace(container, cgroup_path=path)
     with Transaction(state.containers):
         state.containers.add(running)

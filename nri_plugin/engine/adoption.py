@@ -94,9 +94,7 @@ class Adoption:
             elif record.domain and request.terms_unread and request.mode is Mode.SHARED:
                 # Its requests count there from now, though its terms may not be read for a while.
                 home = record.domain_cpus & self._ledger.domains.machine.online
-                grant = (
-                    Grant(request, Mode.SHARED, home, mems=container.mems) if container.cpus <= home else None
-                )
+                grant = Grant(request, domain=home, mems=container.mems) if container.cpus <= home else None
             running = RunningContainer(container, grant or run_shared(request), unjudged=True, size=size)
             if old:
                 running.preset, running.refused_resize = old.preset, old.refused_resize
@@ -203,7 +201,7 @@ class Adoption:
             request.warnings, request.problems = request.lenient_warnings, ()
         old = running.grant
         grant = (
-            Grant(request, old.mode, old.cpus, old.taken, old.held, old.idle_siblings, old.mems)
+            Grant(request, old.exclusive, old.taken, old.held, old.idle_siblings, old.domain, old.mems)
             if old.held
             else run_shared(request)
         )
@@ -215,7 +213,7 @@ class Adoption:
             # On only a part of it, it may have been pinned since, and others placed to suit that.
             there = present == recorded and recorded & self._ledger.shared <= container.cpus
             # With no request it may have overflowed, and then its cpuset says nothing.
-            grant.cpus = recorded if there or not request.resources.millicpu else EMPTY
+            grant.domain = recorded if there or not request.resources.millicpu else EMPTY
 
         were_unknown = (
             running.earlier.request.devices.unlocated if running.earlier else record.devices_unlocated
@@ -245,7 +243,7 @@ class Adoption:
         )
         # A cpuset within one domain may be so only because the shared pool is.
         home = self._present_domain(request, container, record)
-        seeming = replace(running.grant) if running.grant.held else Grant(request, Mode.SHARED, home)
+        seeming = replace(running.grant) if running.grant.held else Grant(request, domain=home)
         if seeming.cpus and meets_requirements(seeming, self._ledger):
             if running.unjudged:
                 self._keep(running, seeming)
@@ -353,11 +351,7 @@ class Adoption:
         chosen, was_bound = record.memory_nodes, (running.earlier or record).memory_bound
         if mems == self._ledger.domains.memory_nodes and not was_bound:
             mems = EMPTY  # as an upgrade or a dry run left it
-        if (
-            running.earlier
-            and grant.cpus
-            and (running.earlier.mode, running.earlier.cpus) == (grant.mode, grant.cpus)
-        ):
+        if running.earlier and grant.cpus and _same_cpus(running.earlier, grant):
             # It has not moved, so all that was noted when it was placed still explains it.
             grant = replace(
                 running.earlier,
@@ -374,7 +368,7 @@ class Adoption:
         self._report(running, Trigger.RESTORED)
 
     def _swap(self, running: RunningContainer, grant: Grant) -> None:
-        if (grant.cpus, grant.mems) == (running.grant.cpus, running.grant.mems) and not grant.request.terms:
+        if _same_cpus(grant, running.grant) and grant.mems == running.grant.mems and not grant.request.terms:
             # The ledger's sums stay as they are.
             for name in _GRANT_FIELDS:
                 setattr(running.grant, name, getattr(grant, name))
@@ -386,10 +380,14 @@ class Adoption:
 
 
 def shared_ids(containers: Mapping[str, RunningContainer]) -> set[str]:
-    return {id_ for id_, running in containers.items() if running.grant.mode is Mode.SHARED}
+    return {id_ for id_, running in containers.items() if running.grant.only_shared}
 
 
 _GRANT_FIELDS = [field.name for field in fields(Grant)]
+
+
+def _same_cpus(one: Grant, other: Grant) -> bool:
+    return one.exclusive.mask == other.exclusive.mask and one.domain.mask == other.domain.mask
 
 
 def _looks_pinned(pod: Pod, container: Container) -> bool:

@@ -14,8 +14,6 @@ from nri_plugin.policy.request.sizing import CountedSize
 from nri_plugin.policy.rules.quiet import Quiet
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
-_OFF_THE_POOL = Mode.EXCLUSIVE, Mode.UNTOUCHED  # whose cpusets do not follow the shared pool
-
 
 @dataclass(slots=True, eq=False)
 class RunningContainer:
@@ -81,8 +79,8 @@ class ContainerIndex:
         self.by_pod.setdefault(pod.uid, {})[container.name] = running
         self.dirty[running] = None
         if running.behind_fence:
-            self.modes_behind_fence[grant.mode] += 1
-        elif grant.mode not in _OFF_THE_POOL:
+            self.modes_behind_fence[request.mode] += 1
+        elif not grant.exclusive.mask and request.mode is not Mode.UNTOUCHED:
             self.outside_fence[running] = None
         if grant.held.mask:
             if Quiet.of(request):
@@ -99,7 +97,7 @@ class ContainerIndex:
         del siblings[running.container.name]
         if not siblings:
             del self.by_pod[running.pod.uid]
-        self.modes_behind_fence[running.grant.mode] -= running.behind_fence
+        self.modes_behind_fence[running.grant.request.mode] -= running.behind_fence
         for index in (self.dirty, self.outside_fence, self.without_room, self.confined, self.quiet):
             index.pop(running, None)
         if self.undo_log is not None:

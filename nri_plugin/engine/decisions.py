@@ -9,19 +9,14 @@ from nri_plugin.model.cgroup_names import parse_pod_cgroup
 from nri_plugin.model.outputs import Class, Decision, Trigger
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.explain.describe import describe
+from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Mode
 from nri_plugin.policy.rules.quiet import Quiet, spelled
 from nri_plugin.support.text import quote
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
-_CLASSES = {
-    Mode.EXCLUSIVE: Class.EXCLUSIVE,
-    Mode.SHARED: Class.SHARED,
-    Mode.RESERVED: Class.SHARED,
-    Mode.PLATFORM: Class.PLATFORM,
-    Mode.UNTOUCHED: Class.UNTOUCHED,
-}
+_CLASSES = {Mode.PLATFORM: Class.PLATFORM, Mode.UNTOUCHED: Class.UNTOUCHED}
 
 
 def decide(
@@ -38,7 +33,7 @@ def decide(
         running.pod,
         container.name,
         container.id,
-        _CLASSES[grant.mode],
+        _class_of(grant),
         trigger,
         # A container from a published state has some of its reasons twice.
         tuple(dict.fromkeys((*reasons, *remarks_on(running, env), *notes))),
@@ -52,9 +47,13 @@ def decide(
     )
 
 
+def _class_of(grant: Grant) -> Class:
+    return Class.EXCLUSIVE if grant.exclusive.mask else _CLASSES.get(grant.request.mode, Class.SHARED)
+
+
 def unmanaged_cpus(running: RunningContainer, ledger: Ledger, env: Environment, fenced: bool) -> CpuSet:
     """Return where a container runs whose cpuset is not ours to set. Empty for any other."""
-    if running.grant.mode is not Mode.UNTOUCHED and not env.kubelet.static_cpu_policy:
+    if running.grant.request.mode is not Mode.UNTOUCHED and not env.kubelet.static_cpu_policy:
         return EMPTY
     limit = ledger.shared if fenced and running.behind_fence else ledger.domains.machine.online
     return (running.container.cpus & limit) or limit
@@ -65,11 +64,11 @@ def remarks_on(running: RunningContainer, env: Environment) -> Iterator[Reason]:
     grant, pod = running.grant, running.pod
     yield from grant.notes
     yield from grant.request.warnings
-    if grant.mode is Mode.PLATFORM:
+    if grant.request.mode is Mode.PLATFORM:
         yield from _platform_remarks(running, env)
     elif grant.held and (kinds := Quiet.of(grant.request)):
         yield Reason(Code.DETAIL, f"asks for quiet CPUs: {spelled(kinds)}")
-    elif running.preset and grant.mode is Mode.SHARED:
+    elif running.preset and grant.only_shared:
         yield Reason(Code.DETAIL, f"kept inside CPUs {running.preset}, which the runtime gave it")
     if grant.held and not parse_pod_cgroup(pod.cgroup_parent) and env.abilities.intercept:
         text = f"its pod's cgroup {quote(pod.cgroup_parent)} is not named as kubelet names them"

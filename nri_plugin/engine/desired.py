@@ -43,7 +43,7 @@ class DesiredSettings:
         record = write_record(grant, running.preset) if may.shape_creation else ""
         if grant.held.mask and may.shape_creation:
             mems = grant.mems or running.container.mems or self._ledger.domains.memory_nodes
-            env = {"NRI_TOPOLOGY_CPUS": str(grant.cpus), "NRI_TOPOLOGY_MEMS": str(mems)}
+            env = {"NRI_TOPOLOGY_CPUS": str(grant.exclusive), "NRI_TOPOLOGY_MEMS": str(mems)}
         change = Update(
             running.container.id, *self._differences(running, creating=True), cgroup_path, record, env
         )
@@ -76,7 +76,7 @@ class DesiredSettings:
         """
         if not (needed := self.pending()):
             return []
-        needed.sort(key=lambda pair: pair[0].grant.mode is Mode.EXCLUSIVE)
+        needed.sort(key=lambda pair: bool(pair[0].grant.exclusive))
         for running, change in needed:
             running.container, running.resend = change.applied_to(running.container), False
             self.to_let_go.discard(running.container.id)
@@ -106,7 +106,7 @@ class DesiredSettings:
         container = running.container
         change = Update(container.id, *self._differences(running, creating=False))
         ours = self._env.permissions.cpusets or container.id in self.to_release
-        if not (running.resend and ours) or running.grant.mode is Mode.UNTOUCHED:
+        if not (running.resend and ours) or running.grant.request.mode is Mode.UNTOUCHED:
             return change
         quota = NO_QUOTA if container.resources.quota == NO_QUOTA else self._recorded_quota(running)
         return Update(container.id, container.cpus, container.mems, quota).then(change)
@@ -114,7 +114,7 @@ class DesiredSettings:
     def _differences(self, running: RunningContainer, creating: bool) -> tuple[CpuSet, CpuSet, int | None]:
         """Return its CPUs, memory nodes and quota, as far as they are to change."""
         container, grant, may = running.container, running.grant, self._env.permissions
-        if grant.mode is Mode.UNTOUCHED:
+        if grant.request.mode is Mode.UNTOUCHED:
             return self._released(running) if container.id in self.to_let_go else (EMPTY, EMPTY, None)
         if not may.cpusets:
             return self._released(running) if container.id in self.to_release else (EMPTY, EMPTY, None)
@@ -156,12 +156,12 @@ class DesiredSettings:
         if not (self.fenced and running.behind_fence):
             return cpus_of(running, self._ledger)
         # The fence takes away what is pinned, so these sets need never change.
-        if grant.mode is not Mode.SHARED:
+        if not grant.only_shared:
             return cpus_of(running, self._ledger) if self._ledger.pools.reserved else shareable
         if running.preset & shareable:
             return running.preset & shareable
         if grant.confined:
-            return grant.cpus & shareable
+            return grant.domain & shareable
         open_enough = not running.container.cpus or shareable <= running.container.cpus
         return EMPTY if open_enough and not self._let_through else shareable
 
@@ -187,7 +187,7 @@ class DesiredSettings:
         return nodes if record.memory_bound or (by_default and not by_others) else EMPTY
 
     def _quota(self, running: RunningContainer) -> int | None:
-        if running.grant.mode is Mode.EXCLUSIVE and self._env.config.lift_quota:
+        if running.grant.exclusive.mask and self._env.config.lift_quota:
             return NO_QUOTA if running.container.resources.quota > 0 and not running.keeps_quota else None
         return _own_quota(running)
 
@@ -208,7 +208,7 @@ def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
         VERSION,
         exclusive=len(grant.taken),
         fell_back=not grant.cpus,
-        domain=str(grant.cpus) if grant.mode is Mode.SHARED else "",
+        domain=str(grant.domain),
         devices=str(request.devices.nodes),
         devices_on={node: count for node, count in request.devices.counts.items() if count != 1},
         devices_unlocated=bool(request.devices.unlocated),

@@ -45,7 +45,7 @@ class Journal:
     def review(self, confined: Iterable[RunningContainer], shared: CpuSet) -> None:
         overflowed = set()
         for running in confined:
-            if overflows := not running.grant.cpus.mask & shared.mask:
+            if overflows := not running.grant.domain.mask & shared.mask:
                 overflowed.add(running.container.id)
             if overflows != (running.container.id in self._overflowed):
                 self._unread.append((running, Trigger.CHANGED))

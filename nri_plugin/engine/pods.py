@@ -9,7 +9,6 @@ from nri_plugin.model.cgroup_names import Hierarchy, parse_pod_cgroup
 from nri_plugin.model.config import Config
 from nri_plugin.model.pod import Pod, QoS
 from nri_plugin.policy.allocator.read import is_sandboxed
-from nri_plugin.policy.request.request import Mode
 
 
 class Sandboxes:
@@ -66,7 +65,7 @@ class Sandboxes:
             and self._config.lift_quota
             and (cgroup := parse_pod_cgroup(containers[0].pod.cgroup_parent))
         ):
-            if Mode.EXCLUSIVE in [running.grant.mode for running in containers]:
+            if any(running.grant.exclusive.mask for running in containers):
                 self.unthrottled_cgroups.add(cgroup.path)
             else:
                 self.unthrottled_cgroups.discard(cgroup.path)

@@ -37,6 +37,4 @@ def honour_preset(running: RunningContainer, ledger: Ledger) -> None:
     if request.mode is not Mode.SHARED or request.located or request.terms_unread:
         running.preset = EMPTY
     elif running.preset <= ledger.pools.reserved:
-        running.grant = Grant(
-            replace(request, mode=Mode.RESERVED, why="the runtime put it there"), Mode.RESERVED
-        )
+        running.grant = Grant(replace(request, mode=Mode.RESERVED, why="the runtime put it there"))

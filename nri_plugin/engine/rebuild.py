@@ -37,10 +37,10 @@ def rebuild(old: State, env: Environment, pods: Iterable[Pod], containers: Colle
 def _ids_to_let_go(old: State, new: State) -> Iterator[str]:
     """Yield the containers that a new config has made `cpus: untouched`, but that have settings of ours."""
     for id_, running in new.containers.by_id.items():
-        if Pool.of(running.grant.request) != "untouched" or running.grant.mode is not Mode.UNTOUCHED:
+        if Pool.of(running.grant.request) != "untouched" or running.grant.request.mode is not Mode.UNTOUCHED:
             continue
         if earlier := old.containers.by_id.get(id_):
-            ours = old.env.permissions.cpusets and earlier.grant.mode is not Mode.UNTOUCHED
+            ours = old.env.permissions.cpusets and earlier.grant.request.mode is not Mode.UNTOUCHED
         else:
             ours = 0 < len(running.container.cpus) <= read_record(running.container.record).exclusive
         if ours or id_ in old.desired.to_let_go:

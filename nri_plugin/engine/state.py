@@ -19,7 +19,6 @@ from nri_plugin.model.reasons import Reason
 from nri_plugin.policy.allocator.moves import moves
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.ledger.reservations import Reservations
-from nri_plugin.policy.request.request import Mode
 from nri_plugin.policy.request.sizing import CountedSize
 from nri_plugin.topology.cpuset import CpuSet
 
@@ -153,5 +152,5 @@ class State:
         for grant in self.ledger.balance_siblings() if self.ledger.lenders else ():
             if running := self.containers.find(grant.request.pod.uid, grant.request.name):
                 self.journal.placed(running, Trigger.CHANGED)
-        if self.containers.confined and not (newcomer and newcomer.grant.mode is Mode.SHARED):
+        if self.containers.confined and not (newcomer and newcomer.grant.only_shared):
             self.journal.review(self.containers.confined, self.ledger.shared)

@@ -154,16 +154,16 @@ def _request(pod: Pod, owner: PodState, state: ContainerState, config: Config, r
 
 
 def _grant(request: Request, state: ContainerState) -> Grant:
-    grant = Grant(request, request.mode, notes=_reasons(state.notes))
+    grant = Grant(request, notes=_reasons(state.notes))
     if request.mode is Mode.UNTOUCHED:
         return grant
-    grant.cpus, grant.memory_bound = _cpus(state.cpus), state.memory_bound
-    grant.mems = _cpus(state.mems) if grant.cpus and request.local_memory else EMPTY
+    cpus, grant.memory_bound = _cpus(state.cpus), state.memory_bound
+    grant.mems = _cpus(state.mems) if cpus and request.local_memory else EMPTY
     grant.free_before = None if state.free_before is None else CpuSet.parse(state.free_before)
-    if request.mode is Mode.EXCLUSIVE and not grant.cpus:
-        grant.mode = Mode.SHARED  # it fell back
-    elif request.mode is Mode.EXCLUSIVE:
-        grant.taken = _cpus(state.taken) or grant.cpus
+    if request.mode is not Mode.EXCLUSIVE:
+        grant.domain = cpus
+    elif cpus:
+        grant.exclusive, grant.taken = cpus, _cpus(state.taken) or cpus
         grant.held = _cpus(state.held) or grant.taken
     return grant
 

@@ -6,7 +6,6 @@ from itertools import islice
 from operator import itemgetter
 
 from nri_plugin.policy.ledger.grant import Grant
-from nri_plugin.policy.request.request import Mode
 from nri_plugin.policy.rules.base import Context, Criterion, Score
 from nri_plugin.policy.rules.memory import memory_in
 from nri_plugin.policy.rules.scope import pod_domain
@@ -49,7 +48,7 @@ def _confine(
             homes = [home for home, mark in zip(homes, marks, strict=True) if mark == least]
     memory = memory_in(context, homes[0]) if request.align else context.memory
     mems = ledger.memory.mems(homes[0], memory) if memory else EMPTY
-    return Grant(request, Mode.SHARED, homes[0], mems=mems, free_before=ledger.shared)
+    return Grant(request, domain=homes[0], mems=mems, free_before=ledger.shared)
 
 
 def _homes_with_room(context: Context, cells: Partition, millicpu: int) -> list[CpuSet]:

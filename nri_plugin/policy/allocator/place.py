@@ -33,7 +33,7 @@ def place(
 ) -> Grant:
     """Return a grant, or raise Refused. The keywords are fields of `Context`."""
     if not request.located:
-        grant = Grant(request, request.mode)
+        grant = Grant(request)
     else:
         context = context_for(request, ledger, free_memory, near=near, previous=previous, expected=expected)
         found = _find_or_gather(context)
@@ -108,7 +108,7 @@ def _lightly_confined(ledger: Ledger) -> list[Grant]:
 
 
 def run_shared(request: Request, *notes: Reason) -> Grant:
-    return Grant(request, Mode.SHARED if request.mode is Mode.EXCLUSIVE else request.mode, notes=notes)
+    return Grant(request, notes=notes)
 
 
 def _fall_back(context: Context) -> Grant:

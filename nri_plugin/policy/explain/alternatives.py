@@ -5,7 +5,6 @@ from typing import Any
 from nri_plugin.policy.explain.describe import is_confined_at
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
-from nri_plugin.policy.request.request import Mode
 from nri_plugin.policy.rules import context_for
 from nri_plugin.policy.rules.base import Rule
 from nri_plugin.policy.rules.devices import sides_of
@@ -22,7 +21,7 @@ def better_places(grant: Grant, ledger: Ledger) -> list[str]:
     if not grant.cpus:
         return []
     request, pool = grant.request, ledger.pools.allocatable | (ledger.pools.isolated & grant.cpus)
-    count = request.count if grant.mode is Mode.EXCLUSIVE else 0
+    count = request.count if grant.exclusive else 0
     levels = [level for level in Level if not grant.confined or is_confined_at(level, grant, ledger)]
     big_enough = {
         level: [d for d in ledger.domains[level] if len(d.cpus & pool) >= count] for level in levels

@@ -16,31 +16,29 @@ _SHAPE_NOUNS = ("NUMA node", "socket", "L3 cache", "core")
 
 
 def runs_on(grant: Grant, ledger: Ledger) -> CpuSet:
-    match grant.mode:
-        case Mode.EXCLUSIVE:
-            return grant.cpus
-        case Mode.PLATFORM | Mode.RESERVED:
-            return ledger.pools.reserved or ledger.shared
-        case _:
-            return (grant.cpus & ledger.shared) or ledger.shared
+    if grant.exclusive.mask:
+        return grant.exclusive
+    if grant.request.mode in (Mode.PLATFORM, Mode.RESERVED):
+        return ledger.pools.reserved or ledger.shared
+    return (grant.domain & ledger.shared) or ledger.shared
 
 
 def describe(grant: Grant, ledger: Ledger) -> tuple[list[Reason], bool | None]:
     """Return its reasons, and for an exclusive container whether it is as tight as it could ever be."""
     request, aligned = grant.request, None
-    if grant.mode is Mode.EXCLUSIVE:
+    if grant.exclusive:
         reasons = [*_pinned(grant, ledger), *_remarks(grant, ledger)]
         aligned = all(reason.code is not Code.MISALIGNED for reason in (*reasons, *grant.notes))
         if aligned and request.devices.unlocated and len(ledger.domains.numa) > 1:
             aligned = None
     elif grant.confined:
         reasons = [*_confined(grant, ledger), *_remarks(grant, ledger)]
-    elif grant.mode is Mode.UNTOUCHED:
+    elif request.mode is Mode.UNTOUCHED:
         reasons = [Reason(Code.UNTOUCHED, f"left alone: {request.why}")]
-    elif grant.mode is Mode.SHARED:
+    elif grant.only_shared:
         reasons = [Reason(Code.SHARED, f"shares CPUs: {request.why}")] if request.why else []
     else:
-        code = Code.PLATFORM if grant.mode is Mode.PLATFORM else Code.SHARED
+        code = Code.PLATFORM if request.mode is Mode.PLATFORM else Code.SHARED
         where = f"reserved {listed('CPU', ledger.pools.reserved)}" if ledger.pools.reserved else "shared CPUs"
         reasons = [Reason(code, f"runs on the {where}: {request.why}")]
     return reasons, aligned

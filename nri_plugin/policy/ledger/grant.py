@@ -7,22 +7,32 @@ from nri_plugin.model.reasons import Reason
 from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
+_ON_THE_POOL = Mode.SHARED, Mode.EXCLUSIVE  # the latter, if it got no CPUs of its own
+
 
 @dataclass(slots=True, eq=False)
 class Grant:
-    """What one container was given."""
+    """What one container was given: exclusive CPUs, or the shared CPUs of a domain.
+
+    With neither it has the whole shared pool, unless its request is for the reserved CPUs or for none.
+    """
 
     request: Request
-    mode: Mode
-    cpus: CpuSet = EMPTY  # exclusive: where it runs. Confined: its whole domain. Else empty
-    taken: CpuSet = EMPTY  # exclusive: exactly as many CPUs as it asked for
-    held: CpuSet = EMPTY  # exclusive: `taken`, and any that stay idle for its sake
-    idle_siblings: CpuSet = EMPTY  # exclusive: CPUs that it holds only while no other pod needs them
+    exclusive: CpuSet = EMPTY  # it alone runs on these
+    taken: CpuSet = EMPTY  # those, and the threads that it leaves unused: as many CPUs as it asked for
+    held: CpuSet = EMPTY  # `taken`, and any that stay idle for its sake
+    idle_siblings: CpuSet = EMPTY  # CPUs that it holds only while no other pod needs them
+    domain: CpuSet = EMPTY  # it runs on whichever of these are in the shared pool
     mems: CpuSet = EMPTY  # the nodes on which its memory is counted; empty for none in particular
     notes: tuple[Reason, ...] = ()
     free_before: CpuSet | None = None  # what it had to choose from, if the choice was made in this run
     foreseen: bool = False  # its place was chosen together with those of pending containers
     memory_bound: bool = False  # whether its `cpuset.mems` is narrowed to `mems`
+
+    @property
+    def cpus(self) -> CpuSet:
+        """Where it counts as being, for terms and for memory. Empty if it has no place of its own."""
+        return self.exclusive if self.exclusive.mask else self.domain
 
     @property
     def place(self) -> CpuSet:
@@ -36,4 +46,9 @@ class Grant:
 
     @property
     def confined(self) -> bool:
-        return self.mode is Mode.SHARED and bool(self.cpus)
+        return bool(self.domain.mask) and not self.exclusive.mask
+
+    @property
+    def only_shared(self) -> bool:
+        """Whether all of its CPUs are the shared pool's."""
+        return not self.exclusive.mask and self.request.mode in _ON_THE_POOL

@@ -192,7 +192,7 @@ class Ledger:
 
     def _count(self, grant: Grant, sign: int) -> None:
         request = grant.request
-        if grant.mode in (Mode.SHARED, Mode.UNTOUCHED):
+        if grant.only_shared or request.mode is Mode.UNTOUCHED:
             self.shared_millicpu += sign * request.resources.millicpu
         if grant.cpus.mask and request.local_memory:
             self.memory.charge(request.resources, grant.cpus, grant.mems or self.domains.memory_nodes, sign)

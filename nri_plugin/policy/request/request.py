@@ -15,7 +15,7 @@ _NO_LEVELS = frozenset[Level]()
 
 
 class Mode(Enum):
-    """The kind of CPUs that a container asks for, or gets."""
+    """The kind of CPUs that a container asks for. Its grant says what it has."""
 
     EXCLUSIVE = auto()
     SHARED = auto()

@@ -7,7 +7,7 @@ from nri_plugin.model.annotation_keys import OURS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger, whole_cpus
-from nri_plugin.policy.request.request import Mode, Request
+from nri_plugin.policy.request.request import Request
 from nri_plugin.policy.rules.base import Context, Rule
 from nri_plugin.policy.rules.wording import holders
 from nri_plugin.policy.search.tightest import lowest
@@ -33,7 +33,7 @@ def pinned_grant(rules: Iterable[Rule[Any]], request: Request, ledger: Ledger, c
     idle_siblings = (
         (lent - firm - taken) & (ledger.pools.allocatable | ledger.pools.isolated) if lent else EMPTY
     )
-    return Grant(request, Mode.EXCLUSIVE, cpus, taken, taken | firm | lent, idle_siblings)
+    return Grant(request, cpus, taken, taken | firm | lent, idle_siblings)
 
 
 def suitable(context: Context, free: CpuSet) -> CpuSet:
