@@ -82,7 +82,7 @@ class Ledger:
                 return cast(Ledger, done.value)
 
     def add(self, grant: Grant) -> None:
-        for lender in [each for each in self.lenders if each.held & grant.held] if self.lenders else ():
+        for lender in [each for each in self.lenders if each.held.mask & grant.held.mask]:
             self._hold(lender, lender.held - grant.held | lender.taken)
             self._borrowed_from.add(lender)
         self._count(grant, 1)
@@ -143,17 +143,28 @@ class Ledger:
 
     def balance_siblings(self) -> list[Grant]:
         """Give idle siblings back where the shared pool can spare them, and return the changed grants."""
-        before = {lender: None if lender in self._borrowed_from else lender.held for lender in self.lenders}
+        held = self.held.mask
+        for lender in self.lenders:
+            held &= ~lender.held.mask | lender.taken.mask
+        changed, kept_shared = {}, max(1, whole_cpus(self.shared_millicpu))
+        for lender in sorted(self.lenders, key=lambda each: each.taken.first):
+            siblings = lender.idle_siblings.mask & ~held
+            rest = self.pools.shareable.mask & ~held & ~siblings
+            starves = siblings & self.pools.shareable.mask and rest.bit_count() < kept_shared
+            for home, millicpu in self.confined_load.items():
+                starves = starves or (
+                    home.mask & siblings and 1000 * (home.mask & rest).bit_count() < millicpu
+                )
+            own = lender.taken.mask | (0 if starves else siblings)
+            held |= own
+            if own != lender.held.mask or lender in self._borrowed_from:
+                changed[lender] = CpuSet(own)
         self._borrowed_from.clear()
-        for lender in before:
+        for lender in changed:
             self._hold(lender, lender.taken)
-        for lender in sorted(before, key=lambda each: each.taken.first):
-            siblings = lender.idle_siblings - self.held
-            homes = [(home, millicpu) for home, millicpu in self.confined_load.items() if home & siblings]
-            starves = any(1000 * len((home & self.shared) - siblings) < millicpu for home, millicpu in homes)
-            if len(siblings & self.shared) <= self.spare and not starves:
-                self._hold(lender, lender.taken | siblings)
-        return [lender for lender, held in before.items() if lender.held != held]
+        for lender, cpus in changed.items():
+            self._hold(lender, cpus)
+        return [lender for lender in self.lenders if lender in changed] if changed else []
 
     def grants(self) -> Iterator[Grant]:
         return (grant for grants in self.located.values() for grant in grants)
