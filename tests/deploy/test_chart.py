@@ -104,6 +104,7 @@ def test_every_option_at_once():
     assert config.platform.pods and config.reserved_cpus == "0-1"
     assert {"/data/kubelet/pod-resources", "/etc/kubelet.yaml"} <= host_paths(pod_of(objects)).keys()
     assert objects["ServiceMonitor", "nri-topology"]["metadata"]["labels"]["release"] == "prometheus"
+    assert objects["ServiceMonitor", "nri-topology"]["spec"]["endpoints"][0]["honorLabels"]
     assert objects["PrometheusRule", "nri-topology"]["spec"]["groups"]
     assert json.loads(objects["ConfigMap", "nri-topology-dashboard"]["data"]["nri-topology.json"])["panels"]
 

@@ -13,7 +13,6 @@ import yaml
 from prometheus_client.parser import text_string_to_metric_families
 
 from deploy.generate import CHART
-from nri_plugin.engine.engine import Engine
 from nri_plugin.extender.cluster import Fleet
 from nri_plugin.extender.eviction import Evictor
 from nri_plugin.extender.metrics import ExtenderMetrics
@@ -21,15 +20,13 @@ from nri_plugin.extender.verbs import Extender
 from nri_plugin.extender.workers import Workers
 from nri_plugin.locality.metrics import families
 from nri_plugin.locality.residents import Group, Residents, Totals
-from nri_plugin.model.config import Config
 from nri_plugin.model.outputs import Class, Decision, Notice, Topic, Trigger
 from nri_plugin.model.pod import Pod, QoS
 from nri_plugin.model.reasons import WARNING_CODES, Code, Reason
 from nri_plugin.report.metrics import Metrics
 from nri_plugin.report.ports import LocalityReport
 from nri_plugin.service.ports import DeviceLookup
-from nri_plugin.topology.shapes import MACHINES
-from tests.support.rig import Rig, no_shares
+from tests.support.rig import Rig
 
 ALERTS = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"][0]["rules"]
 PANELS = json.loads((CHART / "files/dashboard.json").read_text())["panels"]
@@ -49,8 +46,14 @@ def locality():
 
 async def scrape(engine=None):
     """The samples of a plugin to which a bit of everything has happened."""
-    engine = engine or Engine(MACHINES["epyc-7763-1p-nps1"].build(), Config())
-    metrics = Metrics(engine.view, lambda: 0, no_shares, locality())
+    if not engine:
+        (rig := Rig()).start("db", 4)
+        engine = rig.engine
+
+    async def all_local():
+        return dict.fromkeys(engine.view.container_ids(), 1.0)
+
+    metrics = Metrics(engine.view, lambda: 0, all_local, locality())
     pod = Pod("id", "uid", "default", "db", QoS.GUARANTEED)
     reasons = tuple(Reason(code, "") for code in Code)
     for class_ in Class:

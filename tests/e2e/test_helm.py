@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from nri_plugin.topology.cpuset import CpuSet
-from tests.e2e.harness import ALL_CPUS, PROJECT, RESERVED, burstable, eventually, guaranteed
+from tests.e2e.harness import ALL_CPUS, L3S, PROJECT, RESERVED, burstable, eventually, guaranteed
 from tests.e2e.harness.process import CommandFailed
 from tests.e2e.harness.release import Release, load_image
 
@@ -140,6 +140,16 @@ def test_quiet_cpus_and_publishing_need_no_privileged_pod(node, cluster, release
     eventually(lambda: cluster.get("nodeplacement", "localhost")["status"]["exclusive"] == 1)
     release.uninstall()
     assert settings() == before
+
+
+@pytest.mark.long
+def test_locality_narrows_a_pod_until_the_uninstall(node, cluster, release):
+    release.upgrade(config={"locality": {"enabled": True}})
+    release.wait_ready()
+    cluster.start(burstable("web"))
+    eventually(lambda: node.container("web").cpus in L3S, every=2)
+    release.uninstall()
+    assert node.container("web").cpus == ALL_CPUS
 
 
 @pytest.mark.long

@@ -30,6 +30,7 @@ spec:
   endpoints:
     - port: metrics
       interval: {{ $metrics.serviceMonitor.interval }}
+      honorLabels: true  # a metric's `namespace` and `pod` are a workload's, not the plugin's
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_node_name], targetLabel: node}
 {{- end }}
