@@ -94,12 +94,12 @@ def test_hybrid_processors_give_cores_of_one_kind_fastest_first():
     assert [str(rig.cpus(rig.start("pod", count))) for count in (2, 2, 7)] == ["1-2", "4-5", "3,6-11"]
 
 
-def test_devices_come_before_tightness():
+def test_it_lies_beside_its_device_or_else_whole_elsewhere():
     rig = Rig(probes=on_devices(1))
     assert rig.cpus(rig.start("gpu", 6)) <= cpus("8-15")
-    straddling = rig.start("gpu", 4)
-    assert len(rig.cpus(straddling) & cpus("8-15")) == 2
-    assert Code.MISALIGNED in rig.warnings(straddling)
+    remote = rig.start("gpu", 4)
+    assert rig.cpus(remote) <= cpus("0-7")
+    assert "remote: 2 of the 4 that it needs were free there" in rig.warnings(remote)[Code.MISALIGNED]
 
 
 @pytest.mark.parametrize(("config", "wants"), [("", {"align": "numa"}), ("alignment: restricted", {})])
@@ -186,9 +186,11 @@ def test_restricted_gives_only_the_reasons_that_bind():
     assert "8 GiB" in str(refused := refusal(rig, "c", 1, memory=8 * GIB))
     assert codes(refused) == {Code.NO_MEMORY}
     assert codes(refusal(rig, "d", 1, wants={"affinity": terms("absent")})) == {Code.AFFINITY}
-    assert codes(refusal(Rig(config="{alignment: restricted, reservedCPUs: '0,8'}"), "e", 8)) == {
-        Code.ALIGNMENT
-    }
+
+
+def test_restricted_does_not_count_reserved_cpus_as_room():
+    rig = Rig(config="{alignment: restricted, reservedCPUs: '0,8'}")
+    assert not rig.warnings(rig.start("wider-than-seven", 8))
 
 
 def test_an_ignored_value_leaves_the_less_specific_one_in_force():

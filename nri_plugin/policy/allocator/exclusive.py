@@ -8,7 +8,7 @@ from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.memory import MemoryNeed
 from nri_plugin.policy.request.request import Isolation
 from nri_plugin.policy.rules.base import Context, Criterion, Rule
-from nri_plugin.policy.rules.devices import sides_of
+from nri_plugin.policy.rules.devices import remoteness, sides_of
 from nri_plugin.policy.rules.holds import held_back, held_by, pinned_grant, suitable, usable
 from nri_plugin.policy.rules.memory import memory_in
 from nri_plugin.policy.search.covers import fewest
@@ -56,12 +56,10 @@ def pin(context: Context) -> Grant | None:
     return None
 
 
-def _remoteness(context: Context, cpus: CpuSet) -> tuple[int, int]:
-    """Return how many of these are not beside its devices, and how many of the devices' nodes have none of
-    them.
-    """
+def _remoteness(context: Context, cpus: CpuSet) -> tuple[int, int, int]:
+    """Return how far these are from its devices: in domains, in CPUs, and in their nodes left with none."""
     away = len(cpus - context.beside_devices) if context.beside_devices else 0
-    return away, sum([not cpus & side for side in sides_of(context)])
+    return remoteness(context, cpus), away, sum([not cpus & side for side in sides_of(context)])
 
 
 class _Chooser:
@@ -205,17 +203,19 @@ class _Chooser:
         devices, kinds = self._context.beside_devices, self._domains.machine.kinds
         for kind, of_kind in enumerate([*(cell & cpus for cpus in kinds), cell] if kinds else [cell]):
             near = of_kind & devices if devices else EMPTY
-            # If it cannot be wholly beside its devices, it takes all that they have and the rest elsewhere.
+            # If it cannot be wholly beside its devices, it may take all that they have, or lie elsewhere.
             beside = self._option(near, EMPTY, kind, memory) if devices else None
             seed = near if not beside and not self._previous else EMPTY
             anywhere = self._option(of_kind, seed, kind, memory) if not beside or self._previous else None
-            for region, option in ((near, beside), (of_kind, anywhere)):
+            for region, kept, option in (
+                (near, EMPTY, beside),
+                (of_kind, seed, anywhere),
+                (of_kind, EMPTY, self._option(of_kind, EMPTY, kind, memory) if seed else None),
+            ):
                 if option:
                     yield option
                     for preferred in self._preferred_parts(region, option):
-                        if better := self._option(
-                            preferred, seed if option is anywhere else EMPTY, kind, memory
-                        ):
+                        if better := self._option(preferred, kept, kind, memory):
                             yield better
 
     def _option(self, region: CpuSet, seed: CpuSet, kind: int, memory: MemoryNeed | None) -> _Option | None:

@@ -13,6 +13,7 @@ from nri_plugin.policy.ledger.memory import FreeMemory
 from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.policy.rules import OTHERS_ANTI_AFFINITY, context_for
 from nri_plugin.policy.rules.base import Context, Rule
+from nri_plugin.policy.rules.devices import remoteness
 from nri_plugin.policy.rules.holds import held_back
 from nri_plugin.policy.rules.scope import with_padding
 from nri_plugin.policy.search.ideal import shape_of
@@ -75,7 +76,7 @@ def _find_or_gather(context: Context) -> Grant | None:
         return found
 
     def looseness(grant: Grant) -> tuple[int, int, Spans]:
-        away = len(grant.cpus - context.beside_devices) if context.beside_devices else 0
+        away = remoteness(context, grant.cpus)
         return -len(grant.taken & context.previous), away, shape_of(ledger.domains, grant.taken)
 
     willing = movable(ledger)

@@ -27,10 +27,11 @@ class Criterion(IntEnum):
 
     MOVED = 0  # from where it runs, or ran
     UNFORESEEN = auto()  # not where it leaves room for pending containers
-    DEVICES = auto()
+    DEVICES = auto()  # domains that are not beside its devices
     CORE_KIND = auto()
     FILLS_A_NODE = auto()  # whose memory another container depends on
     NODES = auto()
+    REMOTE_CPUS = auto()  # CPUs that are not beside its devices
     OWN_TERMS = auto()
     SOCKETS = auto()
     L3S = auto()
@@ -44,6 +45,7 @@ class Criterion(IntEnum):
     MEMORY_AVAILABLE = auto()
     AWAY_FROM_POD = auto()
     OTHERS_TERMS = auto()
+    IDLE_DEVICES = auto()
     CROWDING = auto()
     FRAGMENTATION = auto()
     HINT = auto()

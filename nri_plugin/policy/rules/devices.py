@@ -10,6 +10,8 @@ from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.policy.rules.base import Context, Criterion, Rule, Score, Shares
+from nri_plugin.policy.rules.holds import suitable
+from nri_plugin.policy.rules.memory import memory_nodes_of
 from nri_plugin.policy.rules.shares import deal
 from nri_plugin.policy.rules.wording import holders, noun_of, on_offer
 from nri_plugin.policy.search.tightest import Spans
@@ -33,10 +35,7 @@ class BesideDevices(Rule[None]):
             return free
         if _full_sides(context, free):
             return EMPTY
-        outgrows = context.aligned_levels and context.request.count > len(
-            context.beside_devices & context.pool
-        )
-        if context.request.mode is Mode.EXCLUSIVE and not outgrows:
+        if context.request.mode is Mode.EXCLUSIVE and not outgrows_devices(context):
             return free & context.beside_devices
         return free & context.cells.around(context.beside_devices)
 
@@ -45,7 +44,8 @@ class BesideDevices(Rule[None]):
 
     def scores(self, context: Context) -> Iterator[tuple[Criterion, Score]]:
         if (beside := context.beside_devices) and context.request.mode is Mode.EXCLUSIVE:
-            yield Criterion.DEVICES, lambda cpus: len(cpus - beside)
+            yield Criterion.DEVICES, lambda cpus: remoteness(context, cpus)
+            yield Criterion.REMOTE_CPUS, lambda cpus: len(cpus - beside)
         elif beside:
             yield Criterion.DEVICES, lambda cpus: not cpus & beside
 
@@ -87,7 +87,7 @@ class BesideDevices(Rule[None]):
             yield Reason(Code.DEVICES, f"{text}; mend that, or remove align")
         elif not any(_reaches(context, cell.cpus) for cell in cells):
             text = f"{where}, and no one {noun_of(context.aligned_levels)} is beside them all"
-            yield Reason(Code.DEVICES, f"{text}; {_kubelet_fix(ledger)}, or widen its alignment")
+            yield Reason(Code.DEVICES, f"{text}; {_ways_to_span(context)}")
         elif full := _full_sides(context, free):
             text = f"{where}, and one of those has no CPU to give{holders(ledger, full, request.pod)}"
             yield Reason(Code.DEVICES, f"{text}; make room there, or relax its alignment")
@@ -113,12 +113,17 @@ class BesideDevices(Rule[None]):
         remote = CpuSet.of(
             n for n in request.devices.nodes if not grant.cpus & domains.cpus_near(CpuSet(1 << n))
         )
-        if grant.held and (away := grant.cpus - beside):
+        if grant.held and not grant.cpus & beside:
+            text = f"its CPUs are not beside its devices on {nodes}, which are remote"
+            if grant.free_before is not None and (left := len(grant.free_before & beside)) < request.count:
+                text += f": {left} of the {request.count} that it needs were free there"
+            yield Reason(Code.MISALIGNED, text)
+        elif grant.held and (away := grant.cpus - beside):
             text = f"{len(away)} of its CPUs are not beside its devices on {nodes}"
             were_full = grant.free_before is not None and not (grant.free_before & beside) - grant.held
             yield Reason(Code.MISALIGNED, f"{text}, which had no more to give" if were_full else text)
         elif remote:
-            fix = "ask for a CPU for each node, or make room there" if grant.held else "give it align"
+            fix = _ways_to_reach(grant, ledger)
             text = f"its devices on {listed('NUMA node', remote)} are remote, as it has no CPU there; {fix}"
             yield Reason(Code.MISALIGNED, text)
         elif _is_lopsided(grant, ledger):
@@ -142,9 +147,35 @@ def sides_of(context: Context) -> list[CpuSet]:
     return list(filter(None, near))
 
 
+def remoteness(context: Context, cpus: CpuSet) -> int:
+    """Return how many NUMA nodes of these CPUs are not beside its devices. Straddling sockets outweighs all.
+
+    So a few CPUs beside its devices are worth a split only where they spare it a whole remote node.
+    """
+    domains, beside = context.ledger.domains, context.beside_devices
+    if not beside or cpus <= beside:
+        return 0
+    own_sockets = domains.sockets.around(beside)
+    straddles = bool(cpus & own_sockets and cpus - own_sockets)
+    return straddles * len(domains.numa) + len(domains.numa.touching(cpus - beside))
+
+
+def outgrows_devices(context: Context) -> bool:
+    """Return whether its CPUs could not all be beside its devices, even on the empty machine."""
+    return context.request.count > len(suitable(context, context.beside_devices & context.pool))
+
+
 def _must_be_beside(context: Context) -> bool:
-    request = context.request
-    return bool(context.beside_devices and (request.align or request.alignment is not Alignment.BEST_EFFORT))
+    """Return whether nearness is required. The node's `alignment` asks only for what could ever be had."""
+    request, beside = context.request, context.beside_devices
+    if not beside or request.align:
+        return bool(beside)
+    if request.alignment is Alignment.BEST_EFFORT or outgrows_devices(context):
+        return False
+    if not (context.aligned_levels and context.memory):
+        return True
+    need = context.ledger.memory.need_when_empty(request.resources)
+    return need.fits(memory_nodes_of(context, beside))
 
 
 def _reaches(context: Context, cpus: CpuSet) -> bool:
@@ -169,7 +200,8 @@ def _full_sides(context: Context, free: CpuSet) -> CpuSet:
     sides, request = _sides(context.request, context.ledger.domains), context.request
     if request.mode is not Mode.EXCLUSIVE or context.previous or not 1 < len(sides) <= request.count:
         return EMPTY
-    return CpuSet.union(side for side in sides if not side & free)
+    full = (side for side in sides if not side & free)
+    return CpuSet.union(side for side in full if suitable(context, side & context.pool))
 
 
 def _is_lopsided(grant: Grant, ledger: Ledger) -> bool:
@@ -193,8 +225,31 @@ def _unknown(request: Request) -> str:
     return f"no NUMA node is known for {'; '.join(request.devices.unlocated[:4])}"
 
 
-def _kubelet_fix(ledger: Ledger) -> str:
-    policy = ledger.pools.kubelet.topology_policy
-    if policy in ("", "none"):
-        return "have kubelet pick them together, with topologyManagerPolicy: single-numa-node or best-effort"
-    return f"kubelet's topologyManagerPolicy {policy} found none together, so ask for fewer"
+def _ways_to_span(context: Context) -> str:
+    """Return advice for a container that is to lie in one domain, where its devices lie in several."""
+    request, ledger = context.request, context.ledger
+    if request.alignment is Alignment.SINGLE_NUMA_NODE:
+        ways = ["give the node alignment: restricted", *[f"remove align{OURS}"] * bool(request.align)]
+        fix = " and ".join(ways)
+    else:
+        one_socket = len(ledger.domains.sockets.touching(context.beside_devices)) == 1
+        fix = f"{'widen' if one_socket else 'remove'} align{OURS}{' to socket' * one_socket}"
+        fix += ", so that it runs beside them all"
+    if ledger.pools.kubelet.topology_policy in ("", "none") and _one_node_may_do(request, ledger):
+        policies = "topologyManagerPolicy: single-numa-node or best-effort"
+        return f"{fix}; or, if one node has enough, have kubelet pick them together, with {policies}"
+    return f"{fix}, or ask for fewer devices"
+
+
+def _one_node_may_do(request: Request, ledger: Ledger) -> bool:
+    """Return False if its pod is known to have more of some resource than any one NUMA node has."""
+    stock, held = ledger.devices.stock, ledger.devices.holders.get(request.pod.uid, {})
+    return all(sum(held[name].values()) <= max(stock.get(name, {}).values(), default=0) for name in held)
+
+
+def _ways_to_reach(grant: Grant, ledger: Ledger) -> str:
+    """Return advice for a container that has no CPU beside some of its devices."""
+    if grant.held:
+        return "ask for a CPU for each node, or make room there"
+    several = len(_sides(grant.request, ledger.domains)) > 1
+    return "its terms keep it in one domain, so remove them" if several else "give it align"

@@ -5,6 +5,7 @@ from functools import lru_cache
 from nri_plugin.policy.ledger.fragmentation import Fragmentation
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
+from nri_plugin.policy.ledger.memory import MemoryNeed
 from nri_plugin.policy.request.request import Request
 from nri_plugin.policy.search.tightest import Budget, Search, Spans
 from nri_plugin.topology.cpuset import CpuSet
@@ -25,12 +26,14 @@ def ideal_shape(request: Request, ledger: Ledger, pool: CpuSet) -> Spans:
     return shape
 
 
-def restricted_nodes(request: Request, ledger: Ledger) -> int:
-    """Return the most nodes that `alignment: restricted` allows.
-
-    Like kubelet, it counts reserved CPUs as room.
-    """
-    return ideal_shape(request, ledger, ledger.domains.machine.online).nodes
+def tightest_when_empty(
+    domains: Domains, pool: CpuSet, count: int, kept: CpuSet, memory: MemoryNeed | None
+) -> Spans | None:
+    """Return the spans of the best fit in an untouched `pool`, with as many of `kept` as it can use."""
+    fit = Search(domains, count, Budget(_STEPS), _future_room(domains, pool)).best(
+        pool.mask, kept.mask, memory
+    )
+    return fit.shape if fit else None
 
 
 @lru_cache(maxsize=512)
