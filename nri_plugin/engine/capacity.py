@@ -6,7 +6,8 @@ from typing import NamedTuple
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.ledger.memory import ORDINARY
 from nri_plugin.policy.rules.holds import held_back
-from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.policy.rules.idle_devices import idle_shares
+from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains, Level
 
 
@@ -42,6 +43,8 @@ def capacity(ledger: Ledger) -> Capacity:
     free = ledger.free(pools.allocatable)
     free -= held_back(ledger, free, len(free))
     whole, numa = domains.cores.inside(free), []
+    if ledger.devices.scarce and len(domains.numa) > 1 and idle_shares(ledger):
+        whole = EMPTY  # a container may pass over the tightest place, for an idle device's sake
     for node, memory in zip(domains.numa, ledger.memory.room(ORDINARY), strict=True):
         if _is_regular(domains, node.cpus) and domains.mems_of[node.index]:
             counts = domains.l3.counts(free & node.cpus)

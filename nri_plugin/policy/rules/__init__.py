@@ -14,6 +14,7 @@ from nri_plugin.policy.rules.base import Context, Rule
 from nri_plugin.policy.rules.bounds import find_bounds
 from nri_plugin.policy.rules.devices import BesideDevices
 from nri_plugin.policy.rules.gathering import Gathering
+from nri_plugin.policy.rules.idle_devices import RoomForDevices
 from nri_plugin.policy.rules.l3 import OwnL3
 from nri_plugin.policy.rules.memory import AvailableMemory, LocalMemory
 from nri_plugin.policy.rules.pool import Pool, WholePool
@@ -45,6 +46,7 @@ RULES: tuple[Rule[Any], ...] = (
     RoomForAffinity(),
     AvoidReservations(),
     AvailableMemory(),
+    RoomForDevices(),
     PreferredTerms(),
     Gathering(),
     Quiet(),

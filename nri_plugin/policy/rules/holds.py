@@ -66,11 +66,11 @@ def held_back(ledger: Ledger, wanted: CpuSet, count: int, gone: CpuSet = EMPTY) 
         here, needed = shared & home, whole_cpus(ledger.confined_load[home])
         if len(here) - needed < count:
             at_risk = (here & wanted) - kept
-            kept |= _least_missed(ledger.domains, at_risk, needed - len(here - at_risk))
+            kept |= least_missed(ledger.domains, at_risk, needed - len(here - at_risk))
     return kept
 
 
-def _least_missed(domains: Domains, cpus: CpuSet, count: int) -> CpuSet:
+def least_missed(domains: Domains, cpus: CpuSet, count: int) -> CpuSet:
     """Pick from the node and the L3 with the fewest: first lone threads, then whole cores."""
     picked = 0
     for _, node in sorted(domains.numa.split(cpus.mask), key=lambda part: part[1].bit_count()):
