@@ -17,6 +17,7 @@ from nri_plugin.daemon.leaving import reset_if_leaving
 from nri_plugin.daemon.reload import Reloader, Sources
 from nri_plugin.daemon.reset import Sockets, keep_footprint
 from nri_plugin.daemon.switch import LocalitySwitch
+from nri_plugin.devices.inventory import InventoryWatch
 from nri_plugin.devices.locator import DeviceLocator
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import Abilities, Probes
@@ -149,6 +150,14 @@ async def serve(options: Options) -> None:
         )
         kernel = CgroupKernel(root)
     service = Service(engine, host, devices, listeners, kernel)
+    inventory = InventoryWatch(
+        root,
+        devices.slices,
+        devices.claims,
+        pods.manifests,
+        engine.view.pods,
+        lambda found: service.background.call(lambda engine: engine.set_devices(found)),
+    )
     watch = Reloader(sources, service, cluster.wait_for_namespaces)
     pods.subscribe(pod_changed, service.listener.noticed)
     jobs += [
@@ -161,6 +170,7 @@ async def serve(options: Options) -> None:
         ),
         watch.run,
         namespaces.run,
+        inventory.run,
         partial(memory.run, service.background.note),
         partial(locality.run, service, root, devices, options.clock),
         partial(keep_footprint, service, footprint, RuntimeAddress(str(options.socket), options.cri or "")),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +12,7 @@ from nri_plugin.formats.kinds import Object, Resource
 from nri_plugin.kube.access import ApiFailure, api_is_configured
 from nri_plugin.kube.informer import Informer
 from nri_plugin.kubelet.podresources import ClaimedDevice
+from nri_plugin.model.devices import NO_NODE
 from nri_plugin.topology.cpuset import MAX_ID
 from nri_plugin.topology.pci import node_of_address, node_of_root
 
@@ -54,16 +55,22 @@ class Slice(NamedTuple):
     pool: str
     generation: int  # of its pool
     devices: Mapping[str, Attributes]
+    overlapping: frozenset[
+        str
+    ]  # those that are ways to carve up one piece of hardware, and so cannot be counted
 
 
 def read_slice(found: Object) -> Slice:
     spec = found["spec"]
-    devices = {
-        # v1beta1 has the attributes one level down.
-        device["name"]: dict(_read_attributes((device.get("basic") or device).get("attributes") or {}))
-        for device in spec.get("devices") or ()
-    }
-    return Slice(spec["driver"], spec["pool"]["name"], int(spec["pool"].get("generation", 0)), devices)
+    # v1beta1 has a device's fields one level down.
+    listed = {device["name"]: device.get("basic") or device for device in spec.get("devices") or ()}
+    return Slice(
+        spec["driver"],
+        spec["pool"]["name"],
+        int(spec["pool"].get("generation", 0)),
+        {name: dict(_read_attributes(each.get("attributes") or {})) for name, each in listed.items()},
+        frozenset(name for name, each in listed.items() if each.get("consumesCounters")),
+    )
 
 
 def _read_attributes(attributes: Mapping[str, Mapping[str, Any]]) -> Iterator[tuple[str, str]]:
@@ -75,11 +82,31 @@ def _read_attributes(attributes: Mapping[str, Mapping[str, Any]]) -> Iterator[tu
             yield key, str(values[0])
 
 
+def _node(host_root: Path, attributes: Attributes) -> int:
+    found = (find(host_root, attributes[key]) for key, find in _ATTRIBUTES.items() if key in attributes)
+    return next((node for node in found if node is not None), NO_NODE)
+
+
+def locate(host_root: Path, slices: Sequence[Slice]) -> dict[ClaimedDevice, int]:
+    """Return the node of each device that can be counted, in the newest generation of its pool. Blocks."""
+    newest = {
+        (each.driver, each.pool): each.generation for each in sorted(slices, key=lambda e: e.generation)
+    }
+    return {
+        ClaimedDevice(each.driver, each.pool, name): _node(host_root, attributes)
+        for each in slices
+        if each.generation == newest[each.driver, each.pool]
+        for name, attributes in each.devices.items()
+        if name not in each.overlapping
+    }
+
+
 class Slices:
     """Finds the NUMA node of a claimed device, from a watch that runs in the background."""
 
     def __init__(self, host_root: Path, on_change: Callable[[], None]) -> None:
         self.version = VERSIONS[0]  # the one that the cluster serves
+        self.current: tuple[Slice, ...] = ()
         self._host_root, self._on_change = host_root, on_change
         # A device outlives its slice here, as kubelet deletes them all whenever it or a driver restarts.
         self._devices: dict[tuple[str, str, str], Attributes] = {}
@@ -93,9 +120,8 @@ class Slices:
         attributes = self._devices.get((device.driver, device.pool, device.name))
         if attributes is None:
             return self._trouble or "no ResourceSlice of this node lists it"
-        for key, find in _ATTRIBUTES.items():
-            if key in attributes and (node := find(self._host_root, attributes[key])) is not None:
-                return node
+        if (node := _node(self._host_root, attributes)) != NO_NODE:
+            return node
         if places := [value for key, value in attributes.items() if key.startswith(("pci", "parent"))]:
             return f"the kernel gives none for {places[0]}"
         return "its ResourceSlice gives no NUMA node or PCI address"
@@ -123,8 +149,9 @@ class Slices:
                 log.warning("DRA devices cannot be found while %s", self._trouble)
 
         def on_change(key: str, old: Slice | None, new: Slice | None) -> None:
+            self.current = tuple(cache.items.values())
             if new:
-                self._remember(new, list(cache.items.values()))
+                self._remember(new, self.current)
                 self._on_change()
 
         resource = Resource(self.version, "ResourceSlice", "resourceslices")
@@ -135,7 +162,7 @@ class Slices:
             await unserved.wait()
             watch.cancel()
 
-    def _remember(self, new: Slice, current: list[Slice]) -> None:
+    def _remember(self, new: Slice, current: Sequence[Slice]) -> None:
         overflowing = len(self._devices) > MAX_REMEMBERED
         if overflowing:
             self._devices = {}

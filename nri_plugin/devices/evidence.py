@@ -1,6 +1,5 @@
 """Works out which devices a container has, and where they are, from what each source has said of its pod."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,17 +9,14 @@ from typing import NamedTuple
 from nri_plugin.devices.dra_claims import Answer
 from nri_plugin.devices.sysfs import count_by_node
 from nri_plugin.kubelet.podresources import Allocations, ClaimedDevice, PluginDevice
+from nri_plugin.model.devices import ACCELERATOR, SOFTWARE
 from nri_plugin.model.pod import DeviceNode, DeviceReport
 from nri_plugin.model.pod_spec import ContainerSpec, PodManifest, requests_of
+from nri_plugin.topology.pci import is_address
 
 WHOLE_POD = ""  # as a container's name
 
-# Resources and DRA drivers that stand for no hardware, so that having no NUMA node is no fault in them.
-_SOFTWARE = re.compile(
-    r"compute-domain\.nvidia\.com"
-    r"|(devices\.kubevirt\.io|[^/]*\.network\.kubevirt\.io|smarter-devices|squat\.ai|devic\.es|sgx\.[^/]*)/.*"
-    r"|.*[/._-](fuse|kvm|tun|tap|vhost|vsock|tpm|tpmrm|sev|tdx)([._-].*|[0-9]*)"
-)
+_NAMES_NONE, _WITHHELD = "its device plugin names none", "its device plugin withholds it"
 _MOST_NAMED = 4
 
 
@@ -44,7 +40,6 @@ class Evidence:
     manifest: PodManifest | None
     claim: Callable[[str], Answer]
     node_of_claimed: Callable[[ClaimedDevice], int | str]
-    node_of_address: Callable[[str], int | None]
 
     def devices(self, container: str) -> set[Device]:
         if container == WHOLE_POD:
@@ -83,7 +78,7 @@ class Evidence:
             yield from self._located(self.checkpoint.get(container, ()))
         elif spec := self._spec(container):
             for resource, count in spec.device_counts.items():
-                if not _SOFTWARE.fullmatch(resource):
+                if not SOFTWARE.fullmatch(resource):
                     yield from self._reused(resource, count)
 
     def _reused(self, resource: str, count: int) -> Iterable[Device]:
@@ -102,13 +97,12 @@ class Evidence:
 
     def _located(self, devices: Iterable[PluginDevice]) -> Iterator[Device]:
         """Yield the devices with their nodes, but none that is equally near to several."""
-        for resource, id_, nodes in devices:
-            if len(nodes) == 1 or not (nodes or _SOFTWARE.fullmatch(resource)):
+        for device in devices:
+            resource, id_, nodes = device
+            if len(nodes) == 1 or not (nodes or SOFTWARE.fullmatch(resource)):
                 name = id_.partition("::")[0]  # NVIDIA numbers the time slices of one GPU after it
-                node = nodes.first if nodes else self.node_of_address(name)
-                yield Device(
-                    f"{resource} device", name, "its device plugin names none" if node is None else node
-                )
+                why = _NAMES_NONE if is_unlocated(device) else _WITHHELD
+                yield Device(f"{resource} device", name, nodes.first if nodes else why)
 
     def _from_claims(self, container: str) -> Iterator[Device]:
         for claim, request in self._references(container):
@@ -117,7 +111,7 @@ class Evidence:
                 yield Device("the devices of claim", claim, answer, number=None)
                 continue
             for each in answer:
-                if not _SOFTWARE.fullmatch(each.driver):
+                if not SOFTWARE.fullmatch(each.driver):
                     yield Device(f"{each.driver} device", each.name, self.node_of_claimed(each), each.pool)
 
     def _references(self, container: str) -> set[tuple[str, str]]:
@@ -141,16 +135,27 @@ class Evidence:
         return told if len(told) == 1 or (told and not request) else answer
 
 
+def is_unlocated(device: PluginDevice) -> bool:
+    """Return whether a device's missing node is a fault.
+
+    Otherwise its plugin withholds the node, as SR-IOV's does under `excludeTopology`, so that the device may
+    be anywhere. Only an accelerator's plugin is expected to name one, unless its ids show that it could.
+    """
+    return not device.nodes and bool(ACCELERATOR.search(device.resource)) and not is_address(device.id)
+
+
 def summarise(devices: set[Device], host_root: Path, files: Sequence[DeviceNode]) -> DeviceReport:
     """Count a container's devices by node. Those behind its files are mostly the same, so none are added."""
     counts = Counter(device.node for device in devices if isinstance(device.node, int))
-    lost = [device for device in devices if isinstance(device.node, str)]
-    if lost and all(device.number for device in lost):
-        # Unlisted hardware among its files accounts for them, if there is enough. Disks are its volumes.
-        unlisted = count_by_node(host_root, [file for file in files if file.type != "b"]) - counts
+    lost = [device for device in devices if isinstance(device.node, str) and device.node != _WITHHELD]
+    # Its files would give a withheld node away. Disks are its volumes.
+    withheld = any(device.node == _WITHHELD for device in devices)
+    if lost and not withheld and all(device.number for device in lost):
+        # Unlisted hardware among its files accounts for them, if there is enough.
+        unlisted = count_by_node(host_root, files, "c") - counts
         if unlisted.total() >= sum(device.number or 0 for device in lost):
             lost = []
-    counts |= count_by_node(host_root, files)
+    counts |= count_by_node(host_root, files, "b" if withheld else "bc")
     return DeviceReport(dict(sorted(counts.items())), tuple(_describe(lost)))
 
 

@@ -26,7 +26,7 @@ from nri_plugin.kubelet.files import under
 from nri_plugin.kubelet.podresources import (
     CHECKPOINT,
     Allocations,
-    PluginDevice,
+    Checkpoint,
     PodName,
     list_allocations,
     read_checkpoint,
@@ -37,7 +37,6 @@ from nri_plugin.model.pod import NO_DEVICES, UNLISTED_DEVICES, Container, Device
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.service.ports import DeviceLookup, Listener
 from nri_plugin.support.tasks import backoff
-from nri_plugin.topology.pci import node_of_address
 
 if TYPE_CHECKING:
     from nri_plugin.kube.client import Api
@@ -73,9 +72,9 @@ class DeviceLocator(DeviceLookup, Listener):
         self._host_root, self._manifest, self._on_found = host_root, manifest, on_found
         self._socket = socket_of(host_root, find_root_dir(host_root))
         self._listing: dict[PodName, Allocations] = {}
-        self._checkpoint: dict[str, dict[str, tuple[PluginDevice, ...]]] = {}
-        self._slices = Slices(host_root, self._look_again)
-        self._claims = ResourceClaims(lambda: self._slices.version, self._look_again)
+        self._checkpoint: Checkpoint = {}
+        self.slices = Slices(host_root, self._look_again)
+        self.claims = ResourceClaims(lambda: self.slices.version, self._look_again)
         self._turn = asyncio.Lock()
         self._next_call: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
@@ -90,11 +89,11 @@ class DeviceLocator(DeviceLookup, Listener):
 
     async def run(self, api: Api, node_name: str) -> None:
         """Follow this node's DRA devices, until cancelled."""
-        self._claims.api = api
+        self.claims.api = api
         try:
-            await self._slices.run(api, node_name)
+            await self.slices.run(api, node_name)
         finally:
-            self._claims.api = None
+            self.claims.api = None
 
     def start(self, pod: Pod) -> None:
         self._listing.pop(_name(pod), None)  # that was an earlier pod of the same name
@@ -114,7 +113,7 @@ class DeviceLocator(DeviceLookup, Listener):
         if self._may_have_devices(pod) and self._evidence(pod).claims():
             with suppress(TimeoutError):
                 async with asyncio.timeout(deadline - time.monotonic()):
-                    await self._slices.listed.wait()
+                    await self.slices.listed.wait()
                     if call := self._fetch_claims(pod):
                         await asyncio.wait([call])
 
@@ -125,7 +124,7 @@ class DeviceLocator(DeviceLookup, Listener):
     def pod_ended(self, pod: Pod) -> None:
         self._followed.pop(pod.uid, None)
         self._incomplete.pop(pod.uid, None)
-        self._claims.forget(pod)
+        self.claims.forget(pod)
         if (awaited := self._awaited.get(_name(pod))) and awaited.uid == pod.uid:
             del self._awaited[_name(pod)]
 
@@ -159,12 +158,12 @@ class DeviceLocator(DeviceLookup, Listener):
     def _asks_for_none(self, pod: Pod) -> bool:
         """Return whether its spec shows that kubelet has no device for it, so that nobody need ask."""
         manifest = self._manifest(pod.uid)
-        return manifest is not None and not _asks_for_devices(manifest)
+        return manifest is not None and not manifest.asks_for_devices
 
     def _may_have_devices(self, pod: Pod) -> bool:
         """Return whether any source names a device of the pod's. For most pods none does."""
         if manifest := self._manifest(pod.uid):
-            return _asks_for_devices(manifest)
+            return manifest.asks_for_devices
         if pod.uid in self._checkpoint:
             return True
         listed = self._listing.get((pod.namespace, pod.name))
@@ -176,9 +175,8 @@ class DeviceLocator(DeviceLookup, Listener):
             self._silence,
             self._checkpoint.get(pod.uid),
             self._manifest(pod.uid),
-            partial(self._claims.devices, pod),
-            self._slices.node_of,
-            partial(node_of_address, self._host_root),
+            partial(self.claims.devices, pod),
+            self.slices.node_of,
         )
 
     def _silence(self) -> str:
@@ -192,7 +190,7 @@ class DeviceLocator(DeviceLookup, Listener):
         if not (claims := self._evidence(pod).claims()):
             return None
         self._followed[pod.uid] = pod
-        return self._claims.fetch(pod, claims)
+        return self.claims.fetch(pod, claims)
 
     def _look_again(self) -> None:
         """Have the engine judge again each pod of which more is known than when it was placed."""
@@ -264,10 +262,6 @@ class DeviceLocator(DeviceLookup, Listener):
     async def _list(self) -> dict[PodName, Allocations]:
         factor = _SLOW_CALL_FACTOR if isinstance(self._failure, TimeoutError) else 1
         return await asyncio.to_thread(list_allocations, self._socket, CALL_SECONDS * factor)
-
-
-def _asks_for_devices(manifest: PodManifest) -> bool:
-    return bool(manifest.claims) or any(each.devices for each in manifest.spec.containers)
 
 
 def _name(pod: Pod) -> PodName:

@@ -18,13 +18,13 @@ _VFIO_GROUP = re.compile(r".*/vfio/(?:noiommu-)?([0-9]+)")
 _MAX_STACKING = 8
 
 
-def count_by_node(host_root: Path, files: Sequence[DeviceNode]) -> Counter[int]:
-    """Count the devices behind these files, by node. One device often has several files."""
+def count_by_node(host_root: Path, files: Sequence[DeviceNode], types: str = "bc") -> Counter[int]:
+    """Count the devices behind the files of these types, by node. One device often has several files."""
     if not files or _looks_privileged(files):
         return Counter()
     sysfs = (host_root / "sys").resolve()
     found: dict[Path, int] = {}
-    for file in files:
+    for file in (file for file in files if file.type in types):
         with suppress(OSError, ValueError, RuntimeError):  # unplugged meanwhile, or a loop of links
             found.update(filter(None, (_on_bus(sysfs, device) for device in _hardware_of(sysfs, file))))
     return Counter(found.values())

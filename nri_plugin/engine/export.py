@@ -79,6 +79,7 @@ def export(node: State) -> NodeState:
         device_stock=tidied(devices.stock),
         free_devices=tidied(devices.free),
         device_holders={uid: tidied(held) for uid, held in sorted(devices.holders.items())},
+        unlocated_devices=devices.unlocated,
     )
 
 

@@ -107,10 +107,13 @@ class NodeState(_Data):
     device_stock: dict[str, dict[int, int]] = {}
     free_devices: dict[str, dict[int, int]] = {}
     device_holders: dict[str, dict[str, dict[int, int]]] = {}  # by UID, also of pods that `pods` lacks
+    unlocated_devices: tuple[str, ...] = ()
 
     @property
     def devices(self) -> DeviceInventory:
-        return DeviceInventory(self.device_stock, self.free_devices, self.device_holders)
+        return DeviceInventory(
+            self.device_stock, self.free_devices, self.device_holders, self.unlocated_devices
+        )
 
 
 def encode(state: NodeState) -> str:

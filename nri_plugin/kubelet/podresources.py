@@ -52,6 +52,7 @@ class Allocation(NamedTuple):
 
 
 Allocations = Mapping[str, Allocation]  # a pod's, by container
+Checkpoint = Mapping[str, Mapping[str, tuple[PluginDevice, ...]]]  # by pod UID and container
 
 
 def socket_of(host_root: Path, root_dir: str) -> Path:
@@ -88,31 +89,45 @@ def manager_policies(socket: Path, timeout: float) -> dict[str, str]:
     }
 
 
-def list_allocations(socket: Path, timeout: float) -> dict[PodName, Allocations]:
+def list_allocatable(socket: Path, timeout: float) -> tuple[PluginDevice, ...]:
+    """Return device plugins' healthy devices, whether free or not. Raises as `_call` does."""
+    from nri_plugin.kubelet.podresources_pb2 import Allocatable
+
+    return _devices(_call(socket, ALLOCATABLE, Allocatable.FromString, timeout).devices)
+
+
+def list_pods(socket: Path, timeout: float) -> list[tuple[PodName, Allocations]]:
     """Return the devices of each pod's containers. Raises as `_call` does."""
     from nri_plugin.kubelet.podresources_pb2 import Listing
 
-    reply = _call(socket, LIST, Listing.FromString, timeout)
+    return [
+        ((pod.namespace, pod.name), {each.name: _allocation(each) for each in pod.containers})
+        for pod in _call(socket, LIST, Listing.FromString, timeout).pods
+    ]
+
+
+def list_allocations(socket: Path, timeout: float) -> dict[PodName, Allocations]:
+    """Return `list_pods` by name."""
+    pods = list_pods(socket, timeout)
     # A deleted pod can linger beside its namesake, and then there is no telling whose devices are whose.
-    namesakes = Counter((pod.namespace, pod.name) for pod in reply.pods)
-    return {
-        (pod.namespace, pod.name): {each.name: _allocation(each) for each in pod.containers}
-        for pod in reply.pods
-        if namesakes[pod.namespace, pod.name] == 1
-    }
+    namesakes = Counter(name for name, _ in pods)
+    return {name: allocations for name, allocations in pods if namesakes[name] == 1}
+
+
+def _devices(entries: Iterable["podresources_pb2.Device"]) -> tuple[PluginDevice, ...]:
+    return _joined(
+        (device.resource, id_, [node.id for node in device.topology.nodes])
+        for number, device in enumerate(entries)
+        for id_ in device.ids or [str(number)]
+    )
 
 
 def _allocation(container: "podresources_pb2.Container") -> Allocation:
-    devices = _joined(
-        (device.resource, id_, [node.id for node in device.topology.nodes])
-        for number, device in enumerate(container.devices)
-        for id_ in device.ids or [str(number)]
-    )
     claims = {
         claim.name: tuple(ClaimedDevice(d.driver, d.pool, d.name) for d in claim.devices if d.name)
         for claim in container.claims
     }
-    return Allocation(devices, claims)
+    return Allocation(_devices(container.devices), claims)
 
 
 def _joined(entries: Iterable[tuple[str, str, list[int]]]) -> tuple[PluginDevice, ...]:
@@ -138,7 +153,7 @@ class _CheckpointData(msgspec.Struct, rename="pascal"):
     pod_device_entries: list[_Entry] | None = None
 
 
-def read_checkpoint(path: Path) -> dict[str, dict[str, tuple[PluginDevice, ...]]]:
+def read_checkpoint(path: Path) -> Checkpoint:
     """Return device plugins' devices, by pod UID and container.
 
     The format is private to kubelet, so a file that is absent or has another format gives no devices.

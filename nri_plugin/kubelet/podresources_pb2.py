@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%nri_plugin/kubelet/podresources.proto\x12\x19nri_topology.podresources\"7\n\x07Listing\x12,\n\x04pods\x18\x01 \x03(\x0b\x32\x1e.nri_topology.podresources.Pod\"`\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x38\n\ncontainers\x18\x03 \x03(\x0b\x32$.nri_topology.podresources.Container\"\x7f\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x32\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32!.nri_topology.podresources.Device\x12\x30\n\x06\x63laims\x18\x05 \x03(\x0b\x32 .nri_topology.podresources.Claim\"^\n\x06\x44\x65vice\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x35\n\x08topology\x18\x03 \x01(\x0b\x32#.nri_topology.podresources.Topology\":\n\x08Topology\x12.\n\x05nodes\x18\x01 \x03(\x0b\x32\x1f.nri_topology.podresources.Node\"\x12\n\x04Node\x12\n\n\x02id\x18\x01 \x01(\x03\"\x85\x01\n\x05\x43laim\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x38\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\'.nri_topology.podresources.Claim.Device\x1a\x34\n\x06\x44\x65vice\x12\x0e\n\x06\x64river\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\"g\n\x0b\x41llocatable\x12\x0f\n\x07\x63pu_ids\x18\x02 \x03(\x03\x12=\n\x06memory\x18\x03 \x03(\x0b\x32-.nri_topology.podresources.Allocatable.Memory\x1a\x08\n\x06Memoryb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n%nri_plugin/kubelet/podresources.proto\x12\x19nri_topology.podresources\"7\n\x07Listing\x12,\n\x04pods\x18\x01 \x03(\x0b\x32\x1e.nri_topology.podresources.Pod\"`\n\x03Pod\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\tnamespace\x18\x02 \x01(\t\x12\x38\n\ncontainers\x18\x03 \x03(\x0b\x32$.nri_topology.podresources.Container\"\x7f\n\tContainer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x32\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32!.nri_topology.podresources.Device\x12\x30\n\x06\x63laims\x18\x05 \x03(\x0b\x32 .nri_topology.podresources.Claim\"^\n\x06\x44\x65vice\x12\x10\n\x08resource\x18\x01 \x01(\t\x12\x0b\n\x03ids\x18\x02 \x03(\t\x12\x35\n\x08topology\x18\x03 \x01(\x0b\x32#.nri_topology.podresources.Topology\":\n\x08Topology\x12.\n\x05nodes\x18\x01 \x03(\x0b\x32\x1f.nri_topology.podresources.Node\"\x12\n\x04Node\x12\n\n\x02id\x18\x01 \x01(\x03\"\x85\x01\n\x05\x43laim\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x38\n\x07\x64\x65vices\x18\x04 \x03(\x0b\x32\'.nri_topology.podresources.Claim.Device\x1a\x34\n\x06\x44\x65vice\x12\x0e\n\x06\x64river\x18\x02 \x01(\t\x12\x0c\n\x04pool\x18\x03 \x01(\t\x12\x0c\n\x04name\x18\x04 \x01(\t\"\x9b\x01\n\x0b\x41llocatable\x12\x32\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32!.nri_topology.podresources.Device\x12\x0f\n\x07\x63pu_ids\x18\x02 \x03(\x03\x12=\n\x06memory\x18\x03 \x03(\x0b\x32-.nri_topology.podresources.Allocatable.Memory\x1a\x08\n\x06Memoryb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -47,8 +47,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CLAIM']._serialized_end=662
   _globals['_CLAIM_DEVICE']._serialized_start=610
   _globals['_CLAIM_DEVICE']._serialized_end=662
-  _globals['_ALLOCATABLE']._serialized_start=664
-  _globals['_ALLOCATABLE']._serialized_end=767
-  _globals['_ALLOCATABLE_MEMORY']._serialized_start=759
-  _globals['_ALLOCATABLE_MEMORY']._serialized_end=767
+  _globals['_ALLOCATABLE']._serialized_start=665
+  _globals['_ALLOCATABLE']._serialized_end=820
+  _globals['_ALLOCATABLE_MEMORY']._serialized_start=812
+  _globals['_ALLOCATABLE_MEMORY']._serialized_end=820
 # @@protoc_insertion_point(module_scope)

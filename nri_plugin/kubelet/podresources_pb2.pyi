@@ -72,12 +72,14 @@ class Claim(_message.Message):
     def __init__(self, name: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Claim.Device, _Mapping]]] = ...) -> None: ...
 
 class Allocatable(_message.Message):
-    __slots__ = ("cpu_ids", "memory")
+    __slots__ = ("devices", "cpu_ids", "memory")
     class Memory(_message.Message):
         __slots__ = ()
         def __init__(self) -> None: ...
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
     CPU_IDS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    devices: _containers.RepeatedCompositeFieldContainer[Device]
     cpu_ids: _containers.RepeatedScalarFieldContainer[int]
     memory: _containers.RepeatedCompositeFieldContainer[Allocatable.Memory]
-    def __init__(self, cpu_ids: _Optional[_Iterable[int]] = ..., memory: _Optional[_Iterable[_Union[Allocatable.Memory, _Mapping]]] = ...) -> None: ...
+    def __init__(self, devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., cpu_ids: _Optional[_Iterable[int]] = ..., memory: _Optional[_Iterable[_Union[Allocatable.Memory, _Mapping]]] = ...) -> None: ...

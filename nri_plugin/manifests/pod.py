@@ -19,6 +19,8 @@ _LEAST_QUOTA = 1000
 _Amounts = Mapping[str, int]  # resource name -> thousandths
 
 _MIRROR = "kubernetes.io/config.mirror"
+# Our name for the claim that the scheduler makes for extended resources. No claim of the pod's can have it.
+_EXTENDED_CLAIM = "extended resources"
 
 
 class _Needs(NamedTuple):
@@ -190,6 +192,11 @@ def read_pod(api_object: Object) -> PodManifest:
     # The server knows which feature gates are on.
     if (qos := status.text("qosClass")) != spec.qos and qos in tuple(QoS):
         spec = replace(spec, qos=QoS(qos))
+    claims = _claims(pod.section("spec"), status)
+    if "extendedResourceClaimStatus" in status:
+        extended = status.section("extendedResourceClaimStatus")
+        claims[_EXTENDED_CLAIM] = extended.text("resourceClaimName")
+        spec = _through_claim(spec, extended.sections("requestMappings"))
     return PodManifest(
         metadata.text("namespace") or "default",
         metadata.text("name"),
@@ -201,8 +208,21 @@ def read_pod(api_object: Object) -> PodManifest:
         "deletionTimestamp" in metadata,
         pod.section("spec").text("nodeName"),
         _MIRROR in annotations,
-        _claims(pod.section("spec"), status),
+        claims,
     )
+
+
+def _through_claim(spec: PodSpec, mappings: Iterable[Fields]) -> PodSpec:
+    """Turn the extended resources that DRA serves, and no device plugin, into requests of their claim."""
+    containers = {each.name: each for each in spec.containers}
+    for mapping in mappings:
+        if old := containers.get(mapping.text("containerName")):
+            counts = {
+                name: n for name, n in old.device_counts.items() if name != mapping.text("resourceName")
+            }
+            claims = (*old.claims, (_EXTENDED_CLAIM, mapping.text("requestName")))
+            containers[old.name] = replace(old, devices=tuple(counts), device_counts=counts, claims=claims)
+    return replace(spec, containers=tuple(containers.values()))
 
 
 def _claims(spec: Fields, status: Fields) -> dict[str, str]:

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 NO_NODE = -1  # stands for the NUMA node of a device that is listed with none, or with several
@@ -17,7 +17,7 @@ SOFTWARE = re.compile(
     r"|(devices\.kubevirt\.io|[^/]*\.network\.kubevirt\.io|smarter-devices|squat\.ai|devic\.es|sgx\.[^/]*)/.*"
     r"|.*[/._-](fuse|kvm|tun|tap|vhost|vsock|tpm|tpmrm|sev|tdx)([._-].*|[0-9]*)"
 )
-_ACCELERATOR = re.compile(
+ACCELERATOR = re.compile(
     r"(?<![a-z])([vp]?gpu|[intx]pu|dcu|mlu|mig|gaudi|neuron(core|device)?|ascend|fpga"
     r"|accel(erator)?)s?(?![a-z])",
     re.IGNORECASE,
@@ -33,6 +33,7 @@ class DeviceInventory:
     free: DeviceCounts = field(default_factory=dict)
     # By pod UID, what is missing from `free` on its account. A holder whose UID is not known is left out.
     holders: Mapping[str, DeviceCounts] = field(default_factory=dict)
+    unlocated: tuple[str, ...] = ()  # resources whose devices on NO_NODE have a node that cannot be found
 
     @cached_property
     def scarce(self) -> frozenset[str]:
@@ -42,7 +43,7 @@ class DeviceInventory:
             for name, counts in self.stock.items()
         }
         located = [name for name in most if most[name] > 0 and not SOFTWARE.fullmatch(name)]
-        accelerators = frozenset(filter(_ACCELERATOR.search, located))
+        accelerators = frozenset(filter(ACCELERATOR.search, located))
         return accelerators or frozenset(name for name in located if most[name] <= _FEW)
 
     @cached_property
@@ -61,14 +62,14 @@ class DeviceInventory:
         rest = self.without((uid,))
         if not devices:
             return rest
-        return DeviceInventory(self.stock, subtract(rest.free, devices), {**rest.holders, uid: devices})
+        return replace(self, free=subtract(rest.free, devices), holders={**rest.holders, uid: devices})
 
     def without(self, uids: Collection[str]) -> "DeviceInventory":
         """Return the inventory once these pods have given their devices back."""
         if not (leaving := [held for uid, held in self.holders.items() if uid in uids]):
             return self
         staying = {uid: held for uid, held in self.holders.items() if uid not in uids}
-        return DeviceInventory(self.stock, add(self.free, *leaving), staying)
+        return replace(self, free=add(self.free, *leaving), holders=staying)
 
 
 NO_INVENTORY = DeviceInventory()

@@ -75,6 +75,10 @@ class PodManifest:
     claims: Mapping[str, str] = field(default_factory=dict)
 
     @property
+    def asks_for_devices(self) -> bool:
+        return bool(self.claims) or any(each.devices for each in self.spec.containers)
+
+    @property
     def finished(self) -> bool:
         return self.phase in ("Succeeded", "Failed")
 

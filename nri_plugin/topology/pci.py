@@ -47,6 +47,10 @@ def read_devices(host_root: Path) -> tuple[PciDevice, ...]:
     return tuple(found)
 
 
+def is_address(name: str) -> bool:
+    return bool(_ADDRESS.fullmatch(name.lower()))
+
+
 def node_of_address(host_root: Path, address: str) -> int | None:
     """Return a device's NUMA node. None for a bad address, no such device, or no node from the firmware."""
     match = _ADDRESS.fullmatch(address.strip().lower())

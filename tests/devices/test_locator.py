@@ -12,11 +12,12 @@ import pytest
 from nri_plugin.devices import locator as module
 from nri_plugin.devices.locator import DeviceLocator
 from nri_plugin.devices.sysfs import count_by_node
+from nri_plugin.kube.client import Api
 from nri_plugin.kubelet.podresources_pb2 import Listing
 from nri_plugin.manifests.pod import read_pod
-from nri_plugin.model.pod import Container, DeviceNode
+from nri_plugin.model.pod import NO_DEVICES, Container, DeviceNode, DeviceReport
 from nri_plugin.topology.cpuset import CpuSet
-from tests.support.kube import eventually, make_pod, stand_in_kubelet
+from tests.support.kube import configured_api, eventually, make_pod, running, stand_in_kubelet
 from tests.support.machines import write_files
 
 POD = make_pod()
@@ -208,6 +209,74 @@ def test_device_files_are_traced_through_sysfs(sysfs, files, nodes):
     assert (
         str(locator(sysfs).report(POD, Container("id", POD.id, "main", devices=tuple(files))).nodes) == nodes
     )
+
+
+def listed(resource, id_, *nodes):
+    device = {"resource": resource, "ids": [id_], "topology": {"nodes": [{"id": node} for node in nodes]}}
+    pod = {"name": "db", "namespace": "default", "containers": [{"name": "main", "devices": [device]}]}
+    return Listing(pods=[pod]).SerializeToString()
+
+
+VFIO, DISK = DeviceNode("/dev/vfio/42", "c", 241, 9), DeviceNode("/dev/xvda", "b", 259, 1)
+
+
+@pytest.mark.parametrize(
+    ("resource", "id_", "files", "counts", "unknown"),
+    [
+        ("intel.com/sriov", "0000:81:00.0", [], {}, False),
+        ("intel.com/sriov", "0000:81:00.0", [VFIO], {}, False),
+        ("intel.com/sriov", "0000:00:01.0", [RDMA, DISK], {1: 1}, False),
+        ("nvidia.com/subfunction", "mlx5_core.sf.4", [RDMA], {}, False),
+        ("intel.com/fpga", "0000:81:00.0", [VFIO], {}, False),
+        ("nvidia.com/gpu", "GPU-0", [], {}, True),
+        ("gpu.intel.com/i915", "card0-0", [GPU], {1: 1}, False),
+    ],
+)
+async def test_a_withheld_node_is_not_looked_up(root, sysfs, resource, id_, files, counts, unknown):
+    write_files(sysfs, {"sys/bus/pci/devices/0000:81:00.0/numa_node": 1})
+    (root / "sys").symlink_to(sysfs / "sys")
+    with stand_in_kubelet(root, lambda context: listed(resource, id_)):
+        await look_up(devices := locator(root))
+        report = devices.report(POD, replace(MAIN, devices=tuple(files)))
+    assert (report.counts, bool(report.unlocated)) == (counts, unknown)
+
+
+@pytest.mark.parametrize("kubelet_lists_it", [False, True])
+async def test_each_container_has_its_own_extended_resources_through_dra(root, monkeypatch, kubelet_lists_it):
+    gpu = {"limits": {"example.com/gpu": "1"}}
+    asking = {"init": 0, "a": 0, "b": 1}
+    mappings = [
+        {"containerName": name, "resourceName": "example.com/gpu", "requestName": f"request-{number}"}
+        for name, number in asking.items()
+    ]
+    spec = {
+        "initContainers": [{"name": "init", "resources": gpu}],
+        "containers": [{"name": "a", "resources": gpu}, {"name": "b", "resources": gpu}, {"name": "none"}],
+    }
+    status = {"extendedResourceClaimStatus": {"resourceClaimName": "made", "requestMappings": mappings}}
+    manifest = read_pod({"metadata": {"name": "db"}, "spec": spec, "status": status})
+    results = [
+        {"request": f"request-{n}", "driver": "gpu", "pool": "p", "device": f"gpu-{n}"} for n in (0, 1)
+    ]
+    offered = [{"name": f"gpu-{n}", "attributes": {"numaNode": {"int": n}}} for n in (0, 1)]
+    whole = {"name": "made", "devices": [{"driver": "gpu", "pool": "p", "name": f"gpu-{n}"} for n in (0, 1)]}
+    containers = [{"name": name, "claims": [whole] * kubelet_lists_it} for name in "ab"]
+    answer = Listing(pods=[{"name": "db", "namespace": "default", "containers": containers}])
+
+    with (
+        configured_api(root, monkeypatch) as server,
+        stand_in_kubelet(root, lambda _: answer.SerializeToString()),
+    ):
+        pool = {"driver": "gpu", "nodeName": "node-a", "pool": {"name": "p"}, "devices": offered}
+        server.put({"kind": "ResourceSlice", "metadata": {"name": "gpus"}, "spec": pool})
+        claim = {"kind": "ResourceClaim", "metadata": {"name": "made", "namespace": "default"}}
+        server.put(claim | {"status": {"allocation": {"devices": {"results": results}}}})
+        devices = locator(root, lambda uid: manifest)
+        async with running(devices.run(api := Api(), "node-a")):
+            await look_up(devices)
+            reports = {name: devices.report(POD, replace(MAIN, name=name)) for name in (*asking, "none")}
+        await api.aclose()
+    assert reports == {name: DeviceReport({node: 1}) for name, node in asking.items()} | {"none": NO_DEVICES}
 
 
 def without_devices(uid):

@@ -4,10 +4,13 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+import yaml
 from grpc_tools import protoc
 
+from nri_plugin.formats.node_state import decode
+from nri_plugin.model.devices import DeviceInventory
 from nri_plugin.topology.cpuset import CpuSet
-from tests.e2e.harness import NUMA_NODES, container, eventually, pod
+from tests.e2e.harness import NUMA_NODES, PROJECT, container, eventually, pod
 
 SOURCE = Path(__file__).with_name("device_plugin")
 ALIGN = {"align": "numa"}
@@ -114,6 +117,62 @@ def test_best_effort_suits_pods_that_span_nodes(node, cluster, plugin, server):
         assert node.container("strict").numa_nodes == CpuSet.of([0])
 
 
+def by_uid(cluster, **by_name):
+    return {cluster.get("pod", name)["metadata"]["uid"]: value for name, value in by_name.items()}
+
+
+def publish(cluster, plugin):
+    shipped = yaml.safe_load_all((PROJECT / "deploy/publish.yaml").read_text())
+    # The lab's daemon has a token that is bound to no node, which the admission policy would turn away.
+    cluster.apply(*(each for each in shipped if each and "Admission" not in each["kind"]))
+    cluster.kubectl("wait", "--for=condition=Established", "crd/nodeplacements.topology.nri.io")
+    plugin.configure({"publishState": True})
+
+
+def published(cluster):
+    found = cluster.get("nodeplacements")["items"]
+    return decode(found[0]["status"]["state"]).devices if found else None
+
+
+def test_the_published_devices_follow_kubelet_and_cpu_pods_keep_away(node, cluster, plugin, drivers):
+    def free():
+        return (inventory := published(cluster)) and inventory.free
+
+    gpu, nic = "lab.test/gpu", "lab.test/nic"
+    publish(cluster, plugin)
+    eventually(lambda: free() == {})
+    # With no devices, the first pod goes to the node that has the reserved CPUs.
+    assert cluster.start(pod("before", container(cpu=2))).numa_nodes == CpuSet.of([0])
+    cluster.delete("before")
+
+    with drivers(f"serve.py {gpu}=0,0,0 {nic}=1,?"):
+        stock = {gpu: {0: 3}, nic: {-1: 1, 1: 1}}
+        eventually(lambda: free() == stock)
+        eventually(lambda: {gpu, nic} <= cluster.get("node", "localhost")["status"]["allocatable"].keys())
+        assert cluster.start(pod("cpu", container(cpu=2))).numa_nodes == CpuSet.of([1])
+        assert "to the idle devices there" in " ".join(plugin.cli("explain default/cpu").split())
+
+        # kubelet does not list what an init container holds beyond the rest of its pod.
+        train, init = with_devices("train", 2, gpu=1), container("init", cpu=2, script="true")
+        init["resources"]["limits"][gpu] = "2"
+        train["spec"]["initContainers"] = [init]
+        assert cluster.start(train).numa_nodes == CpuSet.of([0])
+        cluster.apply(with_devices("refused", 6, ALIGN, gpu=1))
+        assert "its devices are on NUMA node 0" in note(cluster, "refused", "Refused")
+        holders = by_uid(cluster, train={gpu: {0: 2}}, refused={gpu: {0: 1}})
+        eventually(lambda: published(cluster) == DeviceInventory(stock, {nic: stock[nic]}, holders))
+        cluster.delete("refused", "train")
+        eventually(lambda: free() == stock)
+
+        job = pod("job", container(cpu="100m", script="sleep 20"), restartPolicy="Never")
+        job["spec"]["containers"][0]["resources"]["limits"][nic] = "2"
+        cluster.apply(job)
+        eventually(lambda: free() == {gpu: stock[gpu]})
+        eventually(lambda: cluster.get("pod", "job")["status"]["phase"] == "Succeeded")
+        eventually(lambda: free() == stock)
+    eventually(lambda: published(cluster) == DeviceInventory())
+
+
 def dra_objects(driver, attributes):
     """A driver with one device, its class, and a claim on it. All are named after the driver."""
     name = driver.partition(".")[0]
@@ -142,7 +201,10 @@ def claiming(name, claim, wants=None):
 def test_a_container_follows_its_dra_claim(node, cluster, plugin, drivers):
     objects = [*dra_objects("gpu.lab.test", {"numaNode": {"int": 1}}), *dra_objects("net.lab.test", {})]
     with drivers("dra_driver.py"):
+        publish(cluster, plugin)
         cluster.apply(*objects)
+        gpu, net = {"gpu.lab.test": {1: 1}}, {"net.lab.test": {-1: 1}}
+        eventually(lambda: (inventory := published(cluster)) and inventory.free == gpu | net)
         train = cluster.start(claiming("train", "gpu", ALIGN))
         assert "GPU_0=1" in node.read(f"/proc/{train.pid}/environ").split("\0")
         assert train.numa_nodes == CpuSet.of([1])
@@ -150,6 +212,11 @@ def test_a_container_follows_its_dra_claim(node, cluster, plugin, drivers):
 
         cluster.start(claiming("lenient", "net"))
         assert "no NUMA node is known" in note(cluster, "lenient", "NotKnown")
+        eventually(
+            lambda: (
+                published(cluster) == DeviceInventory(gpu | net, {}, by_uid(cluster, train=gpu, lenient=net))
+            )
+        )
         cluster.apply(claiming("strict", "net", ALIGN))
         assert "no NUMA node is known" in note(cluster, "strict", "Refused")
     cluster.kubectl("delete", "resourceclaims,resourceslices,deviceclasses", "--all", "--wait=false")

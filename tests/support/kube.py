@@ -333,11 +333,14 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 @contextmanager
-def stand_in_kubelet(host_root, answer):
-    """Serves PodResources' List with `answer(context) -> bytes`."""
+def stand_in_kubelet(host_root, answer, allocatable=None):
+    """Serves PodResources' List with `answer(context) -> bytes`, and GetAllocatableResources likewise."""
     socket = host_root / "var/lib/kubelet/pod-resources/kubelet.sock"
     socket.parent.mkdir(parents=True, exist_ok=True)
     methods = {"List": grpc.unary_unary_rpc_method_handler(lambda request, context: answer(context))}
+    if allocatable:
+        handler = grpc.unary_unary_rpc_method_handler(lambda request, context: allocatable(context))
+        methods["GetAllocatableResources"] = handler
     server = grpc.server(
         ThreadPoolExecutor(2), [grpc.method_handlers_generic_handler("v1.PodResourcesLister", methods)]
     )
