@@ -56,7 +56,7 @@ def pin(context: Context) -> Grant | None:
     return None
 
 
-def _remoteness(context: Context, cpus: CpuSet) -> tuple[int, int, int]:
+def _remoteness(context: Context, cpus: CpuSet) -> tuple[float, int, int]:
     """Return how far these are from its devices: in domains, in CPUs, and in their nodes left with none."""
     away = len(cpus - context.beside_devices) if context.beside_devices else 0
     return remoteness(context, cpus), away, sum([not cpus & side for side in sides_of(context)])

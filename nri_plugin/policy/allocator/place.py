@@ -75,7 +75,7 @@ def _find_or_gather(context: Context) -> Grant | None:
     ):
         return found
 
-    def looseness(grant: Grant) -> tuple[int, int, Spans]:
+    def looseness(grant: Grant) -> tuple[int, float, Spans]:
         away = remoteness(context, grant.cpus)
         return -len(grant.taken & context.previous), away, shape_of(ledger.domains, grant.taken)
 

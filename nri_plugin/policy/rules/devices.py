@@ -147,7 +147,7 @@ def sides_of(context: Context) -> list[CpuSet]:
     return list(filter(None, near))
 
 
-def remoteness(context: Context, cpus: CpuSet) -> int:
+def remoteness(context: Context, cpus: CpuSet) -> float:
     """Return how many NUMA nodes of these CPUs are not beside its devices. Straddling sockets outweighs all.
 
     So a few CPUs beside its devices are worth a split only where they spare it a whole remote node.
@@ -157,7 +157,10 @@ def remoteness(context: Context, cpus: CpuSet) -> int:
         return 0
     own_sockets = domains.sockets.around(beside)
     straddles = bool(cpus & own_sockets and cpus - own_sockets)
-    return straddles * len(domains.numa) + len(domains.numa.touching(cpus - beside))
+    remote = straddles * len(domains.numa) + len(domains.numa.touching(cpus - beside))
+    if len(context.request.devices.counts) > 1 and len(domains.numa.touching(cpus)) > 1:
+        return remote + len(cpus - beside) / (len(cpus) + 1)  # with devices on several, nearer beats fewer
+    return remote
 
 
 def outgrows_devices(context: Context) -> bool:

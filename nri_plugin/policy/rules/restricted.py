@@ -59,12 +59,14 @@ def _fewest_nodes(context: Context) -> int:
     """Return how many it would span on the empty machine, given reservations, its rules and its devices."""
     request, ledger, need = context.request, context.ledger, _need_when_empty(context)
     pools = [context.pool, *[ledger.pools.isolated] * (request.isolation is Isolation.PREFERRED)]
+    sides = ledger.domains.numa.indexes(context.beside_devices.mask) if len(sides_of(context)) > 1 else ()
+    least = len(need.nodes_for(sides) if need and sides else sides)  # it is spread over its devices' nodes
     for pool in pools:
         cpus = suitable(context, pool)
         beside = cpus & context.beside_devices
-        kept = beside if len(beside) >= request.count or len(sides_of(context)) > 1 else EMPTY
+        kept = beside if len(beside) >= request.count or sides else EMPTY
         if spans := tightest_when_empty(ledger.domains, cpus, request.count, kept, need):
-            return spans.nodes
+            return max(spans.nodes, least)
     return len(ledger.domains.numa)  # it never fits, and that is for other rules to say
 
 
