@@ -61,7 +61,8 @@ class Case:
             told = rig.decision(rig.start("pod", self.count, namespace="kube-system", **self.pod))
             nodes = CpuSet.of(node.id for node in self.machine.nodes if node.cpus & told.held)
             nowhere = any("may come from any node" in each.text for each in told.reasons)
-            return (told.cpus, (nowhere, len(nodes if nowhere else nodes | told.mems))) if told.held else None
+            nodes |= nodes if nowhere or "memory" in self.pod["wants"] else told.mems
+            return (told.cpus, (nowhere, len(nodes))) if told.held else None
         return None
 
     def is_beside_every_device(self, cpus):
