@@ -274,7 +274,7 @@ spec:
         "affinity.topology.nri.io": "matchlabels|matchexpressions|^(\\[\\s*\\]|null|~)?$",
         "align.topology.nri.io": "^(auto|l3|numa|socket)$",
         "anti-affinity.topology.nri.io": "matchlabels|matchexpressions|^(\\[\\s*\\]|null|~)?$",
-        "cpus.topology.nri.io": "^(auto|exclusive|shared|isolated|untouched)$",
+        "cpus.topology.nri.io": "^(auto|exclusive|mixed|shared|isolated|untouched)$",
         "l3.topology.nri.io": "^(shared|exclusive)$",
         "locality.topology.nri.io": "^(auto|none)$",
         "memory.topology.nri.io": "^(local|strict|any)$",
@@ -309,7 +309,7 @@ spec:
       messageExpression: >-
         variables.bad.filter(a, a[0] == "cpus.topology.nri.io").map(a, "cpus.topology.nri.io: "
         + (a[3].matches("^[ -~]{0,64}$") ? "'" + a[3] + "'" : "its value"))[0]
-        + " is not one of auto, exclusive, shared, isolated, untouched, so the container will be refused"
+        + " is not one of auto, exclusive, mixed, shared, isolated, untouched, so the container will be refused"
     - expression: '!variables.bad.exists(a, a[0] == "l3.topology.nri.io")'
       messageExpression: >-
         variables.bad.filter(a, a[0] == "l3.topology.nri.io").map(a, "l3.topology.nri.io: "

@@ -133,7 +133,7 @@ def _pod_name(text: str, namespace: str) -> tuple[str, str]:
 
 def _listing_order(view: ContainerView) -> tuple[int, int, str]:
     """Sort by class, and pinned containers as they lie on the map."""
-    return list(Class).index(view.class_), view.cpus.first if view.class_ is Class.EXCLUSIVE else 0, view.name
+    return list(Class).index(view.class_), view.exclusive_cpus.first if view.class_.pinned else 0, view.name
 
 
 def _describe_checks(checks: "list[Check]") -> Iterator[str]:

@@ -48,6 +48,8 @@ def create(state: State, pod: Pod, container: Container, out_of_time: OutOfTime)
             running.container = replace(container, cgroup_path=path)
     with Transaction(state.containers):
         state.containers.add(running)
+        if grant.mixed:  # its shared CPUs may be another's idle siblings until then
+            state.review_room(running)
         update = state.desired.for_creation(running, path)
         _admit(state, running, Trigger.CREATED)
         state.lookahead.started(grant, expected)
@@ -95,7 +97,8 @@ def _place_again(
         notes = never_narrow(grant, mems, ledger) if env.permissions.memory_nodes else ()
         resized = RunningContainer(container, grant, notes, size=size, preset=running.preset)
         # kubelet takes the limit in the pod's status from the runtime's record, so that must show it.
-        resized.keeps_quota = request.count != old.request.count or (running.keeps_quota and old_quota > 0)
+        new_limit = request.resources.millicpu != old.request.resources.millicpu
+        resized.keeps_quota = new_limit or (running.keeps_quota and old_quota > 0)
         honour_preset(resized, ledger)
         state.containers.add(resized)
         _admit(state, resized, Trigger.RESIZED)

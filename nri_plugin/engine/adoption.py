@@ -15,6 +15,7 @@ from dataclasses import fields, replace
 
 from nri_plugin.engine.containers import RunningContainer
 from nri_plugin.engine.environment import OutOfTime, never
+from nri_plugin.engine.mixed_evidence import MixedEvidence, SavedPlaces
 from nri_plugin.engine.presets import found_preset, honour_preset
 from nri_plugin.engine.requests import find_devices, place_running, request_for, size_of
 from nri_plugin.engine.state import State
@@ -35,6 +36,7 @@ from nri_plugin.policy.allocator.place import run_shared
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.policy.request.sizing import CountedSize, maybe_pod_level
+from nri_plugin.policy.rules.mixed import is_mixed, may_run_unthrottled
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 _FELL_BACK = Reason(
@@ -59,6 +61,7 @@ class Adoption:
         listed: Iterable[tuple[Pod, Container]],
         known_shared: Set[str],
         earlier: Mapping[str, RunningContainer] = {},
+        saved: SavedPlaces | None = None,
     ) -> None:
         """Enter them all, holding the CPUs of the pinned.
 
@@ -69,13 +72,15 @@ class Adoption:
         newest = {(pod.uid, container.name): (pod, container) for pod, container in listed}
         found = [(pod, container, read_record(container.record)) for pod, container in newest.values()]
         # If two have the same CPUs, the one with more of our marks on it keeps them.
-        found.sort(key=lambda each: (not _pinned_by_us(*each[1:]), each[2].fell_back))
+        found.sort(key=lambda each: (not _pinned_by_us(*each[1:]), each[2].fell_back, bool(each[2].mixed)))
         in_use = CpuSet.union(container.cpus for pod, container, _ in found if _looks_pinned(pod, container))
+        in_use |= CpuSet.union(record.mixed_cpus & each.cpus for _, each, record in found if record.mixed)
+        evidence = MixedEvidence(self._ledger, newest.values(), saved or {})
         sized = Counter([pod.uid for pod, container, _ in found if container.resources.millicpu])
         for pod, container, record in found:
             size = self._size(pod, container, record, alone=sized[pod.uid] == 1)
             request = request_for(self._env, pod, container, terms=False, size=size)
-            old, grant = earlier.get(container.id), None
+            old, grant, previous = earlier.get(container.id), None, EMPTY
             if record.devices_unlocated or (old and old.grant.request.devices.unlocated):
                 find_devices(self._env, request, container)
             elif old:
@@ -86,6 +91,8 @@ class Adoption:
                 find_devices(self._env, request, container)
             if request.mode is Mode.EXCLUSIVE and container.id not in known_shared:
                 grant = recognise(request, self._ledger, container.cpus, record.exclusive, in_use)
+                if not grant and (is_mixed(request) or record.mixed or (old and old.grant.mixed)):
+                    grant, previous = evidence.judge(request, container, old.grant if old else None, in_use)
             if grant:
                 grant.mems = container.mems or record.memory_nodes & self._ledger.domains.memory_nodes
                 if grant.request is not request:
@@ -96,6 +103,7 @@ class Adoption:
                 home = record.domain_cpus & self._ledger.domains.machine.online
                 grant = Grant(request, domain=home, mems=container.mems) if container.cpus <= home else None
             running = RunningContainer(container, grant or run_shared(request), unjudged=True, size=size)
+            running.previous = previous
             if old:
                 running.preset, running.refused_resize = old.preset, old.refused_resize
                 running.keeps_quota, running.resend = old.keeps_quota, old.resend
@@ -278,14 +286,13 @@ class Adoption:
             # A small cpuset may be no more than a small shared pool, to which it has no right.
             was_shared = container.id in self._queues.known_shared or self._ledger.shared <= container.cpus
             small = len(container.cpus) <= request.count and not (was_shared or fell_back)
-            running.grant = place_running(
-                self._env, request, container, self._ledger, container.cpus if small else EMPTY
-            )
+            previous = running.previous or (container.cpus if small else EMPTY)
+            running.grant = place_running(self._env, request, container, self._ledger, previous)
             if fell_back and running.grant.held:
                 running.grant = self._avoiding_reservations(running.grant, container)
             if self._env.abilities.cgroups:
                 running.notes = never_narrow(running.grant, container.mems, self._ledger)
-        running.unjudged, running.earlier = False, None
+        running.unjudged, running.earlier, running.previous = False, None, EMPTY
         self._containers.add(running)
         if running.grant.held & container.cpus:
             self._requeue_the_crowded_out()
@@ -334,7 +341,7 @@ class Adoption:
         Otherwise its cpuset may be an earlier shared pool of the same size.
         """
         quota = grant.request.resources.quota
-        put_back = quota > 0 and self._env.config.lift_quota
+        put_back = quota > 0 and self._env.config.lift_quota and may_run_unthrottled(grant)
         return quota == NO_QUOTA or (record.exclusive == len(grant.taken) and not put_back)
 
     def _present_domain(self, request: Request, container: Container, record: Record) -> CpuSet:

@@ -30,6 +30,7 @@ class RunningContainer:
     keeps_quota: bool = False  # the runtime's record keeps its quota, which is lifted in its cgroup alone
     refused_resize: tuple[Reason, ...] = ()  # why its last resize was refused, if it was
     earlier: Grant | None = None  # while it waits to be judged: its grant from before the reload
+    previous: CpuSet = EMPTY  # and if it was mixed, what it should keep of its CPUs as exclusive ones
 
     @property
     def pod(self) -> Pod:
@@ -50,6 +51,7 @@ class ContainerIndex:
         self.without_room: dict[
             RunningContainer, None
         ] = {}  # those that want a place of their own and have none
+        self.mixed: dict[RunningContainer, None] = {}
         self.quiet: dict[RunningContainer, None] = {}
         self.modes_behind_fence: Counter[Mode] = Counter()
         self.dirty: dict[RunningContainer, None] = {}  # those whose settings may differ from the runtime's
@@ -80,9 +82,11 @@ class ContainerIndex:
         self.dirty[running] = None
         if running.behind_fence:
             self.modes_behind_fence[request.mode] += 1
-        elif not grant.exclusive.mask and request.mode is not Mode.UNTOUCHED:
+        elif (grant.domain.mask or not grant.exclusive.mask) and request.mode is not Mode.UNTOUCHED:
             self.outside_fence[running] = None
         if grant.held.mask:
+            if grant.domain.mask:
+                self.mixed[running] = None
             if Quiet.of(request):
                 self.quiet[running] = None
         elif grant.confined:
@@ -98,7 +102,7 @@ class ContainerIndex:
         if not siblings:
             del self.by_pod[running.pod.uid]
         self.modes_behind_fence[running.grant.request.mode] -= running.behind_fence
-        for index in (self.dirty, self.outside_fence, self.without_room, self.confined, self.quiet):
+        for index in self.dirty, self.outside_fence, self.without_room, self.confined, self.mixed, self.quiet:
             index.pop(running, None)
         if self.undo_log is not None:
             self.undo_log.append((running, copy(running)))

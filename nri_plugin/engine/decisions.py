@@ -8,10 +8,11 @@ from nri_plugin.engine.environment import Environment
 from nri_plugin.model.cgroup_names import parse_pod_cgroup
 from nri_plugin.model.outputs import Class, Decision, Trigger
 from nri_plugin.model.reasons import Code, Reason
-from nri_plugin.policy.explain.describe import describe
+from nri_plugin.policy.explain.describe import describe, shared_part
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Mode
+from nri_plugin.policy.rules.mixed import may_run_unthrottled
 from nri_plugin.policy.rules.quiet import Quiet, spelled
 from nri_plugin.support.text import quote
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
@@ -44,11 +45,14 @@ def decide(
         aligned,
         last_place=grant.last_place if grant.place else None,
         memory_bound=grant.memory_bound and env.abilities.cgroups,
+        shared_cpus=shared_part(grant, ledger),
     )
 
 
 def _class_of(grant: Grant) -> Class:
-    return Class.EXCLUSIVE if grant.exclusive.mask else _CLASSES.get(grant.request.mode, Class.SHARED)
+    if grant.exclusive.mask:
+        return Class.MIXED if grant.domain.mask else Class.EXCLUSIVE
+    return _CLASSES.get(grant.request.mode, Class.SHARED)
 
 
 def unmanaged_cpus(running: RunningContainer, ledger: Ledger, env: Environment, fenced: bool) -> CpuSet:
@@ -70,7 +74,7 @@ def remarks_on(running: RunningContainer, env: Environment) -> Iterator[Reason]:
         yield Reason(Code.DETAIL, f"asks for quiet CPUs: {spelled(kinds)}")
     elif running.preset and grant.only_shared:
         yield Reason(Code.DETAIL, f"kept inside CPUs {running.preset}, which the runtime gave it")
-    if grant.held and not parse_pod_cgroup(pod.cgroup_parent) and env.abilities.intercept:
+    if may_run_unthrottled(grant) and not parse_pod_cgroup(pod.cgroup_parent) and env.abilities.intercept:
         text = f"its pod's cgroup {quote(pod.cgroup_parent)} is not named as kubelet names them"
         yield Reason(Code.UNKNOWN, f"{text}, so a CPU quota there cannot be lifted")
     yield from running.notes

@@ -7,10 +7,12 @@ from nri_plugin.engine.environment import Environment
 from nri_plugin.formats.record import VERSION, Record, read_record
 from nri_plugin.model.outputs import Update
 from nri_plugin.model.pod import NO_QUOTA, QoS
-from nri_plugin.policy.explain.describe import runs_on
+from nri_plugin.policy.explain.describe import runs_on, shared_part
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Mode
+from nri_plugin.policy.rules.mixed import may_run_unthrottled
+from nri_plugin.policy.rules.quiet import housekeeping_core
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 
@@ -42,8 +44,7 @@ class DesiredSettings:
             return Update(running.container.id)
         record = write_record(grant, running.preset) if may.shape_creation else ""
         if grant.held.mask and may.shape_creation:
-            mems = grant.mems or running.container.mems or self._ledger.domains.memory_nodes
-            env = {"NRI_TOPOLOGY_CPUS": str(grant.exclusive), "NRI_TOPOLOGY_MEMS": str(mems)}
+            env = self._variables(running)
         change = Update(
             running.container.id, *self._differences(running, creating=True), cgroup_path, record, env
         )
@@ -76,12 +77,23 @@ class DesiredSettings:
         """
         if not (needed := self.pending()):
             return []
-        needed.sort(key=lambda pair: bool(pair[0].grant.exclusive))
+        needed.sort(key=lambda pair: (bool(pair[0].grant.exclusive), not pair[0].grant.mixed))
         for running, change in needed:
             running.container, running.resend = change.applied_to(running.container), False
             self.to_let_go.discard(running.container.id)
         self._containers.dirty.clear()
         return [change for _, change in needed]
+
+    def _variables(self, running: RunningContainer) -> dict[str, str]:
+        """Return the environment variables that tell a pinned container where it starts."""
+        grant, domains = running.grant, self._ledger.domains
+        mems = grant.mems or running.container.mems or domains.memory_nodes
+        env = {"NRI_TOPOLOGY_CPUS": str(grant.exclusive), "NRI_TOPOLOGY_MEMS": str(mems)}
+        if grant.domain.mask:
+            env["NRI_TOPOLOGY_SHARED_CPUS"] = str(shared_part(grant, self._ledger))
+        if (core := housekeeping_core(grant, domains)).mask:
+            env["OPENSHIFT_HOUSEKEEPING_CPUS"] = str(core & grant.exclusive)  # CRI-O's name for it
+        return env
 
     @property
     def _let_through(self) -> CpuSet:
@@ -147,7 +159,7 @@ class DesiredSettings:
     def _recorded_quota(self, running: RunningContainer) -> int | None:
         """Return the quota in the runtime's record, if we may have lifted it in the kernel alone."""
         size = running.container.resources
-        pinnable = running.pod.qos is QoS.GUARANTEED and not size.millicpu % 1000
+        pinnable = running.pod.qos is QoS.GUARANTEED and size.millicpu >= 1000
         return size.quota if pinnable and size.quota > 0 and self._env.abilities.cgroups else None
 
     def _cpus(self, running: RunningContainer) -> CpuSet:
@@ -187,7 +199,7 @@ class DesiredSettings:
         return nodes if record.memory_bound or (by_default and not by_others) else EMPTY
 
     def _quota(self, running: RunningContainer) -> int | None:
-        if running.grant.exclusive.mask and self._env.config.lift_quota:
+        if may_run_unthrottled(running.grant) and self._env.config.lift_quota:
             return NO_QUOTA if running.container.resources.quota > 0 and not running.keeps_quota else None
         return _own_quota(running)
 
@@ -196,8 +208,7 @@ def _own_quota(running: RunningContainer) -> int | None:
     """Return the quota that kubelet gave it, if we have lifted that."""
     size = running.container.resources
     was_lifted = size.quota == NO_QUOTA and running.pod.qos is QoS.GUARANTEED
-    whole = size.millicpu and not size.millicpu % 1000
-    return size.millicpu * size.period // 1000 if was_lifted and whole else None
+    return size.millicpu * size.period // 1000 if was_lifted and size.millicpu >= 1000 else None
 
 
 def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
@@ -208,11 +219,12 @@ def write_record(grant: Grant, preset: CpuSet = EMPTY) -> str:
         VERSION,
         exclusive=len(grant.taken),
         fell_back=not grant.cpus,
-        domain=str(grant.domain),
+        domain="" if grant.mixed else str(grant.domain),
         devices=str(request.devices.nodes),
         devices_on={node: count for node, count in request.devices.counts.items() if count != 1},
         devices_unlocated=bool(request.devices.unlocated),
         mems=str(grant.mems),
         memory_bound=grant.memory_bound,
+        mixed=str(grant.exclusive) if grant.mixed else "",
     )
     return msgspec.json.encode(record).decode()

@@ -6,7 +6,7 @@ from nri_plugin.model.cgroup_names import parse_pod_cgroup
 from nri_plugin.model.config import Fence
 from nri_plugin.model.outputs import DesiredHost, DesiredPlatform, QuietCpus
 from nri_plugin.policy.ledger.ledger import Ledger
-from nri_plugin.policy.rules.quiet import Quiet
+from nri_plugin.policy.rules.quiet import Quiet, housekeeping_core
 
 
 def desired_host(state: State) -> DesiredHost:
@@ -37,7 +37,8 @@ def desired_host(state: State) -> DesiredHost:
 def _quiet_cpus(running: RunningContainer, ledger: Ledger) -> QuietCpus:
     container, grant, cgroup = running.container, running.grant, parse_pod_cgroup(running.pod.cgroup_parent)
     path = cgroup.path if cgroup else ""
-    idle = (ledger.domains.cores.around(grant.cpus) & grant.held) - grant.cpus
+    idle = (ledger.domains.cores.around(grant.exclusive) & grant.held) - grant.exclusive
+    kinds, housekeeping = Quiet.of(grant.request) or frozenset(), housekeeping_core(grant, ledger.domains)
     return QuietCpus(
-        container.id, path, container.cgroup_path, grant.cpus, Quiet.of(grant.request) or frozenset(), idle
+        container.id, path, container.cgroup_path, grant.exclusive, kinds, idle, housekeeping, grant.mixed
     )

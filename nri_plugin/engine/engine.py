@@ -115,9 +115,11 @@ class Engine:
         self, pods: Iterable[Pod], containers: Collection[Container], out_of_time: OutOfTime = never
     ) -> None:
         """Believe the runtime's list and nothing else."""
-        state = self._current[0] = rebuild(self._state, self._state.env, pods, containers)
+        env, pods = self._state.env, list(pods)
+        saved = env.probes.last_places({pod.uid for pod in pods})
+        state = self._current[0] = rebuild(self._state, env, pods, containers, saved)
         state.synchronized = True
-        for uid, places in state.env.probes.last_places(state.sandboxes.uids).items():
+        for uid, places in saved.items():
             for name in places.keys() - state.containers.by_pod.get(uid, {}).keys():
                 state.reservations.stopped(uid, name, places[name])
         self.catch_up(out_of_time)

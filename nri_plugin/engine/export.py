@@ -118,6 +118,7 @@ def _running(running: RunningContainer, node: State) -> ContainerState:
         unlocated_devices=request.devices.unlocated,
         memory_bound=grant.memory_bound,
         preset=str(running.preset),
+        domain=str(grant.domain) if grant.mixed else "",
         runs_on=str(unmanaged_cpus(running, node.ledger, node.env, node.desired.fenced)),
     )
 

@@ -42,9 +42,9 @@ class Journal:
     def refused_resize(self, decision: Decision, reasons: Iterable[Reason]) -> None:
         self._unread.append(replace(decision, refused_resize=frozenset(reason.code for reason in reasons)))
 
-    def review(self, confined: Iterable[RunningContainer], shared: CpuSet) -> None:
+    def review(self, with_domains: Iterable[RunningContainer], shared: CpuSet) -> None:
         overflowed = set()
-        for running in confined:
+        for running in with_domains:
             if overflows := not running.grant.domain.mask & shared.mask:
                 overflowed.add(running.container.id)
             if overflows != (running.container.id in self._overflowed):

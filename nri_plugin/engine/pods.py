@@ -9,6 +9,7 @@ from nri_plugin.model.cgroup_names import Hierarchy, parse_pod_cgroup
 from nri_plugin.model.config import Config
 from nri_plugin.model.pod import Pod, QoS
 from nri_plugin.policy.allocator.read import is_sandboxed
+from nri_plugin.policy.rules.mixed import may_run_unthrottled
 
 
 class Sandboxes:
@@ -54,7 +55,7 @@ class Sandboxes:
         return True
 
     def note_containers(self, containers: list[RunningContainer]) -> None:
-        """Note whether one of a pod's containers is pinned.
+        """Note whether one of a pod's containers is pinned, and is to have no quota.
 
         The pod's quota could throttle that, so it is lifted.
 
@@ -65,7 +66,7 @@ class Sandboxes:
             and self._config.lift_quota
             and (cgroup := parse_pod_cgroup(containers[0].pod.cgroup_parent))
         ):
-            if any(running.grant.exclusive.mask for running in containers):
+            if any(may_run_unthrottled(running.grant) for running in containers):
                 self.unthrottled_cgroups.add(cgroup.path)
             else:
                 self.unthrottled_cgroups.discard(cgroup.path)

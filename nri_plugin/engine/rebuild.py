@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from nri_plugin.engine.adoption import Adoption, shared_ids
 from nri_plugin.engine.environment import Environment
+from nri_plugin.engine.mixed_evidence import SavedPlaces
 from nri_plugin.engine.pods import one_each
 from nri_plugin.engine.state import State
 from nri_plugin.formats.record import read_record
@@ -12,7 +13,13 @@ from nri_plugin.policy.request.request import Mode
 from nri_plugin.policy.rules.pool import Pool
 
 
-def rebuild(old: State, env: Environment, pods: Iterable[Pod], containers: Collection[Container]) -> State:
+def rebuild(
+    old: State,
+    env: Environment,
+    pods: Iterable[Pod],
+    containers: Collection[Container],
+    saved: SavedPlaces | None = None,
+) -> State:
     """Return the new state, with its adoption begun. `old` is left as it was."""
     new, earlier = old.successor(env), old.containers.by_id
     # The last pod tells the cgroup driver, and stopped ones may date from before a change of it.
@@ -21,7 +28,7 @@ def rebuild(old: State, env: Environment, pods: Iterable[Pod], containers: Colle
         new.sandboxes.add(pod)
     sandboxes, uids = new.sandboxes.by_id, new.sandboxes.uids
     listed = [(sandboxes[each.pod_id], each) for each in containers if each.pod_id in sandboxes]
-    Adoption(new).start(listed, shared_ids(earlier), earlier)
+    Adoption(new).start(listed, shared_ids(earlier), earlier, saved)
     for pod in one_each(pod for pod in old.sandboxes.by_id.values() if pod.uid not in uids):
         new.end_pod(pod)
     for uid in uids:
@@ -42,7 +49,8 @@ def _ids_to_let_go(old: State, new: State) -> Iterator[str]:
         if earlier := old.containers.by_id.get(id_):
             ours = old.env.permissions.cpusets and earlier.grant.request.mode is not Mode.UNTOUCHED
         else:
-            ours = 0 < len(running.container.cpus) <= read_record(running.container.record).exclusive
+            record = read_record(running.container.record)
+            ours = bool(record.mixed) or 0 < len(running.container.cpus) <= record.exclusive
         if ours or id_ in old.desired.to_let_go:
             yield id_
 

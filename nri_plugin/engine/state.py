@@ -152,5 +152,5 @@ class State:
         for grant in self.ledger.balance_siblings() if self.ledger.lenders else ():
             if running := self.containers.find(grant.request.pod.uid, grant.request.name):
                 self.journal.placed(running, Trigger.CHANGED)
-        if self.containers.confined and not (newcomer and newcomer.grant.only_shared):
-            self.journal.review(self.containers.confined, self.ledger.shared)
+        if self.ledger.tenants and not (newcomer and newcomer.grant.only_shared):
+            self.journal.review([*self.containers.confined, *self.containers.mixed], self.ledger.shared)

@@ -9,6 +9,7 @@ from nri_plugin.engine.desired_host import desired_host
 from nri_plugin.engine.environment import Abilities, Permissions
 from nri_plugin.engine.export import export
 from nri_plugin.engine.pods import one_each
+from nri_plugin.engine.requests import request_for
 from nri_plugin.engine.state import State
 from nri_plugin.formats.node_state import NodeState
 from nri_plugin.formats.status import ContainerView, Snapshot
@@ -17,13 +18,14 @@ from nri_plugin.model.devices import DeviceInventory
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Decision, DesiredHost, DomainRoom, Fit, MemoryRoom, Update
 from nri_plugin.model.pod import Container, DeviceReport, Pod, QoS
-from nri_plugin.model.pod_spec import PodManifest
+from nri_plugin.model.pod_spec import ContainerSpec, PodManifest
 from nri_plugin.policy.allocator.read import is_sandboxed
 from nri_plugin.policy.explain.alternatives import better_places
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.pools import Pools
 from nri_plugin.policy.request.request import Request
 from nri_plugin.policy.rules.bounds import preferred_weights
+from nri_plugin.policy.rules.mixed import is_mixed, may_run_unthrottled
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
@@ -102,6 +104,10 @@ class NodeView:
         """Return False for most pods, which can only run on the whole shared pool."""
         return pod.qos is QoS.GUARANTEED or self._state().env.has_settings(pod)
 
+    def would_be_mixed(self, pod: Pod, spec: ContainerSpec) -> bool:
+        container = Container("", pod.id, spec.name, spec.resources)
+        return is_mixed(request_for(self._state().env, pod, container, terms=False))
+
     def idle_pod_ids(self) -> set[str]:
         """Return the sandboxes in which nothing runs: no container, and no Kata or gVisor of their own."""
         busy = {running.pod.id for running in self._state().containers.by_id.values()}
@@ -151,8 +157,10 @@ class NodeView:
     def keeps_quota(self, container_id: str) -> bool:
         """Return whether a pinned container's quota is to be lifted in its cgroup, and not by the runtime."""
         running = self._state().containers.by_id.get(container_id)
-        lifted = running and running.grant.held and self.config.lift_quota and self.permissions.cpusets
-        return bool(running and lifted and running.keeps_quota and running.container.resources.quota > 0)
+        lifted = self.config.lift_quota and self.permissions.cpusets
+        if not (running and running.keeps_quota and lifted):
+            return False
+        return may_run_unthrottled(running.grant) and running.container.resources.quota > 0
 
     def pending_updates(self) -> list[tuple[Container, Update]]:
         return [(running.container, update) for running, update in self._state().desired.pending()]

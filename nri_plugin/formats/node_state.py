@@ -57,6 +57,7 @@ class ContainerState(_Data):
     memory_bound: bool = False
     preset: str = ""
     runs_on: str = ""  # if its cpuset is not ours to set
+    domain: str = ""  # a mixed container runs on the shared CPUs among these, as well as on `cpus`
 
 
 class PodState(_Data):

@@ -28,6 +28,11 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, rename="camel"):
     preset: str = ""  # the cpuset that the runtime gave it of its own accord
     mems: str = ""  # the memory nodes that were chosen for it
     memory_bound: bool = False
+    mixed: str = ""  # its exclusive CPUs, if it was given shared ones too
+
+    @property
+    def mixed_cpus(self) -> CpuSet:
+        return CpuSet.parse(self.mixed) if self.mixed else EMPTY
 
     @property
     def domain_cpus(self) -> CpuSet:
@@ -58,7 +63,9 @@ _decoder = msgspec.json.Decoder(Record)
 def read_record(text: str) -> Record:
     try:
         record = _decoder.decode(text) if 0 < len(text) <= _MAX_BYTES else NO_RECORD
-        for cpulist in filter(None, (record.domain, record.devices, record.preset, record.mems)):
+        for cpulist in filter(
+            None, (record.domain, record.devices, record.preset, record.mems, record.mixed)
+        ):
             CpuSet.parse(cpulist)
     except (msgspec.DecodeError, RecursionError, ValueError):
         return NO_RECORD

@@ -36,6 +36,7 @@ class ContainerView(Struct, frozen=True):
     memory_bound: bool = field(default=False, name="memoryBound")
     # The share of its memory that is on its CPUs' nodes. Only the node itself can measure it.
     local_memory: float | None = field(default=None, name="localMemory")
+    shared_cpus: CpuSet = field(default=EMPTY, name="sharedCpus")  # of a mixed container's `cpus`
 
     @classmethod
     def of(cls, decision: Decision) -> "ContainerView":
@@ -53,6 +54,7 @@ class ContainerView(Struct, frozen=True):
             decision.confined,
             decision.aligned,
             memory_bound=decision.memory_bound,
+            shared_cpus=decision.shared_cpus,
         )
 
     def measured(self, local_shares: Mapping[str, float]) -> "ContainerView":
@@ -61,6 +63,10 @@ class ContainerView(Struct, frozen=True):
             return self
         reasons = (*self.reasons, f"{share:.0%} of its memory is local to its CPUs")
         return msgspec.structs.replace(self, reasons=reasons, local_memory=share)
+
+    @property
+    def exclusive_cpus(self) -> CpuSet:
+        return self.cpus - self.shared_cpus if self.class_.pinned else EMPTY
 
     @property
     def name(self) -> str:

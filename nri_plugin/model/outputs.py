@@ -11,6 +11,7 @@ from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 INTERRUPTS, BALANCING, C_STATES = QUIET_KINDS = ("interrupts", "balancing", "c-states")
+HOUSEKEEPING = "housekeeping"  # qualifies INTERRUPTS: the container's first core keeps its own
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +63,8 @@ class QuietCpus:
     cpus: CpuSet
     kinds: frozenset[str]
     idle_siblings: CpuSet = EMPTY  # other threads of its cores that it holds
+    housekeeping: CpuSet = EMPTY  # the core on which interrupts may stay
+    mixed: bool = False  # it runs on shared CPUs too, which a partition would take from it
 
 
 @dataclass(frozen=True)
@@ -101,11 +104,17 @@ class Class(StrEnum):
     """The kind of CPUs that a container has."""
 
     EXCLUSIVE = "exclusive"
+    MIXED = "mixed"  # exclusive CPUs, and shared ones too
     SHARED = "shared"
     PLATFORM = "platform"
     UNTOUCHED = "untouched"
     REFUSED = "refused"
     PENDING = "pending"  # its pod has yet to be scheduled; never said by a node
+
+    @property
+    def pinned(self) -> bool:
+        """Whether it has exclusive CPUs."""
+        return self is Class.EXCLUSIVE or self is Class.MIXED
 
 
 class Trigger(StrEnum):
@@ -132,10 +141,11 @@ class Decision:
     mems: CpuSet = EMPTY
     held: CpuSet = EMPTY  # kept from everyone else: an exclusive container's CPUs and its idle siblings
     confined: bool = False
-    aligned: bool | None = None  # as tight as on an empty machine; None unless exclusive
+    aligned: bool | None = None  # as tight as on an empty machine; None unless pinned
     refused_resize: frozenset[Code] = frozenset()  # why, if this reports a resize that was refused
     last_place: LastPlace | None = None  # what it would return to, if it is pinned or confined
     memory_bound: bool = False  # whether it can use no other nodes than `mems`
+    shared_cpus: CpuSet = EMPTY  # those of a mixed container's `cpus` that others run on too
 
     @property
     def warned(self) -> bool:

@@ -78,7 +78,7 @@ class Audit:
             try:
                 difference = await self._compare(*believed)
             except KernelError as error:
-                if self._class(id_) is Class.EXCLUSIVE:
+                if self._class(id_) in (Class.EXCLUSIVE, Class.MIXED):
                     self._differs(id_, Reason(Code.UNKNOWN, f"its pin cannot be checked: {error}"))
                 return
             if difference and self._class(id_) is not Class.UNTOUCHED:
@@ -93,12 +93,11 @@ class Audit:
         added = node.kubelet.runtime_cpus - container.cpus  # CRI-O may add its shared_cpuset
         if view.own_cpus and view.own_cpus - added != container.cpus:
             return f"the kernel has CPUs {view.own_cpus} for it, not {container.cpus}"
-        if container.cpus & node.shared_pool:
-            return ""  # the fence narrows it further, and looks after itself
-        if difference := view.other_cpus(container.cpus, added):
-            return difference
-        if view.mems and container.mems and view.mems != container.mems:
-            return f"the kernel has memory nodes {view.mems} for it, not {container.mems}"
+        if not container.cpus & node.shared_pool:  # or else the fence may narrow it, and looks after itself
+            if difference := view.other_cpus(container.cpus, added):
+                return difference
+            if view.mems and container.mems and view.mems != container.mems:
+                return f"the kernel has memory nodes {view.mems} for it, not {container.mems}"
         return await self._compare_quotas(pod, container, view) if container.resources.quota < 0 else ""
 
     async def _compare_quotas(self, pod: Pod, container: Container, view: KernelView) -> str:

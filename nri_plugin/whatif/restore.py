@@ -164,7 +164,7 @@ def _grant(request: Request, state: ContainerState) -> Grant:
         grant.domain = cpus
     elif cpus:
         grant.exclusive, grant.taken = cpus, _cpus(state.taken) or cpus
-        grant.held = _cpus(state.held) or grant.taken
+        grant.held, grant.domain = _cpus(state.held) or grant.taken, _cpus(state.domain)
     return grant
 
 

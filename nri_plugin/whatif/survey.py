@@ -91,13 +91,13 @@ class Survey:
             refused = view.class_ is Class.REFUSED or view.id in unmet
             total.refused += refused
             total.warned += bool(view.warnings) and not refused
-            if view.class_ is Class.EXCLUSIVE or view.confined:
+            if view.class_.pinned or view.confined:
                 total.pinned += not view.confined
                 total.confined += view.confined
                 total.before.l3_caches += len(domains.l3)
                 total.before.numa_nodes += len(domains.numa)
-                total.after.l3_caches += len(domains.l3.touching(view.cpus))
-                total.after.numa_nodes += len(domains.numa.touching(view.cpus))
+                total.after.l3_caches += len(domains.l3.touching(view.cpus - view.shared_cpus))
+                total.after.numa_nodes += len(domains.numa.touching(view.cpus - view.shared_cpus))
         total.near_misses += (
             NearMiss(pod.namespace, pod.name, each.name, node, text)
             for pod in pods

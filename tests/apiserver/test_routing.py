@@ -100,6 +100,7 @@ def variety():
         *({"align/container.other": "l3"}, {"align": "l3", "align/pod": "auto"}, {"memory": "any"}),
         *(
             {"cpus": "exclusive"},
+            {"cpus": "mixed"},
             {"cpus": "shared"},
             {"smt": "single-thread"},
             {"smt": "auto"},
@@ -124,6 +125,7 @@ def variety():
     yield from (
         plain(labels=DB, **sidecar),
         plain(1.5, namespace="team-a"),
+        plain(1.5, annotations={"cpus.topology.nri.io": "mixed"}),
         plain(namespace="team-a", **bare_init),
     )
 

@@ -232,12 +232,17 @@ def test_every_recipe_is_pinned_with_no_warning(path, tmp_path):
     entries = plan(
         path, "--device=nvidia.com/gpu=0:4,1:4", "--device=example.com/vf=1", on=("--machine", file)
     )
-    assert entries and all((each.kind, each.warnings) == ("exclusive", []) for each in entries)
+    kind = "mixed" if "mixed" in path.stem else "exclusive"
+    assert entries and all((each.kind, each.warnings) == (kind, []) for each in entries)
 
 
-def test_the_dpdk_recipe_numbers_its_lcores_from_zero():
-    (main,) = yaml.safe_load((EXAMPLES / "recipes/dpdk.yaml").read_text())["spec"]["containers"]
+@pytest.mark.parametrize(
+    ("recipe", "lcores"),
+    [("dpdk", "0@1,1@2,2@7,3@129,4@130"), ("dpdk-mixed", "0@(0,3-6),1@1,2@2,3@7,4@129,5@130")],
+)
+def test_the_dpdk_recipes_number_their_lcores_from_zero(recipe, lcores):
+    (main,) = yaml.safe_load((EXAMPLES / f"recipes/{recipe}.yaml").read_text())["spec"]["containers"]
     script = main["args"][0].replace("exec dpdk-testpmd", "echo")
-    environment = os.environ | {"NRI_TOPOLOGY_CPUS": "1-2,7,129-130"}
+    environment = os.environ | {"NRI_TOPOLOGY_CPUS": "1-2,7,129-130", "NRI_TOPOLOGY_SHARED_CPUS": "0,3-6"}
     said = subprocess.check_output([*main["command"], script], env=environment, text=True)
-    assert said.startswith("--lcores 0@1,1@2,2@7,3@129,4@130 ")
+    assert said.startswith(f"--lcores {lcores} ")

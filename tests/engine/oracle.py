@@ -18,6 +18,7 @@ LIFTED_BY = {
     r"align\.topology\.nri\.io: \w+( wants its \d|;|$)": {"align": None},
     r"must share one": {"align": None, "affinity": None, "anti-affinity": None},
     r"smt\.topology": {"smt": None, "cpus": "exclusive"},
+    r"cpus\.topology\.nri\.io: mixed": {"cpus": "exclusive"},
     r"l3\.topology": {"l3": None, "cpus": "exclusive"},
 }
 OTHERS_TERMS = r"required anti-affinity of"
@@ -43,7 +44,11 @@ class Oracle:
         self.rig, machine = rig, rig.machine
         self.told = {id_: rig.decision(id_) for id_ in rig.containers}
         self.cpus = {id_: set(rig.cpus(id_)) for id_ in rig.containers}
-        self.pinned = [id_ for id_, each in self.told.items() if each.class_ == "exclusive"]
+        self.pinned = [id_ for id_, each in self.told.items() if each.class_ in ("exclusive", "mixed")]
+        self.mixed = [id_ for id_ in self.pinned if self.told[id_].class_ == "mixed"]
+        # Where each is for `align` and for terms, which pass over a mixed container's shared CPUs.
+        self.cpuset = dict(self.cpus)
+        self.cpus |= {id_: self.cpus[id_] & set(self.told[id_].held) for id_ in self.mixed}
         self.domains = {"l3": list(map(set, machine.l3)), "numa": [set(node.cpus) for node in machine.nodes]}
 
     def warned(self, id_):
@@ -71,15 +76,36 @@ class Oracle:
     def check_truth(self):
         """Each container is where users are told, and a pinned one is alone there."""
         for id_, told in self.told.items():
-            assert self.cpus[id_] == set(told.cpus) or "overflowed" in self.warned(id_)
+            assert self.cpuset[id_] == set(told.cpus) or "overflowed" in self.warned(id_)
             assert not any(
-                self.cpus[id_] & set(self.told[other].held) for other in self.pinned if other != id_
+                self.cpuset[id_] & set(self.told[other].held) for other in self.pinned if other != id_
             )
         for id_ in self.placed():
             if (level := asked(self.rig.pod_of(id_), "align")) in self.domains and "unmet" not in self.warned(
                 id_
             ):
                 assert any(self.cpus[id_] <= domain for domain in self.domains[level])
+
+    def check_mixed(self):
+        """It has the shared CPUs of its NUMA nodes, and only the trusted can outrun their limit."""
+        rig = self.rig
+        held = {cpu for each in self.told.values() for cpu in each.held}
+        reserved = set(rig.engine.view.pools.reserved) if rig.config.strict_reservation else set()
+        pool = set(rig.machine.online) - held - reserved
+        for id_ in self.mixed:
+            pod, size = rig.pod_of(id_), rig.containers[id_].resources
+            near = pool & self.around("numa", self.cpus[id_])
+            assert self.cpuset[id_] - self.cpus[id_] == (near or pool) == set(self.told[id_].shared_cpus)
+            assert ("overflowed" in self.warned(id_)) == (not near)
+            assert asked(pod, "cpus") == "mixed" or size.millicpu % 1000
+            if pod.namespace != "kube-system":
+                assert size.quota == size.millicpu * 100 and not rig.engine.view.keeps_quota(id_)
+                if not any(rig.pod_of(each).uid == pod.uid for each in {*self.pinned} - {*self.mixed}):
+                    assert pod.cgroup_parent not in rig.engine.view.desired_host().unthrottled_pods
+
+    def stranded(self):
+        """The mixed containers that have no shared CPU near them."""
+        return {id_ for id_ in self.mixed if "overflowed" in self.warned(id_)}
 
     def check_memory(self):
         """Every set of nodes can hold all that is bound inside it."""
@@ -139,7 +165,11 @@ class Oracle:
 
     def check_no_room_for(self, id_):
         """A plain pod runs shared only if others' idle siblings would not have made room for it."""
-        if any(each.confined for each in self.told.values()) or "fell-back" not in self.warned(id_):
+        if (
+            self.mixed
+            or any(each.confined for each in self.told.values())
+            or "fell-back" not in self.warned(id_)
+        ):
             return
         engine, sizes = (
             self.rig.engine,

@@ -20,13 +20,13 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from nri_plugin.engine.environment import NO_PROBES
+from nri_plugin.engine.environment import NO_PROBES, Probes
 from nri_plugin.model.outputs import Update
 from nri_plugin.model.pod import Container, QoS
 from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.shapes import Shape
-from tests.engine.oracle import Oracle, lifted
+from tests.engine.oracle import Oracle, asked, lifted
 from tests.support.rig import GIB, Rig, resources, without
 
 STEPS = int(os.environ.get("STEPS", "2000"))
@@ -65,6 +65,8 @@ WANTS = [
     *({"align": level, "scope": scope} for level in ("l3", "numa") for scope in ("container", "pod")),
     {"cpus": "exclusive"},
     {"cpus": "shared"},
+    *({"cpus": "mixed"} | more for more in ({}, {}, {"align": "numa"}, {"align": "l3"})),
+    *({"cpus": "mixed", "smt": smt} for smt in ("whole-cores", "single-thread")),
     {"smt": "whole-cores"},
     {"smt": "single-thread"},
     {"l3": "exclusive"},
@@ -82,7 +84,7 @@ NEW_PODS = st.tuples(
     st.sampled_from("ab"),
     st.sampled_from(WANTS),
 )
-SIZES = st.sampled_from([1, 1, 2, 2, 3, 4, 6, 0.5])
+SIZES = st.sampled_from([1, 1, 2, 2, 3, 4, 6, 0.5, 1.5, 2.5])
 UNSEEN = st.tuples(NEW_PODS, SIZES)
 OFFLINE = [CpuSet.parse(cpus) for cpus in ("", "", "1", "3-4", "2,8", "5,11", "6-7")]
 NODE_CHANGES = [*CONFIGS, *OFFLINE, True, True, False, False]  # the last: whether the fence works
@@ -100,9 +102,16 @@ class Lives(RuleBasedStateMachine):
 
     @initialize(machine=st.sampled_from(MACHINES), config=st.sampled_from(CONFIGS))
     def boot(self, machine, config):
-        self.whole, self.rig = machine, Rig(machine, config)
+        self.whole, self.rig = machine, Rig(machine, config, probes=Probes(last_places=self.saved_places))
         self.checked = None
         self.late = []  # events that have been sent, or are yet to be, and may come at any time
+
+    def saved_places(self, uids):
+        saved = {}
+        for each in self.rig.engine.view.decisions():
+            if each.class_ == "mixed" and each.pod.uid in uids:
+                saved.setdefault(each.pod.uid, {})[each.container] = each.last_place
+        return saved
 
     def create(self, pod, name, cpu, memory=3 * GIB):
         rig, cpu = self.rig, 0 if pod.qos is QoS.BEST_EFFORT else cpu
@@ -111,6 +120,7 @@ class Lives(RuleBasedStateMachine):
         ]:
             del rig.containers[id_]  # it failed to start, and nobody said so
             self.late.append(("stop", id_))
+        stranded = Oracle(rig).stranded()
         try:
             id_ = rig.create(pod, cpu, name, memory=memory)
         except Refused as refusal:
@@ -120,6 +130,7 @@ class Lives(RuleBasedStateMachine):
             return None
         Lives.seen[rig.decision(id_).class_.value] += 1
         (oracle := Oracle(rig)).check_arrival(id_)
+        assert oracle.stranded() <= stranded
         if not pod.annotations:
             oracle.check_no_room_for(id_)
         return id_
@@ -194,9 +205,10 @@ class Lives(RuleBasedStateMachine):
         for (qos, namespace, app, wants), cpu in unseen:
             size = 0 if qos is QoS.BEST_EFFORT else cpu
             rig.start_unseen("unseen", size, qos, namespace=namespace, labels={"app": app}, wants=wants)
-        pinned = {each.container_id: each.cpus for each in rig.engine.view.decisions() if each.held}
+        pinned = {e.container_id: e.cpus - e.shared_cpus for e in rig.engine.view.decisions() if e.held}
         rig.restart_plugin(slowly)
-        assert all(rig.cpus(id_) == cpus for id_, cpus in pinned.items() if id_ in rig.containers)
+        for id_ in pinned.keys() & rig.containers.keys():
+            assert rig.cpus(id_) - rig.decision(id_).shared_cpus == pinned[id_]
 
     @invariant()
     def all_is_well(self):
@@ -204,6 +216,7 @@ class Lives(RuleBasedStateMachine):
         rig, oracle = self.rig, Oracle(self.rig)
         assert set(rig.engine.view.container_ids()) == rig.containers.keys()
         oracle.check_truth()
+        oracle.check_mixed()
         oracle.check_memory()
         oracle.check_binding()
         oracle.check_anti_affinity()
@@ -224,6 +237,8 @@ class Lives(RuleBasedStateMachine):
         assert changes or drop_labels, texts
         annotations = {key: value for key, value in (pod.annotations | changes).items() if value}
         eased = replace(pod, annotations=annotations, labels={} if drop_labels else pod.labels)
+        if "cpus.topology.nri.io" in changes and asked(pod, "cpus") == "mixed":
+            size = resources(size.millicpu // 1000, size.memory)  # only a mixed one can have a fraction
         rig.engine.copy(NO_PROBES).create(eased, Container("eased", pod.id, name, size))
         Lives.seen["let in once eased"] += 1
 
@@ -273,6 +288,7 @@ class Lives(RuleBasedStateMachine):
         assert not (
             ledger.reservations or ledger.reservations.pending or ledger.located or ledger.shared_millicpu
         )
+        assert not (ledger.confined_load or ledger.mixed_tenants)
 
 
 def summary(decision):
@@ -292,4 +308,6 @@ def test_pod_lives():
         )
         run_state_machine_as_test(lives, settings=limits)
         print(f"{Lives.steps} steps: {dict(Lives.seen)}", flush=True)
-    assert all(Lives.seen[each] for each in ("exclusive", "shared", "let in once eased", "in a pod's scope"))
+    assert all(
+        Lives.seen[each] for each in ("exclusive", "mixed", "shared", "let in once eased", "in a pod's scope")
+    )

@@ -4,6 +4,7 @@ import random
 import shutil
 import socketserver
 import threading
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -95,6 +96,27 @@ async def test_everything_is_applied_and_undone(node, kernel):
     assert (kernel.irqs, kernel.default, kernel.latencies) == (IRQS, "ff", {5: "50"})
     assert partition(node, quiet) == ("member", "", "", "")
     assert not node.engine.notes and not node.warning
+
+
+@one_driver
+async def test_a_mixed_container_gets_all_but_a_partition(node, kernel):
+    quiet = replace(container(node.files, "a", "4-5"), mixed=True)
+    await node.enforce(quiet=(quiet,), shared="0-3")
+    await node.until(lambda: kernel.latencies == {4: "n/a", 5: "n/a"})
+    assert (kernel.default, kernel.work_mask) == ("cf", "cf")
+    assert not any(partition(node, quiet)) and not node.engine.withheld
+    await undone(node)
+    assert (kernel.irqs, kernel.work_mask, node.engine.notes) == (IRQS, "ff", {})
+
+
+@one_driver
+async def test_interrupts_stay_on_a_housekeeping_core(node, kernel):
+    quiet = replace(container(node.files, "a", "4-7", "interrupts"), housekeeping=CpuSet.parse("4-5"))
+    await node.enforce(quiet=(quiet,), shared="0-3")
+    await node.until(lambda: kernel.irqs == IRQS | {1: "0-5"})
+    assert kernel.default == "3f"
+    await undone(node)
+    assert kernel.irqs == IRQS
 
 
 @one_driver

@@ -33,6 +33,7 @@ def read(annotations, namespace="kube-system", runtime="containerd"):
         ({f"{KEY}/pod": "all", f"{KEY}/container.main": "none"}, set()),
         ({f"{KEY}/container.other": "all"}, set()),
         (CRIO, ALL),
+        ({IRQ: "disable", f"{IRQ}/main": "housekeeping"}, {"interrupts", "housekeeping"}),
         (CRIO | {KEY: "none"}, set()),
         (CRIO | {KEY: "interrupts"}, {"interrupts"}),
         (CRIO | {f"{KEY}/container.other": "none"}, ALL),
@@ -49,7 +50,9 @@ def test_crio_keeps_its_own_annotations():
     assert read({KEY: "all"}, runtime="cri-o").kinds == ALL
 
 
-@pytest.mark.parametrize("annotations", [{KEY: "interrupts"}, {IRQ: "disable"}, {f"{LOAD}/main": "true"}])
+@pytest.mark.parametrize(
+    "annotations", [{KEY: "interrupts"}, {IRQ: "disable"}, {IRQ: "housekeeping"}, {f"{LOAD}/main": "true"}]
+)
 def test_it_needs_a_trusted_namespace(annotations):
     kinds, (warning,), problems = read(annotations, namespace="default")
     assert not kinds and not problems
@@ -64,7 +67,7 @@ def test_a_bad_value_is_a_problem(value):
 
 @pytest.mark.parametrize(
     "annotations",
-    [{IRQ: "housekeeping"}, {SLEEP: "max_latency:10"}, {SLEEP: "true"}, {f"{SLEEP}/main": "disable"}],
+    [{LOAD: "housekeeping"}, {SLEEP: "max_latency:10"}, {SLEEP: "true"}, {f"{SLEEP}/main": "disable"}],
 )
 def test_crios_other_values_are_named_in_a_warning(annotations):
     kinds, (warning,), problems = read(annotations)

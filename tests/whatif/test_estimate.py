@@ -18,6 +18,7 @@ from nri_plugin.whatif.verdict import Candidate, judge
 
 SETTINGS = [{}] * 3 + [{"align": level} for level in ("l3", "numa", "socket")] * 2
 SETTINGS += [{"cpus": "exclusive"}, {"smt": "whole-cores"}, {"memory": "any"}, {"scope": "pod"}]
+SETTINGS += [{"cpus": "mixed"}, {"cpus": "mixed", "align": "numa"}]
 SETTINGS += [{"anti-affinity": "[{level: l3, matchLabels: {app: a}}]"}]
 CONFIGS = ["", "", "wholeCores: true", "alignment: single-numa-node", "exclusive: annotated"]
 

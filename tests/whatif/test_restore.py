@@ -97,6 +97,15 @@ def test_status_from_afar_is_what_the_node_itself_says(kind):
         assert_shown_alike(rig.engine)
 
 
+def test_mixed_containers_are_restored_with_what_they_keep_shared():
+    rig = Rig()
+    rig.start("filler", 7), rig.start("db", 2.5, wants={"cpus": "mixed"}), rig.start("web", 1.6, BURSTABLE)
+    assert_shown_alike(rig.engine)
+    restored = restore(decode(encode(rig.engine.view.export())), whole=()).engine
+    assert restored.view.capacity()[1:] == rig.engine.view.capacity()[1:]
+    assert all(next_place(restored, count) == next_place(rig.engine, count) for count in range(1, 8))
+
+
 def test_the_inventory_of_devices_is_restored_and_each_copy_has_its_own():
     gpus = {"nvidia.com/gpu": {0: 4, 1: 4, NO_NODE: 1}}
     inventory = DeviceInventory(gpus, gpus).given_to("a", {"nvidia.com/gpu": {0: 4}})

@@ -68,7 +68,8 @@ def draw_explanations(explanations: Sequence[Explanation], width: int) -> Text:
     blocks = []
     for each in explanations:
         view = each.placement
-        where = f" on CPUs {view.cpus}" * bool(view.cpus) + f", memory nodes {view.mems}" * bool(view.mems)
+        where = f" on CPUs {cpus_of(view)}" * bool(view.cpus)
+        where += f", memory nodes {view.mems}" * bool(view.mems)
         lines = [Text(wrap(f"{view.name}: {class_of(view)}{where}", width), "bold")]
         lines += _reasons(view, view.reasons, width, "  ")
         if each.passed_over:
@@ -84,7 +85,7 @@ def _hand_out_letters(containers: Sequence[ContainerView]) -> list[Mark]:
 
 
 def _is_pinned(view: ContainerView) -> bool:
-    return view.class_ is Class.EXCLUSIVE and not view.finished
+    return view.class_.pinned and not view.finished
 
 
 def _mark_cpus(node: Snapshot, letters: list[Mark]) -> dict[int, Mark]:
@@ -97,7 +98,9 @@ def _mark_cpus(node: Snapshot, letters: list[Mark]) -> dict[int, Mark]:
         (node.reserved, _RESERVED),
     ]
     layers += (
-        (view.cpus, mark) for view, mark in zip(node.containers, letters, strict=True) if mark != _NONE
+        (view.exclusive_cpus, mark)
+        for view, mark in zip(node.containers, letters, strict=True)
+        if mark != _NONE
     )
     return {cpu: mark for cpus, mark in layers for cpu in cpus}
 
@@ -118,7 +121,7 @@ def _key(shown: set[Mark], pinned: int, width: int) -> Iterator[Text]:
 def _table(views: Sequence[ContainerView], letters: list[Mark], width: int, reasons: bool) -> Iterator[Text]:
     header: tuple[str, ...] = ("NAMESPACE/POD/CONTAINER", "CLASS", "CPUS", "MEMS")
     rows: list[tuple[str, ...]] = [
-        (plain(view.name), class_of(view), str(view.cpus) or "-", str(view.mems) or "-") for view in views
+        (plain(view.name), class_of(view), cpus_of(view) or "-", str(view.mems) or "-") for view in views
     ]
     if any(view.local_memory is not None for view in views):
         header += ("LOCAL",)
@@ -148,6 +151,11 @@ def _fold(cell: str, width: int) -> list[str]:
             lines.append("")
         lines[-1] += piece
     return [part for line in lines for part in textwrap.wrap(line, width)]
+
+
+def cpus_of(view: ContainerView) -> str:
+    """Return its cpulist. A mixed container has its exclusive CPUs, a plus, and then its shared ones."""
+    return f"{view.exclusive_cpus} + {view.shared_cpus}" if view.shared_cpus else str(view.cpus)
 
 
 def class_of(view: ContainerView) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from nri_plugin.cli.options import Output
-from nri_plugin.cli.render.node import class_of
+from nri_plugin.cli.render.node import class_of, cpus_of
 from nri_plugin.cli.render.nodes import table_lines
 from nri_plugin.cli.render.terminal import complain, console, print_json, wrap
 from nri_plugin.support.text import counted, plain
@@ -37,7 +37,7 @@ def print_survey(survey: Survey, caveats: Sequence[str], output: Output) -> None
 
 def _table(survey: Survey, width: int) -> Iterator[str]:
     rows = [
-        (plain(view.name), plain(node) or "-", class_of(view), str(view.cpus) or "-", str(view.mems) or "-")
+        (plain(view.name), plain(node) or "-", class_of(view), cpus_of(view) or "-", str(view.mems) or "-")
         for node, view in survey.containers
     ]
     header, *lines = table_lines([_HEADER, *rows])

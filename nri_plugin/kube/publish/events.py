@@ -26,6 +26,7 @@ _WARNINGS = {
 }
 _CLASSES = {
     Class.EXCLUSIVE: "Pinned",
+    Class.MIXED: "Pinned",
     Class.PLATFORM: "Platform",
     Class.SHARED: "Shared",
     Class.UNTOUCHED: "Untouched",
@@ -134,6 +135,8 @@ def _essence(decision: Decision) -> str:
     # A refusal mentions the node's free CPUs whenever that figure dips below the request.
     codes = sorted({each.code.value for each in decision.reasons if each.warning} - {Code.NO_CPUS.value})
     codes += sorted(each.text for each in decision.reasons if each.code in TOLD_BY_TEXT)
+    if decision.class_ is Class.MIXED:
+        return f"{codes} mixed {decision.cpus - decision.shared_cpus} {decision.mems}"
     if decision.class_ in (Class.EXCLUSIVE, Class.PLATFORM):
         return f"{codes} {decision.cpus} {decision.mems}"
     return f"{codes} {[reason.text for reason in decision.reasons if reason.code is Code.CONFINED]}"

@@ -172,7 +172,7 @@ def describe(node_name: str, node_uid: str, view: NodeView, state: str, disconne
         DISCONNECTED if disconnected else _mode(view),
         min(sum(room.free for room in rooms if room.level == Level.SOCKET), view.spare_cpus),
         max((room.largest_aligned for room in rooms), default=0),
-        exclusive=sum(each.class_ is Class.EXCLUSIVE for each in decisions),
+        exclusive=sum(each.class_.pinned for each in decisions),
         misaligned=sum(each.aligned is False for each in decisions),
         refused=sum(each.class_ is Class.REFUSED for each in decisions),
         state=pack(state),

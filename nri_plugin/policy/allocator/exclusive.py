@@ -18,6 +18,7 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 # Meeting the heaviest set of preferred terms is NP-hard, so only this many sets are followed at a time.
 _PREFERENCE_SETS = 16
+_HOLDING = "holds", "takes", "shares"
 _NO_MARKS: list[float] = [0] * (Criterion.CORES + 1)
 
 
@@ -70,7 +71,7 @@ class _Chooser:
         self._request, self._ledger, self._domains = context.request, context.ledger, context.ledger.domains
         self._previous, self._own = context.previous, context.previous if running else EMPTY
         self._count = context.request.count
-        self._holders = [rule for rule in context.rules if not rule.hooks.isdisjoint(("holds", "takes"))]
+        self._holders = [rule for rule in context.rules if not rule.hooks.isdisjoint(_HOLDING)]
         self._dividers = context.rules_with(Rule.divide)
         self._scores = [each for each in context.scores() if each[0] <= Criterion.CORES]
         # Scores and kinds of cores make some CPUs better than others.
@@ -84,7 +85,7 @@ class _Chooser:
             return None
         grant = self._grant_of(self._take(option))
         # One that only shrinks takes nothing new, however short the shared pool may be of its requests.
-        too_many = (grant.held.mask & ledger.pools.shareable.mask).bit_count() > ledger.spare
+        too_many = (grant.held.mask & ledger.pools.shareable.mask).bit_count() > self._context.spare
         if too_many and not (grant.taken <= self._own and not ledger.shared <= grant.held):
             return None
         memory = option.memory or self._context.memory
@@ -150,7 +151,7 @@ class _Chooser:
                 for (region, _), part in zip(shares, parts, strict=True)
             )
             held = held_by(self._holders, self._request, self._domains, cpus)
-            starves = held_back(self._ledger, held, len(held)) or len(held) > self._ledger.spare
+            starves = held_back(self._ledger, held, len(held)) or len(held) > self._context.spare
             if len(cpus) == len(tightest) and not starves:
                 return cpus
         return self._divided(free, tightest, rules[1:])

@@ -81,7 +81,10 @@ def _obstacle(request: Request, config: Config, spec: PodSpec | None) -> str:
         return f"the pod is {request.pod.qos}, not Guaranteed{why_not_guaranteed(spec) if spec else ''}"
     if not millicpu:
         return "no CPU request is known for it"
-    if millicpu % 1000:
+    if Pool.of(request) == "mixed":
+        if not request.count:
+            return f"it asks for {millicpu}m, which has no whole CPU"
+    elif request.fraction:
         return f"it asks for {millicpu}m, not for whole CPUs"
     if is_sandboxed(request.pod, config):
         return f"the runtime {quote(request.pod.runtime_handler)} runs it in a sandbox that we cannot pin"
@@ -100,7 +103,8 @@ def _cannot_be_exclusive(request: Request, annotations: Annotations, config: Con
             if not annotations.profile_of(ask.key):  # a profile speaks of many kinds of pod at once
                 annotations.ignore(f"{ask.setting} is for exclusive containers, but {request.why}")
             continue
-        fix = "use another runtime class" if sandboxed else "set equal requests and limits, in whole CPUs"
+        whole = "of one CPU or more" if Pool.of(request) == "mixed" else "in whole CPUs"
+        fix = "use another runtime class" if sandboxed else f"set equal requests and limits, {whole}"
         text = (
             f"{ask.setting} cannot be met: {request.why}; {fix}, or annotate only the containers that need it"
         )

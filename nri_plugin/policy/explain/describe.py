@@ -9,7 +9,7 @@ from nri_plugin.policy.rules.wording import domains_of
 from nri_plugin.policy.search.ideal import actual_and_ideal
 from nri_plugin.policy.search.tightest import Spans
 from nri_plugin.support.text import counted
-from nri_plugin.topology.cpuset import CpuSet, listed
+from nri_plugin.topology.cpuset import EMPTY, CpuSet, listed
 from nri_plugin.topology.domains import Level
 
 _SHAPE_NOUNS = ("NUMA node", "socket", "L3 cache", "core")
@@ -17,10 +17,15 @@ _SHAPE_NOUNS = ("NUMA node", "socket", "L3 cache", "core")
 
 def runs_on(grant: Grant, ledger: Ledger) -> CpuSet:
     if grant.exclusive.mask:
-        return grant.exclusive
+        return grant.exclusive | shared_part(grant, ledger) if grant.domain.mask else grant.exclusive
     if grant.request.mode in (Mode.PLATFORM, Mode.RESERVED):
         return ledger.pools.reserved or ledger.shared
     return (grant.domain & ledger.shared) or ledger.shared
+
+
+def shared_part(grant: Grant, ledger: Ledger) -> CpuSet:
+    """Return the shared CPUs of a mixed container. Empty for any other."""
+    return (grant.domain & ledger.shared) or ledger.shared if grant.mixed else EMPTY
 
 
 def describe(grant: Grant, ledger: Ledger) -> tuple[list[Reason], bool | None]:

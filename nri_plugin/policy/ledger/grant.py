@@ -12,7 +12,7 @@ _ON_THE_POOL = Mode.SHARED, Mode.EXCLUSIVE  # the latter, if it got no CPUs of i
 
 @dataclass(slots=True, eq=False)
 class Grant:
-    """What one container was given: exclusive CPUs, or the shared CPUs of a domain.
+    """What one container was given: exclusive CPUs, the shared CPUs of a domain, or both.
 
     With neither it has the whole shared pool, unless its request is for the reserved CPUs or for none.
     """
@@ -47,6 +47,10 @@ class Grant:
     @property
     def confined(self) -> bool:
         return bool(self.domain.mask) and not self.exclusive.mask
+
+    @property
+    def mixed(self) -> bool:
+        return bool(self.domain.mask and self.exclusive.mask)
 
     @property
     def only_shared(self) -> bool:

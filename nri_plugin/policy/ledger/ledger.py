@@ -8,7 +8,7 @@ from math import inf
 from typing import cast
 
 from nri_plugin.model.devices import NO_INVENTORY
-from nri_plugin.model.pod import Resources
+from nri_plugin.model.pod import DEFAULT_PERIOD, Resources
 from nri_plugin.policy.ledger.fragmentation import Fragmentation
 from nri_plugin.policy.ledger.grant import Grant
 from nri_plugin.policy.ledger.memory import MemoryBook
@@ -44,16 +44,21 @@ class Ledger:
         """Those whose idle siblings are theirs only while no other pod needs them."""
         self._borrowed_from: set[Grant] = set()  # lenders whose siblings were taken since the last balance
         self.confined_load: dict[CpuSet, int] = {}
-        """For each domain that has confined containers, their millicpu and that of domains inside it."""
+        """For each domain with confined or mixed containers, their millicpu and that of those inside it."""
         self.own_load: Counter[CpuSet] = Counter()
         self.own_limits: Counter[CpuSet] = Counter()
         self.tenants: Counter[CpuSet] = Counter()
+        self.mixed_tenants: Counter[CpuSet] = Counter()
         self.reservations = reservations
 
     @property
     def spare(self) -> int:
         """How many more CPUs the shared pool can give up."""
-        return max(0, self.shared.mask.bit_count() - max(1, whole_cpus(self.shared_millicpu)))
+        return self.spare_beside(0)
+
+    def spare_beside(self, millicpu: int) -> int:
+        """Return `spare` as it would be with this much more requested of the pool."""
+        return max(0, self.shared.mask.bit_count() - max(1, whole_cpus(self.shared_millicpu + millicpu)))
 
     def copy_in_steps(self, reservations: Reservations) -> Generator[None, None, "Ledger"]:
         """Return a ledger that can be changed apart from this one. Indexing many terms takes long."""
@@ -66,6 +71,7 @@ class Ledger:
         twin._borrowed_from = {twins[grant] for grant in self._borrowed_from if grant in twins}
         twin.confined_load, twin.own_load = copy(self.confined_load), copy(self.own_load)
         twin.own_limits, twin.tenants = copy(self.own_limits), copy(self.tenants)
+        twin.mixed_tenants = copy(self.mixed_tenants)
         twin.term_index = TermIndex(twin.located)
         for number, grant in enumerate(twin.with_terms, 1):
             twin.term_index.count(grant, 1)
@@ -151,10 +157,9 @@ class Ledger:
             siblings = lender.idle_siblings.mask & ~held
             rest = self.pools.shareable.mask & ~held & ~siblings
             starves = siblings & self.pools.shareable.mask and rest.bit_count() < kept_shared
-            for home, millicpu in self.confined_load.items():
-                starves = starves or (
-                    home.mask & siblings and 1000 * (home.mask & rest).bit_count() < millicpu
-                )
+            for home in self.confined_load:
+                if not starves and home.mask & siblings:
+                    starves = (home.mask & rest).bit_count() < self.needed_in(home)
             own = lender.taken.mask | (0 if starves else siblings)
             held |= own
             if own != lender.held.mask or lender in self._borrowed_from:
@@ -178,9 +183,13 @@ class Ledger:
             return self.confined_load[cpus]
         return sum_inside(self.own_load, cpus)
 
+    def needed_in(self, home: CpuSet) -> int:
+        """Return how many CPUs must stay shared in a domain. A mixed container needs one, even for 0m."""
+        return max(whole_cpus(self.confined_load_in(home)), home in self.mixed_tenants)
+
     def is_starved(self, home: CpuSet) -> bool:
         """Return whether a domain's shared CPUs are too few for the requests that are confined to it."""
-        return self.confined_load_in(home) > 1000 * len(home & self.shared)
+        return self.needed_in(home) > len(home & self.shared)
 
     def crowding(self, home: CpuSet, newcomer: Resources | None = None) -> float:
         """Return the limits that are confined to a domain, as a multiple of its shared CPUs."""
@@ -209,8 +218,17 @@ class Ledger:
             self.memory.charge(request.resources, grant.cpus, grant.mems or self.domains.memory_nodes, sign)
         if grant.held.mask:
             self.fragmentation.count(grant.held & self.pools.allocatable, sign)
-        if grant.confined:
-            self._confine(grant.cpus, request.resources, sign)
+        if grant.domain.mask and grant.exclusive.mask:
+            self._count_mixed(grant.domain, request.fraction, sign)
+        elif grant.domain.mask:
+            self._confine(grant.domain, request.resources, sign)
+
+    def _count_mixed(self, home: CpuSet, millicpu: int, sign: int) -> None:
+        self.shared_millicpu += sign * millicpu
+        self._confine(home, Resources(millicpu, millicpu * DEFAULT_PERIOD // 1000), sign)
+        self.mixed_tenants[home] += sign
+        if not self.mixed_tenants[home]:
+            del self.mixed_tenants[home]
 
     def _confine(self, home: CpuSet, size: Resources, sign: int) -> None:
         self.confined_load[home] = self.confined_load_in(home)

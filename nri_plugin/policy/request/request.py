@@ -63,6 +63,11 @@ class Request:
         return self.resources.millicpu // 1000
 
     @property
+    def fraction(self) -> int:
+        """The millicpu that it requests beyond whole CPUs."""
+        return self.resources.millicpu % 1000
+
+    @property
     def confining_levels(self) -> list[frozenset[Level]]:
         """If it runs shared, it is in one domain of all the levels that it names, or else of the required."""
         align = [self.align] if self.align else []

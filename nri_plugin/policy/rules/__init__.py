@@ -17,6 +17,7 @@ from nri_plugin.policy.rules.gathering import Gathering
 from nri_plugin.policy.rules.idle_devices import RoomForDevices
 from nri_plugin.policy.rules.l3 import OwnL3
 from nri_plugin.policy.rules.memory import AvailableMemory, LocalMemory
+from nri_plugin.policy.rules.mixed import Mixed
 from nri_plugin.policy.rules.pool import Pool, WholePool
 from nri_plugin.policy.rules.quiet import Quiet
 from nri_plugin.policy.rules.reservations import AvoidReservations
@@ -35,6 +36,7 @@ RULES: tuple[Rule[Any], ...] = (
     OTHERS_ANTI_AFFINITY,
     BesideDevices(),
     PodScope(),
+    Mixed(),
     WholeCores(),
     SingleThread(),
     OwnL3(),

@@ -94,6 +94,11 @@ class Context:
         return self.ledger.free(self.pool, self.previous)
 
     @property
+    def spare(self) -> int:
+        """How many CPUs the shared pool can give it. The rest of a mixed container's request stays there."""
+        return self.ledger.spare_beside(self.request.fraction)
+
+    @property
     def cells(self) -> Partition:
         """The domains, of which it must lie in one. With no alignment, that is the whole machine."""
         return self.ledger.domains.cells(self.aligned_levels)
@@ -200,6 +205,10 @@ class Rule(Generic[S]):
     def holds(self, request: Request, domains: Domains, taken: CpuSet) -> CpuSet:
         """Return all that is kept from others for its sake. `narrow` must leave only CPUs where it can be."""
         return taken
+
+    def shares(self, request: Request, domains: Domains, cpus: CpuSet) -> CpuSet:
+        """Return the domain on whose shared CPUs it runs as well as on these exclusive ones."""
+        return EMPTY
 
     def lends(self, request: Request) -> bool:
         """Return whether what it `holds` beyond its own CPUs goes to pods that would else have no room."""

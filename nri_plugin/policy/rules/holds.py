@@ -6,7 +6,7 @@ from typing import Any
 from nri_plugin.model.annotation_keys import OURS
 from nri_plugin.model.reasons import Code, Reason
 from nri_plugin.policy.ledger.grant import Grant
-from nri_plugin.policy.ledger.ledger import Ledger, whole_cpus
+from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.request.request import Request
 from nri_plugin.policy.rules.base import Context, Rule
 from nri_plugin.policy.rules.wording import holders
@@ -22,9 +22,11 @@ def held_by(rules: Iterable[Rule[Any]], request: Request, domains: Domains, take
 
 def pinned_grant(rules: Iterable[Rule[Any]], request: Request, ledger: Ledger, cpus: CpuSet) -> Grant:
     """Return the grant of a container that runs on these CPUs, with all that its rules would hold."""
-    domains, taken, firm, lent = ledger.domains, cpus, EMPTY, EMPTY
+    domains, taken, firm, lent, domain = ledger.domains, cpus, EMPTY, EMPTY, EMPTY
     for rule in rules:
         taken = rule.takes(request, domains, taken)
+        if "shares" in rule.hooks:
+            domain |= rule.shares(request, domains, cpus)
     for rule in rules:
         if rule.lends(request):
             lent |= rule.holds(request, domains, taken)
@@ -33,7 +35,7 @@ def pinned_grant(rules: Iterable[Rule[Any]], request: Request, ledger: Ledger, c
     idle_siblings = (
         (lent - firm - taken) & (ledger.pools.allocatable | ledger.pools.isolated) if lent else EMPTY
     )
-    return Grant(request, cpus, taken, taken | firm | lent, idle_siblings)
+    return Grant(request, cpus, taken, taken | firm | lent, idle_siblings, domain)
 
 
 def suitable(context: Context, free: CpuSet) -> CpuSet:
@@ -61,10 +63,10 @@ def in_free_domains(level: Level, ledger: Ledger, free: CpuSet) -> CpuSet:
 def held_back(ledger: Ledger, wanted: CpuSet, count: int, gone: CpuSet = EMPTY) -> CpuSet:
     """Return the CPUs of `wanted` that must stay shared if `count` of them go: the least missed."""
     kept, shared = EMPTY, ledger.shared - gone
-    homes = [home for home, millicpu in ledger.confined_load.items() if millicpu and home.mask & wanted.mask]
+    homes = [home for home in ledger.confined_load if home.mask & wanted.mask]
     for home in sorted(homes, key=len):
-        here, needed = shared & home, whole_cpus(ledger.confined_load[home])
-        if len(here) - needed < count:
+        here, needed = shared & home, ledger.needed_in(home)
+        if needed and len(here) - needed < count:
             at_risk = (here & wanted) - kept
             kept |= least_missed(ledger.domains, at_risk, needed - len(here - at_risk))
     return kept
@@ -95,8 +97,8 @@ def too_few_whole(
     if len(whole) < request.count:
         text = f"{wants} in {units}, but only {len(whole)} of the {len(free)} free CPUs qualify"
         text += holders(ledger, ledger.domains.cores.around(free) - free, request.pod)
-    elif request.count <= ledger.spare < rounded:
-        text = f"{wants} ({rounded} with idle siblings), but only {ledger.spare} can leave the shared pool"
+    elif request.count <= context.spare < rounded:
+        text = f"{wants} ({rounded} with idle siblings), but only {context.spare} can leave the shared pool"
     else:
         return
     yield Reason(Code.NO_CPUS, f"{text}; ask for fewer, or change {key}{OURS}")

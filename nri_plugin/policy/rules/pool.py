@@ -13,11 +13,13 @@ from nri_plugin.policy.rules.wording import holders, noun_of
 from nri_plugin.support.text import counted
 from nri_plugin.topology.cpuset import CpuSet, listed
 
+_PREFER_SHARED = "prefer-shared-cpus"
+
 
 class Pool(Rule[str]):
     """Leaves the shared pool one CPU, and its containers' requests. It is the one rule never lifted."""
 
-    key, values = "cpus", ("auto", "exclusive", "shared", "isolated", "untouched")
+    key, values = "cpus", ("auto", "exclusive", "mixed", "shared", "isolated", "untouched")
 
     def read(self, request: Request, annotations: Annotations) -> str:
         privileged = ("isolated", "untouched")
@@ -27,9 +29,12 @@ class Pool(Rule[str]):
         if cpus in ("exclusive", "isolated"):
             annotations.need_exclusive(f"cpus{OURS}: {cpus}")
             request.isolation = Isolation.REQUIRED if cpus == "isolated" else Isolation.NEVER
-        elif not cpus and (cpus := _peer_cpus(annotations)) == "isolated":
-            request.isolation = Isolation.PREFERRED
-        return cpus or "auto"
+        elif cpus == "mixed":
+            # Under one CPU it has no whole ones, and the annotation is often for a pod with small sidecars.
+            annotations.need_exclusive(f"cpus{OURS}: mixed", or_refuse=request.count > 0)
+        elif not cpus:
+            return _as_peer_asks(request, annotations)
+        return cpus
 
     def why_not(self, context: Context, free: CpuSet) -> Iterator[Reason]:
         if context.request.mode is Mode.EXCLUSIVE:
@@ -50,6 +55,14 @@ class WholePool(Rule[bool]):
         return False
 
 
+def _as_peer_asks(request: Request, annotations: Annotations) -> str:
+    if (cpus := _peer_cpus(annotations)) not in ("exclusive", "isolated"):
+        return cpus
+    request.isolation = Isolation.PREFERRED if cpus == "isolated" else Isolation.NEVER
+    fractional = request.count and request.fraction
+    return "mixed" if fractional and annotations.peer_flag(_PREFER_SHARED) is False else cpus
+
+
 def _peer_cpus(annotations: Annotations) -> str:
     """Return the `cpus` value that nri-plugins' annotations amount to, in its own order of precedence."""
     if not annotations.steered:
@@ -58,7 +71,7 @@ def _peer_cpus(annotations: Annotations) -> str:
         return "untouched"
     if annotations.peer_flag("prefer-reserved-cpus", privileged=True):
         return "reserved"
-    if shared := annotations.peer_flag("prefer-shared-cpus"):
+    if shared := annotations.peer_flag(_PREFER_SHARED):
         return "shared"
     if annotations.peer_flag("prefer-isolated-cpus", privileged=True):
         return "isolated"
@@ -80,11 +93,12 @@ def _too_few_cpus(context: Context) -> Iterator[Reason]:
         text = f"{wants}, but {len(free)} of {len(pool)} are free{in_use}"
         yield Reason(Code.NO_CPUS, f"{text}; ask for fewer, or {fix}")
         return
-    spare = min(ledger.spare, len(free - held_back(ledger, free, count)))
+    spare = min(context.spare, len(free - held_back(ledger, free, count)))
     if spare < count and not only_isolated:
+        for_mixed = ", and some near each mixed container" if ledger.mixed_tenants else ""
         text = (
             f"{wants}, but only {spare} can leave the shared pool, which keeps at least one CPU and the "
-            f"{ledger.shared_millicpu}m that its containers requested{in_use}"
+            f"{ledger.shared_millicpu + request.fraction}m that its containers requested{for_mixed}{in_use}"
         )
         yield Reason(Code.NO_CPUS, f"{text}; ask for fewer, or use another node")
 

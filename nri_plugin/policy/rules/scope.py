@@ -12,6 +12,7 @@ from nri_plugin.policy.request.annotations import Annotations
 from nri_plugin.policy.request.request import Isolation, Request
 from nri_plugin.policy.rules.base import Context, Criterion, Rule
 from nri_plugin.policy.rules.memory import memory_nodes_of
+from nri_plugin.policy.rules.mixed import is_mixed
 from nri_plugin.policy.rules.smt import WholeCores
 from nri_plugin.policy.rules.wording import holders, noun_of, on_offer
 from nri_plugin.policy.search.tightest import lowest
@@ -131,6 +132,8 @@ def _fits_pod(context: Context, cell: CpuSet, total: Resources | None = None) ->
         exclusive, whole = cores.inside(exclusive), whole * -(-count // cores.width) * cores.width // count
     if pod.qos is QoS.GUARANTEED and len(exclusive) < whole:
         return False
+    if is_mixed(request) and len((ledger.shared | isolated) & ledger.domains.numa.around(cell)) <= whole:
+        return False  # no shared CPU would be left beside it
     return not context.memory or ledger.memory.need(total, context.free_memory).fits(
         memory_nodes_of(context, cell)
     )

@@ -158,7 +158,8 @@ class Session:
         response = api.CreateContainerResponse(update=self._fill_reply(reply.others))
         if reply.own:
             # An environment can be thousands of variables long, and hardly ever has one of ours.
-            write_adjustment(reply.own, response.adjust, spec.env if b"NRI_TOPOLOGY_" in payload else ())
+            may_clash = any(name.encode() in payload for name in reply.own.env)
+            write_adjustment(reply.own, response.adjust, spec.env if may_clash else ())
         return response.SerializeToString()
 
     async def _resize(self, payload: bytes) -> bytes:

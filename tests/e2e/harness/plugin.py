@@ -109,9 +109,10 @@ class Plugin:
             }
             kernels = {(key, str(each.cpus), str(each.mems)) for key, each in seen.items()}
             assert ours == kernels, f"status has {ours - kernels}, and the kernel {kernels - ours}"
-            for key in (key for key, entry in said.items() if entry["class"] == "exclusive"):
+            for key in (key for key, entry in said.items() if entry["class"] in ("exclusive", "mixed")):
                 others = CpuSet.union(each.cpus for other, each in seen.items() if other != key)
-                assert not seen[key].cpus & others, f"{key} is not alone in {seen}"
+                exclusive = seen[key].cpus - CpuSet.parse(said[key].get("sharedCpus", ""))
+                assert not exclusive & others, f"{key} is not alone in {seen}"
             return [said]
 
         return eventually(agrees, timeout)[0]

@@ -18,11 +18,11 @@ anti-affinity:
   takesList: false
   words: []
 cpus:
-  asksToBePinned: [exclusive, isolated]
-  required: [exclusive, isolated]
+  asksToBePinned: [exclusive, mixed, isolated]
+  required: [exclusive, mixed, isolated]
   requiredIfPinned: []
   takesList: false
-  words: [auto, exclusive, shared, isolated, untouched]
+  words: [auto, exclusive, mixed, shared, isolated, untouched]
 l3:
   asksToBePinned: [exclusive]
   required: [exclusive]

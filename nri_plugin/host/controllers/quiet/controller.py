@@ -88,7 +88,7 @@ class QuietController(Controller):
         return False
 
     def _withhold(self, desired: DesiredHost) -> None:
-        wanted = CpuSet.union(each.cpus for each in desired.quiet if BALANCING in each.kinds)
+        wanted = CpuSet.union(e.cpus for e in desired.quiet if BALANCING in e.kinds and not e.mixed)
         with suppress(*HOST_FAULTS):  # with notes that cannot be read, each pass only reports that
             self._reports.withhold(wanted | self._kinds.partitions.taken)
 

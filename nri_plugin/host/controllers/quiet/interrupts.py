@@ -38,7 +38,8 @@ class Interrupts:
         self._irqbalance = Irqbalance(host_root, notes)
 
     def apply(self, containers: Sequence[QuietCpus], desired: DesiredHost | None) -> Outcome:
-        outcome, quiet = Outcome(), CpuSet.union(each.cpus | each.idle_siblings for each in containers)
+        outcome = Outcome()
+        quiet = CpuSet.union((each.cpus | each.idle_siblings) - each.housekeeping for each in containers)
         not_banned = ""
         try:
             self._irqbalance.ban(quiet)
@@ -64,7 +65,7 @@ class Interrupts:
             return outcome
         targets = {irq: self._target(irq) for irq in refused}
         for container in containers:
-            staying = [irq for irq, cpus in targets.items() if cpus & container.cpus]
+            staying = [irq for irq, cpus in targets.items() if cpus & container.cpus & quiet]
             if texts := [text for text in (staying and self._describe(staying), not_banned) if text]:
                 outcome.not_quiet[container.container_id] = "; ".join(texts)
         return outcome

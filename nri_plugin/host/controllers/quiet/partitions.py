@@ -39,7 +39,9 @@ class Partitions:
         return CpuSet.union(map(CpuSet.parse, [*noted.partitions.values(), *noted.returning.values()]))
 
     def apply(self, containers: Sequence[QuietCpus], desired: DesiredHost | None) -> Outcome:
-        outcome = Outcome()
+        # No cpuset can reach both into a partition and out of it, so a mixed container gets none.
+        mixed = {each.container_id: each.cpus for each in containers if each.mixed}
+        outcome, containers = Outcome(), [each for each in containers if not each.mixed]
         if containers or self._notes.content.exclusive:
             self._tree.require_v2()
             self._tree.require_mounted()
@@ -68,12 +70,20 @@ class Partitions:
             elif missing := each.cpus - ready[cgroup]:
                 waits[each.container_id] = f"the runtime has not given it {listed('CPU', missing)}"
         self._wait(waits, outcome)
+        self._keep_kernel_work_off(mixed, outcome)
         try:
-            if freed := self._workqueues.give_back(all_but=self.taken):
+            if freed := self._workqueues.give_back(all_but=CpuSet.union([self.taken, *mixed.values()])):
                 outcome.done.append(f"unbound kernel work may use {listed('CPU', freed)} again")
         except HOST_FAULTS as error:
             outcome.failures.append(str(error))
         return outcome
+
+    def _keep_kernel_work_off(self, containers: Mapping[str, CpuSet], outcome: Outcome) -> None:
+        try:
+            if containers:
+                self._workqueues.keep_off(CpuSet.union(containers.values()))
+        except HOST_FAULTS as error:
+            outcome.not_quiet |= dict.fromkeys(containers, f"unbound kernel work may use its CPUs: {error}")
 
     def _find(self, container: QuietCpus) -> str:
         """Return a container's cgroup, once the runtime has made it. It is directly under its pod's."""
