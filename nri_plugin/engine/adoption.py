@@ -90,9 +90,10 @@ class Adoption:
             elif request.located and container.cpus and not container.record:  # placed after its creation
                 find_devices(self._env, request, container)
             if request.mode is Mode.EXCLUSIVE and container.id not in known_shared:
-                grant = recognise(request, self._ledger, container.cpus, record.exclusive, in_use)
-                if not grant and (is_mixed(request) or record.mixed or (old and old.grant.mixed)):
+                if is_mixed(request) or record.mixed or (old and old.grant.mixed):
                     grant, previous = evidence.judge(request, container, old.grant if old else None, in_use)
+                else:
+                    grant = recognise(request, self._ledger, container.cpus, record.exclusive, in_use)
             if grant:
                 grant.mems = container.mems or record.memory_nodes & self._ledger.domains.memory_nodes
                 if grant.request is not request:

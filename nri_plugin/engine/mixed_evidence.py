@@ -32,10 +32,12 @@ class MixedEvidence:
     ) -> tuple[Grant | None, CpuSet]:
         """Return the grant of one that is or was mixed, or else the CPUs to keep when it is placed again."""
         saved = self._saved.get(request.pod.uid, {}).get(container.name, LastPlace())
-        memories = earlier.taken if earlier else EMPTY, saved.place, read_record(container.record).mixed_cpus
+        record = read_record(container.record)
+        memories = earlier.taken if earlier else EMPTY, saved.place, record.mixed_cpus
         had = [cpus & container.cpus for cpus in memories if cpus & container.cpus]
-        for cpus in chain(had, self._deduced(container.cpus) if is_mixed(request) else ()):
-            if grant := recognise(request, self._ledger, cpus, 0, in_use - cpus):
+        deduced = self._deduced(container.cpus) if is_mixed(request) else ()
+        for cpus in chain(had, deduced, [container.cpus]):  # the last, if it was pinned before it was mixed
+            if grant := recognise(request, self._ledger, cpus, record.exclusive, in_use - cpus):
                 return grant, EMPTY
         if had:
             return None, had[0]

@@ -65,8 +65,7 @@ WANTS = [
     *({"align": level, "scope": scope} for level in ("l3", "numa") for scope in ("container", "pod")),
     {"cpus": "exclusive"},
     {"cpus": "shared"},
-    *({"cpus": "mixed"} | more for more in ({}, {}, {"align": "numa"}, {"align": "l3"})),
-    *({"cpus": "mixed", "smt": smt} for smt in ("whole-cores", "single-thread")),
+    {"cpus": "mixed"},
     {"smt": "whole-cores"},
     {"smt": "single-thread"},
     {"l3": "exclusive"},
@@ -78,11 +77,18 @@ WANTS = [
     {"affinity": term("numa", "a")},
     {"affinity": term("l3", "b", required=False)},
 ]
+NAMESPACES = st.sampled_from(["default"] * 3 + ["kube-system"])
 NEW_PODS = st.tuples(
     st.sampled_from([QoS.GUARANTEED] * 3 + [QoS.BURSTABLE, QoS.BEST_EFFORT]),
-    st.sampled_from(["default"] * 3 + ["kube-system"]),
+    NAMESPACES,
     st.sampled_from("ab"),
     st.sampled_from(WANTS),
+)
+MIXED_PODS = st.tuples(
+    st.just(QoS.GUARANTEED),
+    NAMESPACES,
+    st.sampled_from("ab"),
+    st.sampled_from([wants | {"cpus": "mixed"} for wants in WANTS]),
 )
 SIZES = st.sampled_from([1, 1, 2, 2, 3, 4, 6, 0.5, 1.5, 2.5])
 UNSEEN = st.tuples(NEW_PODS, SIZES)
@@ -145,6 +151,10 @@ class Lives(RuleBasedStateMachine):
         pod = self.rig.pod("pod", qos, namespace=namespace, labels={"app": app}, wants=wants, total=total)
         for name, cpu in zip(["main", "side"], sizes, strict=False):
             Lives.seen["in a pod's scope"] += bool(self.create(pod, name, cpu, gib * GIB) and total.millicpu)
+
+    @rule(kind=MIXED_PODS, cpu=SIZES)
+    def start_mixed_pod(self, kind, cpu):
+        self.start_pod(kind, [cpu], 1)
 
     @precondition(lambda self: self.rig.pods)
     @rule(index=PICK, name=st.sampled_from(["main", "side"]), cpu=SIZES)
@@ -256,7 +266,10 @@ class Lives(RuleBasedStateMachine):
         assert list(map(summary, found.values())) == list(map(summary, oracle.told.values()))
         # Unbound memory nodes are known from the record, so those of a moved container are chosen anew.
         chosen_anew = [id_ for id_ in found if found[id_].mems != oracle.told[id_].mems]
-        assert not any(oracle.told[id_].memory_bound or oracle.counted(id_) for id_ in chosen_anew)
+        # One that was bound, widened and made strict again looks like one that was bound to every node.
+        counted = [id_ for id_ in chosen_anew if "needs-restart" not in oracle.warned(id_)]
+        assert not any(map(oracle.counted, counted))
+        assert not any(oracle.told[id_].memory_bound for id_ in chosen_anew)
         # Only its record shows that a container has its quota because it was resized.
         unrecorded = [id_ for id_, each in self.rig.containers.items() if '"exclusive"' not in each.record]
         lifts = [Update(id_, quota=-1) for id_ in unrecorded if self.rig.engine.view.keeps_quota(id_)]
