@@ -18,7 +18,7 @@ from nri_plugin.model.devices import DeviceInventory
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Decision, DesiredHost, DomainRoom, Fit, MemoryRoom, Update
 from nri_plugin.model.pod import Container, DeviceReport, Pod, QoS
-from nri_plugin.model.pod_spec import ContainerSpec, PodManifest
+from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.policy.allocator.read import is_sandboxed
 from nri_plugin.policy.explain.alternatives import better_places
 from nri_plugin.policy.ledger.grant import Grant
@@ -104,8 +104,7 @@ class NodeView:
         """Return False for most pods, which can only run on the whole shared pool."""
         return pod.qos is QoS.GUARANTEED or self._state().env.has_settings(pod)
 
-    def would_be_mixed(self, pod: Pod, spec: ContainerSpec) -> bool:
-        container = Container("", pod.id, spec.name, spec.resources)
+    def would_be_mixed(self, pod: Pod, container: Container) -> bool:
         return is_mixed(request_for(self._state().env, pod, container, terms=False))
 
     def idle_pod_ids(self) -> set[str]:

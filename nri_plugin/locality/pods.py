@@ -51,8 +51,10 @@ def why_left_alone(view: NodeView, members: Members) -> str:
         # Such a container's CPUs could lie outside its pod's caches, and it would start on the wrong ones.
         manifest, running = view.manifest(pod.uid), {container.name for container, _ in members}
         for spec in manifest.spec.containers if manifest else ():
-            to_come = spec.resources.millicpu >= 1000 and not spec.finishes and spec.name not in running
-            if to_come and (not spec.resources.millicpu % 1000 or view.would_be_mixed(pod, spec)):
+            if spec.resources.millicpu < 1000 or spec.finishes or spec.name in running:
+                continue
+            to_come = Container("", pod.id, spec.name, spec.resources)
+            if not spec.resources.millicpu % 1000 or view.would_be_mixed(pod, to_come):
                 return f"its pod's container {spec.name} may be pinned when it starts"
     return ""
 

@@ -86,9 +86,12 @@ def _size_of_pinned(pod: Pod, listed: Container, runs: Container, service: Servi
     manifest = view.manifest(pod.uid)
     if manifest and (spec := manifest.spec.container(runs.name)) and spec.requested_millicpu:
         return spec.requested_millicpu
+    record = read_record(listed.record)
     if not runs.cpus <= view.pools.allocatable | view.pools.isolated:
         return listed.resources.millicpu  # no grant of ours, so it tells nothing
-    threads = read_record(listed.record).exclusive // len(listed.cpus) if listed.cpus else 1
+    if record.mixed or view.would_be_mixed(pod, listed):
+        return listed.resources.millicpu  # nor does a cpuset that has shared CPUs too
+    threads = record.exclusive // len(listed.cpus) if listed.cpus else 1
     return 1000 * len(runs.cpus) * max(1, threads)
 
 

@@ -145,3 +145,12 @@ async def test_an_idle_node_costs_a_bounded_number_of_calls(runtime, plugin):
     await runtime.listed(5)
     assert runtime.calls.keys() == {"ListContainers", "ContainerStatus"}
     assert runtime.calls["ContainerStatus"] <= 20 * runtime.calls["ListContainers"] + 20
+
+
+async def test_a_mixed_container_follows_the_pool_and_keeps_its_quota(runtime, plugin):
+    await plugin.start()
+    db = runtime.run("db", linux(2.5), annotations={"cpus.topology.nri.io": "mixed"})
+    told = await plugin.placed(db)
+    pinned = await plugin.placed(runtime.run("pinned", linux(2)))
+    await until(lambda: db.cpus == told.cpus - pinned.cpus != told.cpus)
+    assert (told.class_, len(told.held), db.resources.linux.cpu_quota) == (Class.MIXED, 2, 250_000)
