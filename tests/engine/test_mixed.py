@@ -1,5 +1,8 @@
 """`cpus: mixed`: exclusive CPUs, and the shared ones of the same NUMA node."""
 
+import math
+import random
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -101,8 +104,38 @@ def test_it_goes_where_a_shared_cpu_is_left_or_is_refused():
     assert all(rig.decision(db).shared_cpus & node and own(rig, db) & node for node in (NODE_0, NODE_1))
 
 
-def test_one_as_large_as_a_node_is_not_called_misaligned():
-    db = (rig := Rig()).start("db", 8, wants=MIXED)
+@pytest.mark.parametrize("seed", range(40))
+def test_it_gets_one_numa_node_whenever_any_has_the_room(seed):
+    chance, rig = random.Random(seed), Rig(Shape(3, 1, 2, 4, 2, 64).build(), "strictReservation: true")
+    immovable = {"align": "numa", "scope": "pod"}
+    for _ in range(14):
+        count, fraction = chance.randint(1, 6), chance.choice([0, 0.3, 0.9])
+        whole_cores, told = chance.random() < 0.3, rig.engine.view.decisions()
+        fits = False
+        for node in rig.machine.nodes:
+            shared = node.cpus & rig.engine.view.shared_pool
+            here = [rig.containers[e.container_id] for e in told if e.cpus & node.cpus]
+            load = sum(each.resources.millicpu % 1000 for each in here) + round(1000 * fraction)
+            offer = rig.engine.view.domains.cores.inside(shared) if whole_cores else shared
+            size = count + count % 2 * whole_cores
+            fits |= len(offer) >= size and len(shared) - size >= max(1, math.ceil(load / 1000))
+        wants = MIXED | {"align": "numa", "smt": "whole-cores" if whole_cores else "auto"}
+        try:
+            placed = bool(rig.start("db", count + fraction, wants=wants, **TRUSTED))
+        except Refused:
+            placed = False
+        assert placed == fits
+        with suppress(Refused):
+            rig.start("web", 0.4, BURSTABLE, wants=immovable)
+        if chance.random() < 0.6:
+            rig.delete(chance.choice(list(rig.containers)))
+        for pod in [pod for pod in rig.pods.values() if not rig.engine.view.members(pod.uid)]:
+            rig.delete(pod)
+
+
+@pytest.mark.parametrize("config", ["", "alignment: restricted"])
+def test_one_as_large_as_a_node_is_neither_refused_nor_called_misaligned(config):
+    db = (rig := Rig(config=config)).start("db", 8, wants=MIXED)
     assert len(own(rig, db)) == 8 and rig.decision(db).aligned and not rig.warnings(db)
 
 

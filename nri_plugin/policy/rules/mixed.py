@@ -73,13 +73,10 @@ class Mixed(Rule[Quota]):
             yield Reason(Code.NO_CPUS, f"{text}; ask for fewer, or make room")
 
     def ideal(self, grant: Grant, ledger: Ledger, actual: Spans, tightest: Spans) -> Spans:
-        pools, pool = ledger.pools, ledger.pools.allocatable
+        request, pool = grant.request, ledger.pools.allocatable
         if actual <= tightest or not grant.taken <= pool:
             return tightest
-        for node in ledger.domains.numa:
-            missing = 1 - len(node.cpus & pools.shareable - pools.allocatable)
-            pool -= least_missed(ledger.domains, node.cpus & pool, missing)
-        return max(tightest, ideal_shape(grant.request, ledger, pool))
+        return max(tightest, ideal_shape(request, ledger, offered_when_empty(request, ledger, pool)))
 
     def remarks(self, grant: Grant, ledger: Ledger) -> Iterator[Reason]:
         where, fraction = domains_of(ledger.domains, Level.NUMA, grant.domain), grant.request.fraction
@@ -100,6 +97,14 @@ def may_run_unthrottled(grant: Grant) -> bool:
 
 def is_mixed(request: Request) -> bool:
     return request.mode is Mode.EXCLUSIVE and Mixed in request.settings
+
+
+def offered_when_empty(request: Request, ledger: Ledger, pool: CpuSet) -> CpuSet:
+    """Return what it could take of a pool on the empty machine. A mixed one leaves each NUMA node a CPU."""
+    for node in ledger.domains.numa if is_mixed(request) else ():
+        if not (node.cpus & ledger.pools.shareable) - pool:
+            pool -= least_missed(ledger.domains, node.cpus & pool, 1)
+    return pool
 
 
 def _homes(ledger: Ledger, free: CpuSet) -> list[CpuSet]:

@@ -11,6 +11,7 @@ from nri_plugin.policy.request.request import Isolation, Request
 from nri_plugin.policy.rules.base import Context, Rule
 from nri_plugin.policy.rules.devices import sides_of
 from nri_plugin.policy.rules.holds import suitable
+from nri_plugin.policy.rules.mixed import offered_when_empty
 from nri_plugin.policy.rules.wording import holders, short_of
 from nri_plugin.policy.search.ideal import tightest_when_empty
 from nri_plugin.policy.search.tightest import Spans
@@ -62,7 +63,7 @@ def _fewest_nodes(context: Context) -> int:
     sides = ledger.domains.numa.indexes(context.beside_devices.mask) if len(sides_of(context)) > 1 else ()
     least = len(need.nodes_for(sides) if need and sides else sides)  # it is spread over its devices' nodes
     for pool in pools:
-        cpus = suitable(context, pool)
+        cpus = suitable(context, offered_when_empty(request, ledger, pool))
         beside = cpus & context.beside_devices
         kept = beside if len(beside) >= request.count or sides else EMPTY
         if spans := tightest_when_empty(ledger.domains, cpus, request.count, kept, need):
