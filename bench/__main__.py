@@ -15,6 +15,7 @@ from bench import (
     chart,
     fleet,
     footprint,
+    gpus,
     joining,
     latency,
     locality,
@@ -33,6 +34,7 @@ SUITES = {
     "worst-case": worst_case,
     "joining": joining,
     "scheduling": scheduling,
+    "gpus": gpus,
     "scale": scale,
     "tenants": tenants,
     "footprint": footprint,
@@ -44,7 +46,8 @@ SUITES = {
 def table(rows: list[Row]) -> str:
     lines = ["| measure | result | target | notes |", "|---|--:|--:|---|"]
     for row in rows:
-        target = "" if row.limit is None else row.show(row.limit) + " **missed**" * row.missed
+        target = "" if row.limit is None else "at least " * row.at_least + row.show(row.limit)
+        target += " **missed**" * row.missed
         lines.append(f"| {row.measure} | {row.show(row.value)} | {target} | {row.note} |")
     return "\n".join(lines)
 

@@ -21,7 +21,8 @@ def draw(rows: Iterable[Row]) -> str:
         f'<text x="{_LEFT + _TARGET}" y="18" text-anchor="middle">target</text>',
     ]
     for index, (row, limit) in enumerate(targets, 1):
-        share = min(row.value / limit, _LONGEST) if limit else _LONGEST * row.missed
+        used, allowed = (limit, row.value) if row.at_least else (row.value, limit)
+        share = min(used / allowed, _LONGEST) if allowed else _LONGEST * row.missed
         top, colour = index * _LINE + 4, "#c0392b" if row.missed else "#2e86ab"
         figure = f"{row.show(row.value)} of {row.show(limit)}"
         parts += [

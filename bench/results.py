@@ -19,10 +19,13 @@ class Row:
     unit: str = ""
     limit: float | None = None  # the target, if there is one
     note: str = ""
+    at_least: bool = False  # the target is a floor
 
     @property
     def missed(self) -> bool:
-        return self.limit is not None and self.value > self.limit
+        if self.limit is None:
+            return False
+        return self.value < self.limit if self.at_least else self.value > self.limit
 
     def show(self, value: float) -> str:
         return f"{value:.{0 if value >= 1000 else 3}{'f' if value >= 1000 else 'g'}} {self.unit}".strip()

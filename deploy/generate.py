@@ -126,6 +126,7 @@ class Scheduler(_Section):
     replicas: Annotated[int, Meta(ge=1)] = 2
     image: Image | UnsetType = UNSET
     route: Literal["requirements", "pinned", "none"] = "requirements"
+    route_devices: tuple[Annotated[str, Meta(pattern="^[-a-z0-9.]+/[-A-Za-z0-9_.]+$")], ...] = ()
     evict_after: Annotated[str, Meta(pattern="^([1-9][0-9]*[smh])?$")] = ""
     bin_packing: bool = False
     weight: Annotated[int, Meta(ge=1, le=1000)] = 1

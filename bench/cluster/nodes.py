@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 
 from bench.cluster import objects
+from bench.cluster.pod_resources import serving
 from nri_plugin.formats.kinds import NODES, POD_STATUS, PODS
 from nri_plugin.formats.node_placement import PLACEMENTS
 from nri_plugin.kube.access import ApiFailure, keep_trying
@@ -30,6 +31,7 @@ class Resident:
     containers: dict = field(default_factory=dict)  # those that run, by name
     refused: bool = False  # at any time
     running: bool = False
+    failed: bool = False  # by kubelet, for its devices
     leaving: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -53,6 +55,7 @@ class Cluster:
 
     def __init__(self, plane, tasks):
         self.api, self.nodes, self.residents = admin(plane), {}, {}
+        self.devices = {}  # by node, for those that have any
         self._plane, self._tasks, self._daemons, self._chance = plane, tasks, {}, random.Random(1)
         self.pods = Informer(PODS, lambda found: found, key=by_uid, on_change=self._changed)
         self.placements = Informer(PLACEMENTS, lambda found: found["status"])
@@ -89,9 +92,19 @@ class Cluster:
         if new and "deletionTimestamp" not in new["metadata"]:
             if new["spec"].get("nodeName") in self.nodes and uid not in self.residents:
                 self.residents[uid] = Resident(new["metadata"]["name"], new["spec"]["nodeName"])
-                self._tasks.append(asyncio.create_task(self._run(uid, new)))
+                # As in kubelet, pods are admitted at once and in order, and then start in their own time.
+                devices = self.devices.get(new["spec"]["nodeName"])
+                admitted = not devices or devices.admit(uid, new)
+                self._tasks.append(asyncio.create_task((self._run if admitted else self._fail)(uid, new)))
         elif uid in self.residents:
             self.residents[uid].leaving.set()
+
+    async def _fail(self, uid, found):
+        resident, status = self.residents[uid], {"phase": "Failed", "reason": "TopologyAffinityError"}
+        await _call(self.api.patch, POD_STATUS, resident.name, {"status": status}, "default")
+        resident.failed = True
+        await resident.leaving.wait()
+        del self.residents[uid]
 
     async def _run(self, uid, found):
         resident, manifest = self.residents[uid], read_pod(found)
@@ -114,6 +127,8 @@ class Cluster:
             resident.running = True
         await resident.leaving.wait()
         await sandbox.delete()
+        if devices := self.devices.get(resident.node):
+            devices.release(uid)
         await _call(self._finish, manifest.name, uid)
         del self.residents[uid]
 
@@ -132,16 +147,19 @@ async def _call(method, *arguments):
 
 
 @asynccontextmanager
-async def cluster(plane, machines, config=""):
-    """`machines` is by node name. Afterwards the API server has no nodes and no pods."""
+async def cluster(plane, machines, config="", devices=None):
+    """`machines` and `devices`, DeviceKubelets, are by node name. Afterwards the API server is empty."""
     tasks = []
     found = Cluster(plane, tasks)
     async with AsyncExitStack() as stack:
         stack.push_async_callback(found.api.aclose)
         stack.callback(plane.empty)
         for name, machine in machines.items():
-            await found.api.create(NODES, objects.node(name, machine, reserved(machine)))
-            node = found.nodes[name] = await stack.enter_async_context(sim_node(machine))
+            node, stock = await stack.enter_async_context(sim_node(machine)), None
+            if kubelet := (devices or {}).get(name):
+                found.devices[name], stock = stack.enter_context(serving(kubelet, node.root)), kubelet.stock
+            found.nodes[name] = node
+            await found.api.create(NODES, objects.node(name, machine, reserved(machine), stock))
             node.config.write_text(f"publishState: true\nreservedCPUs: '{reserved(machine)}'\n{config}")
             stack.push_async_callback(found.kill_daemon, name)
             await found.start_daemon(name)

@@ -30,9 +30,19 @@ def costly_pod(name, number):
     return pod(name, 0, {"affinity": terms, "anti-affinity": terms}, containers=containers)
 
 
-def node(name, machine, reserved):
+def with_devices(found, **counts):
+    """Adds `example.com/gpu` and the like to the limits of a pod's first container."""
+    resources = found["spec"]["containers"][0]["resources"]
+    resources.setdefault("limits", {}).update(
+        {f"example.com/{kind}": str(n) for kind, n in counts.items() if n}
+    )
+    return found
+
+
+def node(name, machine, reserved, devices=None):
     memory = sum(each.memory_bytes for each in machine.nodes)
     totals = {"cpu": str(len(machine.online - reserved)), "memory": str(memory), "pods": "250"}
+    totals |= {resource: str(len(nodes)) for resource, nodes in (devices or {}).items()}
     labels = {"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"}
     status = {"capacity": totals, "allocatable": totals, "conditions": [{"type": "Ready", "status": "True"}]}
     return {"metadata": {"name": name, "labels": labels}, "status": status}

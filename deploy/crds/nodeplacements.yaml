@@ -26,6 +26,8 @@ spec:
         - {name: Free-L3s, type: integer, jsonPath: .status.freeL3Caches, description: L3 caches that are wholly free}
         - {name: Max-L3, type: integer, jsonPath: .status.largestL3CPUs, description: The largest container that fits in one L3 cache}
         - {name: Max-NUMA, type: integer, jsonPath: .status.largestNumaCPUs, description: The largest container that fits in one NUMA node}
+        - {name: Policy, type: string, priority: 1, jsonPath: .status.topologyPolicy, description: kubelet's topologyManagerPolicy}
+        - {name: Free-Devices, type: string, priority: 1, jsonPath: .status.freeDevices, description: By resource and NUMA node}
       schema:
         openAPIV3Schema:
           type: object
@@ -76,6 +78,15 @@ spec:
                 largestNumaCPUs:
                   type: integer
                   description: The most CPUs that one more container could get in one NUMA node.
+                freeDevices:
+                  type: object
+                  description: Devices that no pod has, by resource or DRA driver and then by NUMA node, where -1 is none.
+                  additionalProperties:
+                    type: object
+                    additionalProperties: {type: integer}
+                topologyPolicy:
+                  type: string
+                  description: kubelet's topologyManagerPolicy, on a node with devices.
                 state:
                   type: string
                   maxLength: 1048576

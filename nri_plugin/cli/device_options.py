@@ -4,15 +4,16 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
+from nri_plugin.model.devices import DeviceCounts
 from nri_plugin.support.text import BadInput, quote
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine
-from nri_plugin.whatif.device_manager import MAX_NODES, Stock
+from nri_plugin.whatif.topology_manager import MAX_NODES
 
 _COUNTED = re.compile(r"([^:]+):\s*([0-9]{1,9})\s*")
 
 
-def parse_devices(texts: Iterable[str], machine: Machine) -> tuple[dict[str, CpuSet], Stock]:
+def parse_devices(texts: Iterable[str], machine: Machine) -> tuple[dict[str, CpuSet], DeviceCounts]:
     """Return the devices that never run out, and those given with counts. Raises BadInput."""
     fixed: dict[str, CpuSet] = {}
     stock: defaultdict[str, Counter[int]] = defaultdict(Counter)

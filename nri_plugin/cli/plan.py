@@ -27,7 +27,7 @@ from nri_plugin.cli.render.terminal import complain, console, print_json
 from nri_plugin.formats.status import snapshot_document
 from nri_plugin.manifests.files import MAX_MANIFEST_BYTES, blame, read_manifests
 from nri_plugin.support.text import BadInput
-from nri_plugin.whatif.device_manager import TopologyPolicy
+from nri_plugin.whatif.topology_manager import TopologyPolicy
 
 
 def plan(

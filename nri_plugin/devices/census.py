@@ -8,6 +8,7 @@ from nri_plugin.kubelet.podresources import Allocations, Checkpoint, ClaimedDevi
 from nri_plugin.model.devices import NO_NODE, SOFTWARE, DeviceCounts, DeviceInventory, tidied
 
 MAX_RESOURCES = 64  # the rest are left out, so that the node's published state stays small
+MAX_CLAIMABLE = 2048  # DRA devices that it names one by one, likewise
 _UNKNOWN_POD = ""
 
 DeviceId = tuple[str, str]  # a resource and an id, or a DRA driver and POOL/NAME
@@ -36,9 +37,14 @@ class Census:
             if len(known := uids - {_UNKNOWN_POD}) == 1:
                 held[known.pop()].append(device)
         holders = {uid: self._count(devices) for uid, devices in held.items()}
-        return DeviceInventory(
-            self._count(self.stock), self._count(self.stock.keys() - users.keys()), holders
-        )
+        free = self._count(self.stock.keys() - users.keys())
+        return DeviceInventory(self._count(self.stock), free, holders, claimable=self._claimable())
+
+    def _claimable(self) -> dict[str, dict[str, int]]:
+        nodes: dict[str, dict[str, int]] = {}
+        for driver, name in sorted(device for device in self.stock if "/" not in device[0])[:MAX_CLAIMABLE]:
+            nodes.setdefault(driver, {})[name] = self.stock[driver, name]
+        return nodes
 
     def _count(self, devices: Iterable[DeviceId]) -> DeviceCounts:
         counts: defaultdict[str, Counter[int]] = defaultdict(Counter)

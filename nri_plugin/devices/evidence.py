@@ -119,12 +119,8 @@ class Evidence:
         listed = self.listed[container].claims if self.listed and container in self.listed else {}
         if not (self.manifest and self.manifest.claims and (spec := self._spec(container))):
             return {(claim, "") for claim in listed}
-        names = self.manifest.claims
-        # A claim that no container names is a network device's, which they all share.
-        named = {name for each in self.manifest.spec.containers for name, _ in each.claims}
-        own = {*spec.claims, *((name, "") for name in names.keys() - named)}
-        references = {(names[name], request) for name, request in own if names.get(name)}
-        return references | {(claim, "") for claim in listed.keys() - names.values()}
+        others = listed.keys() - self.manifest.claims.values()
+        return self.manifest.claims_of(spec) | {(claim, "") for claim in others}
 
     def _claimed(self, claim: str, request: str) -> Answer:
         answer = self.claim(claim)

@@ -80,6 +80,7 @@ def export(node: State) -> NodeState:
         free_devices=tidied(devices.free),
         device_holders={uid: tidied(held) for uid, held in sorted(devices.holders.items())},
         unlocated_devices=devices.unlocated,
+        claimable_devices={driver: dict(nodes) for driver, nodes in devices.claimable.items()},
     )
 
 

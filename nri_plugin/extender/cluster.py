@@ -117,8 +117,8 @@ class Fleet:
         return self.nodes.get(name, _UNKNOWN_NODE)
 
     def candidate(self, pod: Resident) -> Candidate:
-        configs = self._distinct.values()
-        return Candidate(pod.manifest, pod.runtime_handler, configs, self._labels_of(pod.manifest.namespace))
+        configs, labels = self._distinct.values(), self._labels_of(pod.manifest.namespace)
+        return Candidate(pod.manifest, pod.runtime_handler, configs, labels, self.placements.listed.is_set())
 
     def is_settled(self, uid: str) -> bool:
         """Return whether a pod has lately been bound or deleted. kube-scheduler may hear of that after us."""

@@ -1,4 +1,4 @@
-"""The Events that the extender posts on the pods that it removes."""
+"""The Events that the extender posts on the pods that it removes, or binds in doubt."""
 
 import logging
 import socket

@@ -105,6 +105,9 @@ class Inquiry:
         self._fleet, self._holds, self._memo = fleet, holds, memo
         self._verdicts: dict[frozenset[str], Known] = {}  # by the labels that a node reads
 
+    def about(self, applicant: Applicant) -> "Inquiry":
+        return Inquiry(applicant, self._fleet, self._holds, self._memo)
+
     def question(self, name: str) -> Question | None:
         """Return None for a node that cannot be asked, or that is on a dry run."""
         node = self._fleet.node(name)

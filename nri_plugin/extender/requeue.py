@@ -24,6 +24,7 @@ from nri_plugin.formats.kinds import POD_STATUS
 from nri_plugin.formats.scheduler_hint import RETRY_KEY
 from nri_plugin.kube.access import ApiFailure
 from nri_plugin.kube.client import Api
+from nri_plugin.whatif.device_choices import UNSETTLED
 from nri_plugin.whatif.node_model import HELD
 from nri_plugin.whatif.verdict import BEST_SCORE, Verdict
 from nri_plugin.whatif.victims import Victims
@@ -127,6 +128,8 @@ class Requeuer:
     def could_fit_unaided(self, pod: PendingPod) -> bool:
         """Return whether it is too early to preempt for the pod: some node may yet take it as things are."""
         if self._holds.any_undecided and HELD in pod.refused.values():
+            return True
+        if pod.applicant.candidate.devices and UNSETTLED in pod.refused.values():
             return True
         return bool(pod.applicant.unread or pod.untried or pod.passed or pod.sampled)
 

@@ -98,6 +98,8 @@ class Extender:
         # It waits for the rest of its trials once, and then makes do.
         if not passed or (found.wants_more and not earlier):
             return await self._turn_away(applicant, names, found)
+        if applicant.candidate.devices and any(each.score and not each.risky for each in passed.values()):
+            passed = {name: each for name, each in passed.items() if not each.risky}
         self._remember(applicant, passed)
         if commits:
             self.holds.offer(applicant.pod, passed, volumes)
@@ -187,7 +189,7 @@ class Extender:
         return _Passed(applicant, {})
 
     def _read(self, pod: Object) -> Applicant:
-        resident = read_resident(pod, self._fleet.handlers.items)
+        resident = self.binder.claims.recall(read_resident(pod, self._fleet.handlers.items))
         return Applicant(resident, read_traits(pod), self._fleet.candidate(resident))
 
     async def _applicant(self, pod: Object) -> Applicant:

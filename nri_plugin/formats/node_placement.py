@@ -35,6 +35,8 @@ class PlacementStatus(msgspec.Struct, rename="camel"):
     free_l3_caches: int | None = None
     largest_l3_cpus: int | None = msgspec.field(default=None, name="largestL3CPUs")
     largest_numa_cpus: int | None = msgspec.field(default=None, name="largestNumaCPUs")
+    free_devices: dict[str, dict[int, int]] | None = None
+    topology_policy: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +58,8 @@ class Placement:
     free_l3_caches: int | None = None
     largest_l3_cpus: int | None = None
     largest_numa_cpus: int | None = None
+    free_devices: dict[str, dict[int, int]] | None = None  # by resource and NUMA node, if it has any
+    topology_policy: str | None = None  # kubelet's, if it has devices and that can be seen
 
     def stale(self, now: float) -> bool:
         return now - self.updated > STALE_SECONDS
@@ -76,7 +80,7 @@ def read_placement(api_object: Object) -> Placement:
     """Read a NodePlacement. A malformed one has no state, and counts as stale."""
     name = api_object["metadata"]["name"]
     try:
-        status = msgspec.convert(api_object.get("status"), PlacementStatus)
+        status = msgspec.convert(api_object.get("status"), PlacementStatus, str_keys=True)
     except msgspec.ValidationError:
         return Placement(name)
     version, updated, *figures = msgspec.structs.astuple(status)

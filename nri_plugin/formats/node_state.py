@@ -109,12 +109,12 @@ class NodeState(_Data):
     free_devices: dict[str, dict[int, int]] = {}
     device_holders: dict[str, dict[str, dict[int, int]]] = {}  # by UID, also of pods that `pods` lacks
     unlocated_devices: tuple[str, ...] = ()
+    claimable_devices: dict[str, dict[str, int]] = {}
 
     @property
     def devices(self) -> DeviceInventory:
-        return DeviceInventory(
-            self.device_stock, self.free_devices, self.device_holders, self.unlocated_devices
-        )
+        counts = self.device_stock, self.free_devices, self.device_holders
+        return DeviceInventory(*counts, self.unlocated_devices, self.claimable_devices)
 
 
 def encode(state: NodeState) -> str:

@@ -34,6 +34,8 @@ class DeviceInventory:
     # By pod UID, what is missing from `free` on its account. A holder whose UID is not known is left out.
     holders: Mapping[str, DeviceCounts] = field(default_factory=dict)
     unlocated: tuple[str, ...] = ()  # resources whose devices on NO_NODE have a node that cannot be found
+    # DRA driver -> POOL/NAME -> NUMA node, by which the scheduler judges a claim's allocation
+    claimable: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
 
     @cached_property
     def scarce(self) -> frozenset[str]:

@@ -73,6 +73,15 @@ class PodManifest:
     mirror: bool = False  # it stands for a static pod, which the runtime knows by another UID
     # From the pod's name for a claim to the ResourceClaim's, which is empty until that is made.
     claims: Mapping[str, str] = field(default_factory=dict)
+    # By container, each device of its claims as a driver and POOL/NAME. Only the extender looks them up.
+    claimed: Mapping[str, tuple[tuple[str, str], ...]] | None = None
+
+    def claims_of(self, container: ContainerSpec) -> set[tuple[str, str]]:
+        """Return a container's ResourceClaims, each with the one request that it takes, or "" for all."""
+        # A claim that no container names is a network device's, which they all share.
+        named = {name for each in self.spec.containers for name, _ in each.claims}
+        own = {*container.claims, *((name, "") for name in self.claims.keys() - named)}
+        return {(self.claims[name], request) for name, request in own if self.claims.get(name)}
 
     @property
     def asks_for_devices(self) -> bool:

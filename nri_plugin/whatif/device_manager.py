@@ -1,41 +1,171 @@
-"""kubelet's choice of devices, for `plan`: its device and topology managers, in container scope."""
+"""kubelet's device manager: which devices a pod gets, by NUMA node.
+
+A container gets those that its pod's init containers leave, then those on the nodes that the topology manager
+names, then others. Within each group the pick is the device plugin's, or arbitrary, so there may be several.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
-from enum import StrEnum
-from itertools import combinations
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import islice, product
+from types import MappingProxyType
+from typing import NamedTuple
 
+from nri_plugin.model.devices import NO_NODE, DeviceCounts, add, subtract
 from nri_plugin.model.kubelet import KubeletSettings
-from nri_plugin.model.pod_spec import PodSpec
+from nri_plugin.model.pod import QoS
+from nri_plugin.model.pod_spec import ContainerSpec, PodSpec, peak_use
 from nri_plugin.topology.machine import Machine
+from nri_plugin.whatif.topology_manager import MAX_NODES, Demand, Nodes, TopologyPolicy, fewest_nodes, hints
 
-MAX_NODES = 16  # every set of them may be tried, as in kubelet, whose own default limit is 8
+MAX_CHOICES = 16
 
 # By PCI vendor: the resource that its device plugin offers each GPU as, unless it is set up otherwise.
 _GPU_RESOURCES = {"10de": "nvidia.com/gpu", "1002": "amd.com/gpu"}
 
-Stock = Mapping[str, Counter[int]]  # resource -> NUMA node -> devices
+
+class Allocation(NamedTuple):
+    """One way in which kubelet may serve a pod, or reject it."""
+
+    containers: Mapping[str, DeviceCounts] = MappingProxyType({})  # by name, of those that have devices
+    held: DeviceCounts = MappingProxyType({})  # until the pod ends, even those of its init containers
+    scattered: bool = False  # some container's are on more nodes than they would need on the empty machine
+    rejection: str = ""
 
 
-class TopologyPolicy(StrEnum):
-    """kubelet's topologyManagerPolicy."""
+class Choices(NamedTuple):
+    """What kubelet may do with a pod."""
 
-    NONE = "none"
-    BEST_EFFORT = "best-effort"
-    RESTRICTED = "restricted"
-    SINGLE_NUMA_NODE = "single-numa-node"
+    allocations: tuple[Allocation, ...]  # the first is the one to assume
+    complete: bool = True  # or else there are more than MAX_CHOICES
+
+
+class _Step(NamedTuple):
+    """An allocation after some of the pod's containers."""
+
+    allocation: Allocation
+    reusable: DeviceCounts
+    pod_hint: Nodes | None  # in pod scope
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceManager:
+    """One kubelet's way with its devices. Extended resources that are not in `stock` are not its concern."""
+
+    stock: DeviceCounts
+    nodes: Nodes  # all of the machine's
+    policy: TopologyPolicy
+    pod_scope: bool = False
+    static_memory: bool = False  # its memory manager has a say in a Guaranteed pod's nodes
 
     @classmethod
-    def of(cls, kubelet: KubeletSettings) -> "TopologyPolicy":
-        """Return kubelet's policy, or the one that we advise if that is not known."""
-        return next((each for each in cls if each == kubelet.topology_policy), cls.BEST_EFFORT)
+    def of(cls, stock: DeviceCounts, machine: Machine, kubelet: KubeletSettings) -> "DeviceManager":
+        """A policy that cannot be seen counts as `none`, under which any choice is possible."""
+        nodes = Nodes(node.id for node in machine.nodes)
+        located = {name: Nodes(_located(counts)) for name, counts in stock.items() if "/" in name}
+        return cls(
+            {name: stock[name] for name, own in located.items() if own <= nodes and len(own) <= MAX_NODES},
+            nodes,
+            TopologyPolicy.named(kubelet.topology_policy, TopologyPolicy.NONE),
+            kubelet.topology_scope == "pod",
+            kubelet.static_memory_policy,
+        )
+
+    def serves(self, pod: PodSpec) -> bool:
+        return any(name in self.stock for each in pod.containers for name in each.devices)
+
+    def asked_by(self, pod: PodSpec) -> dict[str, int]:
+        """Return how many devices of each resource the pod will hold."""
+        return peak_use((self._asked(each), each.finishes) for each in pod.containers)
+
+    def choices(self, pod: PodSpec, free: DeviceCounts) -> Choices:
+        asked = self.asked_by(pod)
+        for name, count in asked.items():
+            if count > (left := sum(free.get(name, {}).values())):
+                total = sum(self.stock[name].values())
+                text = f"it asks for {count} {name}, and {left} of the machine's {total} are free"
+                return Choices((Allocation(rejection=text),))
+        most = MAX_CHOICES + 1 if self.static_memory and pod.qos is QoS.GUARANTEED else 1
+        steps, complete = [_Step(Allocation(), {}, None)], True
+        if self.pod_scope:
+            if not (found := self._hints(asked, free, {}, most)):
+                return Choices((self._rejected(asked),))
+            steps = [_Step(Allocation(), {}, hint) for hint in found]
+        for container in filter(self._asked, pod.containers):
+            following = (each for step in steps for each in self._serve(container, step, free, most))
+            steps = list(islice(following, MAX_CHOICES + 1))
+            steps, complete = steps[:MAX_CHOICES], complete and len(steps) <= MAX_CHOICES
+        admitted_first = sorted((step.allocation for step in steps), key=lambda each: bool(each.rejection))
+        return Choices(tuple(admitted_first), complete)
+
+    def recall(self, pod: PodSpec, held: DeviceCounts) -> Allocation:
+        """Work out which container has which of the devices that kubelet has given a pod."""
+        found = self.choices(pod, held).allocations[0]
+        if found.rejection:  # as when one has become unhealthy
+            found = Allocation({each.name: held for each in pod.containers if self._asked(each)})
+        return found._replace(held=held)
+
+    def _asked(self, container: ContainerSpec) -> dict[str, int]:
+        return {name: count for name, count in container.device_counts.items() if name in self.stock}
+
+    def _serve(self, container: ContainerSpec, step: _Step, free: DeviceCounts, most: int) -> Iterator[_Step]:
+        before, reusable, pod_hint = step
+        if before.rejection:
+            yield step
+            return
+        asked, free = self._asked(container), subtract(free, before.held)
+        found = self._hints(asked, free, reusable, most) if pod_hint is None else (pod_hint,)
+        if not found:
+            yield step._replace(allocation=self._rejected(asked))
+        for hint in found:
+            picks = (
+                islice(_picks(count, reusable.get(name, {}), free.get(name, {}), hint), MAX_CHOICES + 1)
+                for name, count in asked.items()
+            )
+            for picked in product(*picks):
+                reused = {name: each[0] for name, each in zip(asked, picked, strict=True)}
+                fresh = {name: each[1] for name, each in zip(asked, picked, strict=True)}
+                given = add(reused, fresh)
+                allocation = Allocation(
+                    {**before.containers, container.name: given},
+                    add(before.held, fresh),
+                    before.scattered or self._is_scattered(given),
+                )
+                left = add(reusable, fresh) if container.finishes else subtract(reusable, reused)
+                yield _Step(allocation, left, pod_hint)
+
+    def _hints(
+        self, asked: Mapping[str, int], free: DeviceCounts, reusable: DeviceCounts, most: int
+    ) -> tuple[Nodes, ...]:
+        at_hand = add(free, reusable)
+        demands = (
+            Demand(
+                count,
+                self._fewest_nodes(name, count),
+                tuple(_located(at_hand.get(name, {})).items()),
+                Nodes(_located(reusable.get(name, {}))),
+            )
+            for name, count in asked.items()
+            if _located(self.stock[name])
+        )
+        return hints(tuple(demands), self.policy, self.nodes, most)
+
+    def _fewest_nodes(self, resource: str, count: int) -> int:
+        return fewest_nodes(list(_located(self.stock[resource]).values()), count)
+
+    def _is_scattered(self, given: DeviceCounts) -> bool:
+        nodes = {node for counts in given.values() for node in _located(counts)}
+        return len(nodes) > max(self._fewest_nodes(name, sum(each.values())) for name, each in given.items())
+
+    def _rejected(self, asked: Mapping[str, int]) -> Allocation:
+        devices = " and ".join(f"{count} {name}" for name, count in asked.items())
+        return Allocation(
+            rejection=f"kubelet would reject it with TopologyAffinityError, as its policy {self.policy} "
+            f"finds no place for {devices}; best-effort would admit it"
+        )
 
 
-class NotAdmitted(Exception):
-    """The pod would not reach the runtime. Its arguments are the reasons."""
-
-
-def gpus_of(machine: Machine) -> Stock:
+def gpus_of(machine: Machine) -> DeviceCounts:
     """Count the machine's GPUs. A vendor's are left out if any has no node, as the count would be wrong."""
     found: defaultdict[str, list[int | None]] = defaultdict(list)
     for device in machine.pci:
@@ -49,79 +179,46 @@ def gpus_of(machine: Machine) -> Stock:
     }
 
 
-class DeviceManager:
-    """A server's devices, and which are still free."""
-
-    def __init__(self, stock: Stock, policy: TopologyPolicy) -> None:
-        self._stock, self._policy = stock, policy
-        self._free = dict(stock)
-        self._nodes = sorted({node for counts in stock.values() for node in counts})
-
-    def admit(self, pod: PodSpec) -> dict[str, Counter[int]]:
-        """Return each container's devices by node, and the whole pod's under "". Raises NotAdmitted."""
-        free = dict(self._free)
-        reusable = {resource: Counter[int]() for resource in free}  # left by its init containers
-        given = {}
-        for container in pod.containers:
-            asked = {resource: n for resource, n in container.device_counts.items() if resource in free}
-            given[container.name] = Counter[int]()
-            nodes = self._choose_nodes(asked, free, reusable) if asked else ()
-            for resource, count in asked.items():
-                reused = _deal(reusable[resource], count, nodes)
-                fresh = _deal(free[resource], count - reused.total(), nodes)
-                free[resource] = free[resource] - fresh
-                reusable[resource] = (
-                    reusable[resource] + fresh if container.finishes else reusable[resource] - reused
-                )
-                given[container.name] += reused + fresh
-        given[""] = sum((self._free[resource] - free[resource] for resource in free), Counter[int]())
-        self._free = free
-        return given
-
-    def _choose_nodes(self, asked: Mapping[str, int], free: Stock, reusable: Stock) -> tuple[int, ...]:
-        """Choose the fewest nodes that have all that is asked, and of those the lowest."""
-        at_hand = {resource: free[resource] + reusable[resource] for resource in asked}
-        for resource, count in asked.items():
-            if count > (left := at_hand[resource].total()):
-                total = self._stock[resource].total()
-                raise NotAdmitted(
-                    f"it asks for {count} {resource}, and {left} of the machine's {total} are free"
-                )
-        if self._policy is TopologyPolicy.NONE:
-            return tuple(self._nodes)
-
-        def suffice(nodes: tuple[int, ...]) -> bool:
-            return all(
-                reusable[resource].keys() <= set(nodes) and sum(at_hand[resource][n] for n in nodes) >= count
-                for resource, count in asked.items()
-            )
-
-        for size in self._sizes_admitted(asked):
-            if found := list(filter(suffice, combinations(self._nodes, size))):
-                return min(found, key=lambda nodes: nodes[::-1])
-        devices = " and ".join(f"{count} {resource}" for resource, count in asked.items())
-        raise NotAdmitted(
-            f"kubelet would reject it with TopologyAffinityError, as its policy {self._policy} finds no "
-            f"place for {devices}; best-effort would admit it"
-        )
-
-    def _sizes_admitted(self, asked: Mapping[str, int]) -> range:
-        """The strict policies want every resource on the same nodes, and on no more than it ever needs."""
-        if self._policy is TopologyPolicy.BEST_EFFORT:
-            return range(1, len(self._nodes) + 1)
-        least = {_fewest_nodes(self._stock[resource], count) for resource, count in asked.items()}
-        most = 1 if self._policy is TopologyPolicy.SINGLE_NUMA_NODE else min(least)
-        return range(max(least), most + 1)
+def _located(devices: Mapping[int, int]) -> dict[int, int]:
+    return {node: count for node, count in devices.items() if node != NO_NODE}
 
 
-def _fewest_nodes(devices: Counter[int], count: int) -> int:
-    largest = sorted(devices.values(), reverse=True)
-    return next(size for size in range(1, len(largest) + 1) if sum(largest[:size]) >= count)
+def _picks(
+    count: int, reusable: Mapping[int, int], free: Mapping[int, int], hint: Nodes
+) -> Iterator[tuple[Mapping[int, int], Mapping[int, int]]]:
+    """Yield each way to take so many devices of one resource, as those used again and the fresh ones."""
+    if count <= sum(reusable.values()):
+        yield from ((each, {}) for each in _deals(reusable, count))
+        return
+    count -= sum(reusable.values())
+    aligned = {node: n for node, n in free.items() if node in hint}
+    if count <= sum(aligned.values()):
+        yield from ((reusable, each) for each in _deals(aligned, count))
+    else:
+        others = {node: n for node, n in free.items() if node not in hint}
+        yield from ((reusable, aligned | each) for each in _deals(others, count - sum(aligned.values())))
 
 
-def _deal(devices: Counter[int], count: int, nodes: tuple[int, ...]) -> Counter[int]:
-    """Take up to `count` from these nodes. kubelet takes any of them, and here the shares are even."""
-    dealt = Counter[int]()
-    for position, node in enumerate(sorted(nodes, key=lambda node: (devices[node], node))):
-        dealt[node] = min(devices[node], -(-(count - dealt.total()) // (len(nodes) - position)))
-    return +dealt
+def _deals(devices: Mapping[int, int], count: int) -> Iterator[dict[int, int]]:
+    """Yield each way to take so many: in even shares, then all that each node can give, then the rest."""
+    nodes = sorted(devices, key=lambda node: (devices[node], node))
+    even: dict[int, int] = {}
+    for position, node in enumerate(nodes):
+        even[node] = min(devices[node], -(-(count - sum(even.values())) // (len(nodes) - position)))
+    yield even
+    seen = [even]
+    for first in range(len(nodes)):
+        if (corner := next(_splits(devices, nodes[first:] + nodes[:first], count))) not in seen:
+            seen.append(corner)
+            yield corner
+    yield from (each for each in _splits(devices, nodes, count) if each not in seen)
+
+
+def _splits(devices: Mapping[int, int], nodes: list[int], count: int) -> Iterator[dict[int, int]]:
+    if not nodes:
+        yield {}
+        return
+    first, *rest = nodes
+    least = max(0, count - sum(devices[node] for node in rest))
+    for share in range(min(count, devices[first]), least - 1, -1):
+        yield from ({first: share} | each for each in _splits(devices, rest, count - share))

@@ -31,6 +31,7 @@ class Summary(NamedTuple):
     watched_namespaces: frozenset[str]  # those whose pods its pods' terms could select
     missing: frozenset[str]  # the UIDs of bound pods with places that its state does not list at all
     slow: bool  # it has so many containers or terms that a trial takes long
+    devices: frozenset[str]  # the resources whose devices it lists
 
 
 class _Needs(NamedTuple):
@@ -53,11 +54,13 @@ class Estimator:
         """Return None if it takes a trial."""
         if not (needs := self._needs.get(id(summary.config))):
             needs = self._needs[id(summary.config)] = self._read(summary.config)
-        capacity, namespace = summary.capacity, self._candidate.manifest.namespace
+        capacity, manifest = summary.capacity, self._candidate.manifest
         for level, count in needs.required:
             if capacity.most[level] < count:
                 return _too_few(level, count)
-        if namespace in summary.watched_namespaces:
+        if manifest.namespace in summary.watched_namespaces:
+            return None
+        if summary.devices and (manifest.claimed or summary.devices & self._candidate.devices):
             return None
         if needs.shared_millicpu:
             capacity = capacity.beside(needs.shared_millicpu)

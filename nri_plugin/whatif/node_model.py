@@ -9,6 +9,7 @@ import threading
 from collections import OrderedDict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -19,6 +20,14 @@ from nri_plugin.formats.node_placement import Placement
 from nri_plugin.formats.node_state import BadState, NodeState, PodState
 from nri_plugin.model.config import Config
 from nri_plugin.model.pod_spec import PodManifest
+from nri_plugin.whatif.device_choices import (
+    NO_VARIANTS,
+    UNSETTLED,
+    Trial,
+    Variants,
+    reconcile,
+    try_every_choice,
+)
 from nri_plugin.whatif.estimate import Summary
 from nri_plugin.whatif.restore import restore
 from nri_plugin.whatif.simulator import PodResult, Simulator
@@ -62,23 +71,16 @@ class Hold:
     serial: int = field(default_factory=lambda: next(_serials))
 
 
-class Trial(NamedTuple):
-    """A pod's verdict on one node. The rest is None if the node could not be asked."""
-
-    verdict: Verdict
-    fit: PodResult | None = None
-    after: Simulator | None = None  # the node with the pod, unless room is held there
-
-
 class Built(NamedTuple):
     """A node's engine, and the bound pods that it refuses. kubelet keeps trying those."""
 
     simulator: Simulator
     refused: list[Resident]
     unstarted: tuple[Resident, ...] = ()  # shared pods that were bound since, and that only copies have
+    variants: Variants = NO_VARIANTS
 
-    def copy(self) -> Simulator:
-        simulator = self.simulator.copy()
+    def copy(self, variant: Simulator | None = None) -> Simulator:
+        simulator = (variant or self.simulator).copy()
         for each in self.unstarted:
             simulator.start(each.manifest, each.runtime_handler)
         return simulator
@@ -154,7 +156,10 @@ class NodeModel:
 
     def outcome(self, uid: str, trial: Trial) -> Outcome | None:
         """Return the node as one of its trials has left it."""
-        if not (trial.after and trial.fit and self.summary and (built := self.prepare())):
+        if (
+            not (trial.after and trial.fit and self.summary and (built := self.prepare()))
+            or built.variants != NO_VARIANTS
+        ):
             return None
         missing = self.summary.missing.union([uid] if trial.fit.plan else ())
         return Outcome(summarize(trial.after, missing), Built(trial.after, built.refused))
@@ -189,16 +194,20 @@ class NodeModel:
 
     def state(self) -> NodeState:
         """Return the state without the shared pods that have gone since. Raises BadState."""
-        state, pods = self.placement.state(), []
+        return self._state_and_gone()[0]
+
+    def _state_and_gone(self) -> tuple[NodeState, set[str]]:
+        state, pods, gone = self.placement.state(), [], set(self._ended)
         for pod in state.pods:
             resident = self.residents.get(pod.uid)
-            gone = pod.uid in self._ended or (self._complete and pod.watched and not resident)
+            if self._complete and pod.watched and not resident:
+                gone.add(pod.uid)
             if pod.abridged and pod.located and resident:
                 manifest = resident.manifest
                 pod = replace(pod, labels=manifest.labels, annotations=known_settings(manifest.annotations))
-            if pod.located or not gone:
+            if pod.located or pod.uid not in gone:
                 pods.append(pod)
-        return replace(state, pods=pods)
+        return replace(state, pods=pods), gone
 
     def present(self, uids: Iterable[str]) -> frozenset[str]:
         """Return those of these pods that may still hold something on the node."""
@@ -211,28 +220,39 @@ class NodeModel:
 
     def build(self, whole: bool = False) -> Built:
         """Build its engine anew. Only a `whole` one knows the shared pods one by one. Raises BadState."""
-        state = self.state()
+        state, gone = self._state_and_gone()
         listed = {pod.uid: pod for pod in state.pods}
         # A container that has exited will be back, as will all of them after a reboot.
-        coming = {uid: each for uid, each in self.residents.items() if not _runs(each, listed.get(uid))}
+        coming = {
+            uid: each
+            for uid, each in self.residents.items()
+            if not _runs(each, listed.get(uid)) or (state.device_stock and _lacks_devices(each, state))
+        }
         simulator = restore(state, self._namespace_labels, whole=None if whole else coming)
-        simulator.end(self._ended & listed.keys())
-        built, missing = Built(simulator, []), []
+        simulator.end(self._ended & listed.keys(), keep_devices=True)
+        # A pod on its way may have been admitted before these gave their devices back, or after.
+        gone &= state.device_holders.keys()
+        variants = Variants((simulator.copy(),)) if gone and coming else NO_VARIANTS
+        simulator.take_devices_back(gone)
+        refused, missing = [], []
         for uid in sorted(coming, key=lambda uid: _turn(listed.get(uid))):
+            variants = variants.joined_by(coming[uid].manifest, coming[uid].runtime_handler, simulator)
             fit = _arrive(simulator, coming[uid])
-            if fit.refusals:
-                built.refused.append(coming[uid])
+            if fit.refusals and not fit.rejected:
+                refused.append(coming[uid])
             elif fit.plan and uid not in listed:
                 missing.append(uid)
         if not self.summary:
             self.summary = summarize(simulator, frozenset(missing))
-        return built
+        return Built(simulator, refused, variants=variants.unlike(simulator, gone))
 
     def trial(self, candidate: Candidate, holds: Sequence[Hold] = ()) -> Trial:
         """Try the pod now, and check that it leaves the held pods their room."""
         if not (built := self.prepare()):
             return Trial(unknown(candidate, UNREADABLE))
         try:
+            if built.simulator.serves_devices(candidate.manifest):
+                return self._trial_with_devices(built, candidate, holds)
             if holds:
                 return self._trial_beside(built, candidate, holds)
             after = built.copy()
@@ -241,6 +261,25 @@ class NodeModel:
         except Exception:
             log.exception("a bug in trying %s on %s", candidate.manifest.name, self.placement.name)
             return Trial(unknown(candidate, "the pod could not be tried here; see the extender's log"))
+
+    def _trial_with_devices(self, built: Built, candidate: Candidate, holds: Sequence[Hold]) -> Trial:
+        """Which devices it gets depends on the pods before it, so it must start whatever becomes of those."""
+        nodes = [built.copy(each) for each in (built.simulator, *built.variants.nodes)]
+        trial = reconcile([try_every_choice(each, candidate) for each in nodes])
+        if trial.verdict.refusal:
+            return trial
+        if built.variants.leave_open(candidate):
+            return Trial(UNSETTLED)
+        # kubelet takes back a terminating pod's devices before we hear that it has gone.
+        terminating = {uid for uid, each in self.residents.items() if each.manifest.deleting}
+        if leaving := terminating & nodes[0].engine.view.inventory.holders.keys():
+            built.vacate(nodes[0], leaving)
+            later = try_every_choice(nodes[0], candidate)
+            trial = later if later.verdict.refusal else reconcile([trial, later])
+        if holds and not trial.verdict.refusal:
+            beside = self._trial_beside(built, candidate, holds)
+            return beside if beside.verdict.refusal else reconcile([trial, beside])
+        return trial
 
     def _trial_beside(self, built: Built, candidate: Candidate, holds: Sequence[Hold]) -> Trial:
         """The pod and the held ones may start in either order, so both must work."""
@@ -283,7 +322,13 @@ def summarize(simulator: Simulator, missing: frozenset[str] = _NOTHING) -> Summa
         frozenset(namespaces) or _NOTHING,
         missing or _NOTHING,
         len(requests) + sum(len(each.terms) for each in with_terms) > _SLOW_WEIGHT,
+        _shared_set(frozenset(view.inventory.stock)),
     )
+
+
+@lru_cache(maxsize=256)
+def _shared_set(names: frozenset[str]) -> frozenset[str]:
+    return names
 
 
 def _selected_by(config: Config) -> Iterator[str]:
@@ -299,14 +344,17 @@ def _runs(resident: Resident, listed: PodState | None) -> bool:
     return all(each.finishes or each.name in running for each in resident.manifest.spec.containers)
 
 
+def _lacks_devices(resident: Resident, state: NodeState) -> bool:
+    """Return whether it asks for devices, and the state's count of the free ones is from before it came."""
+    pod = resident.manifest
+    asked = {name for each in pod.spec.containers for name in each.devices if name in state.device_stock}
+    return bool(asked) and asked.isdisjoint(state.device_holders.get(pod.uid, ()))
+
+
 def _turn(listed: PodState | None) -> int:
     """Those that had a place come first, and those that the node has refused last."""
     return 1 if not listed else 2 if listed.refused and not listed.stopped else 0
 
 
 def _arrive(simulator: Simulator, pod: Resident) -> PodResult:
-    fit, engine = simulator.start(pod.manifest, pod.runtime_handler), simulator.engine
-    # Its init containers may run at any moment until it is reported, so their CPUs stay its own.
-    if fit.transient:
-        engine.withhold(engine.view.withheld | fit.transient)
-    return fit
+    return simulator.arrive(pod.manifest, pod.runtime_handler)

@@ -116,8 +116,8 @@ def plan_cluster(manifests: Manifests, cluster: ClusterObjects) -> ClusterPlan:
     rooms = [_count_more(pod, sites, COUNTING_SECONDS / len(kinds)) for pod in kinds]
     warnings += [*manifests.describe_skipped(), *(["the input starts no pod"] * (not pods))]
     warnings += (f"DaemonSet {quote(name)} is planned as one pod" for name in manifests.daemon_sets)
-    if any(spec.devices or spec.claims for pod in manifests.pods for spec in pod.spec.containers):
-        warnings.append("kubelet chooses devices later, so a container with devices may get other CPUs")
+    if any(spec.claims for pod in manifests.pods for spec in pod.spec.containers):
+        warnings.append("ResourceClaims are allocated later, so a container with one may get other CPUs")
     return ClusterPlan(landings, rooms, warnings)
 
 
@@ -158,13 +158,26 @@ def _land(pod: _Pod, sites: list[_Site]) -> Iterator[tuple[str, ContainerView]]:
             ("", view) for view in refused_views(pod.candidate.manifest, ("no node would take it", *reasons))
         )
         return
-    fit = best.model.trial(pod.candidate)[1]
+    trial = best.model.trial(pod.candidate)
     best.totals.take(pod.requests)
     best.model.add(Resident(pod.candidate.manifest, pod.candidate.runtime_handler))
     best.verdicts.clear()
     sites.append(sites.pop(next(index for index, site in enumerate(sites) if site is best)))
-    views = views_of(fit) if fit else _unplaced(pod, best.model.unusable)
+    views = views_of(trial.fit) if trial.fit else _unplaced(pod, best.model.unusable)
+    if doubt := trial.doubt or _unlisted_devices(pod, best):
+        views = [_warned(each, doubt) for each in views]
     yield from ((best.name, view) for view in views)
+
+
+def _warned(view: ContainerView, text: str) -> ContainerView:
+    return msgspec.structs.replace(view, reasons=(*view.reasons, text), warnings=(*view.warnings, text))
+
+
+def _unlisted_devices(pod: _Pod, site: _Site) -> str:
+    summary = model.summary if (model := site.model.model) and model.prepare() else None
+    if summary and (names := pod.candidate.devices - summary.devices):
+        return f"the node does not say where its {', '.join(sorted(names))} devices are, so they are left out"
+    return ""
 
 
 def _unplaced(pod: _Pod, why: str) -> list[ContainerView]:

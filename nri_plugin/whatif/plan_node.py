@@ -10,6 +10,7 @@ from nri_plugin.engine.environment import Probes
 from nri_plugin.formats.status import ContainerView, Snapshot
 from nri_plugin.manifests.files import Manifests
 from nri_plugin.model.config import Config
+from nri_plugin.model.devices import DeviceCounts, DeviceInventory
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Class
 from nri_plugin.model.pod import NO_DEVICES, DeviceReport
@@ -17,8 +18,9 @@ from nri_plugin.model.pod_spec import PodManifest, requests_of
 from nri_plugin.support.text import quote
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Machine
-from nri_plugin.whatif.device_manager import DeviceManager, NotAdmitted, Stock, TopologyPolicy, gpus_of
+from nri_plugin.whatif.device_manager import DeviceManager, gpus_of
 from nri_plugin.whatif.simulator import PodResult, Simulator
+from nri_plugin.whatif.topology_manager import TopologyPolicy
 from nri_plugin.whatif.totals import NodeTotals
 
 _FINISHES = "an init container: it finishes, and frees its CPUs, before the next container starts"
@@ -30,7 +32,7 @@ def plan_node(
     config: Config,
     kubelet: KubeletSettings,
     devices: Mapping[str, CpuSet],
-    stock: Stock,
+    stock: DeviceCounts,
 ) -> tuple[Snapshot, bool]:
     """Return the node once every pod has started, and whether there were pods and all of them fit.
 
@@ -49,26 +51,26 @@ def plan_node(
         ),
     )
     totals = NodeTotals(machine, reserved=kubelet.reserved_cpus)
-    manager = DeviceManager(stock, TopologyPolicy.of(kubelet))
+    policy = TopologyPolicy.named(kubelet.topology_policy, TopologyPolicy.BEST_EFFORT)  # as we advise
+    manager = replace_field(DeviceManager.of(stock, machine, kubelet), policy=policy)
+    model.set_devices(DeviceInventory(stock, stock), manager)
     views: list[ContainerView] = []
     together: Counter[str] = Counter()
     for number, pod in enumerate(manifests.pods):
-        try:
-            if lacks := list(totals.describe_lacks(requests_of(pod.spec))):
-                raise NotAdmitted(
-                    *(f"its pod can never be scheduled here: it requests {each}" for each in lacks)
-                )
-            counts = manager.admit(pod.spec)
-        except NotAdmitted as refusal:
-            views += refused_views(pod, refusal.args)
+        if lacks := list(totals.describe_lacks(requests_of(pod.spec))):
+            views += refused_views(
+                pod, tuple(f"its pod can never be scheduled here: it requests {each}" for each in lacks)
+            )
             continue
-        together += requests_of(pod.spec)
-        for spec in pod.spec.containers:
-            fixed = Counter(CpuSet.union(devices.get(name, EMPTY) for name in spec.devices))
-            counts[spec.name] += fixed
-            counts[""] |= fixed
-        given |= {(str(number), name): DeviceReport(nodes) for name, nodes in counts.items()}
-        views += views_of(model.start(replace_field(pod, uid=str(number)), manifests.runtime_handler(pod)))
+        fixed = {
+            e.name: CpuSet.union(devices.get(name, EMPTY) for name in e.devices) for e in pod.spec.containers
+        }
+        fixed[""] = CpuSet.union(fixed.values())
+        given |= {(str(number), name): DeviceReport(Counter(nodes)) for name, nodes in fixed.items()}
+        fit = model.start(replace_field(pod, uid=str(number)), manifests.runtime_handler(pod))
+        if not fit.rejected:
+            together += requests_of(pod.spec)
+        views += views_of(fit)
 
     # Later pods may have changed what the earlier ones run on.
     now = {view.id: view for view in map(ContainerView.of, model.engine.view.decisions())}

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import replace
 from itertools import takewhile
 from weakref import WeakValueDictionary
 
@@ -10,7 +11,8 @@ from nri_plugin.formats.kinds import Object
 from nri_plugin.formats.node_placement import ACTIVE, DRY_RUN, STALE_SECONDS, Placement
 from nri_plugin.formats.node_state import VERSION, BadState, PodState
 from nri_plugin.model.pod_spec import PodManifest, requests_of
-from nri_plugin.whatif.node_model import UNREADABLE, NodeModel, Outcome, Resident, Trial
+from nri_plugin.whatif.device_choices import Trial
+from nri_plugin.whatif.node_model import UNREADABLE, NodeModel, Outcome, Resident
 from nri_plugin.whatif.restore import machine_of
 from nri_plugin.whatif.totals import NodeTotals
 from nri_plugin.whatif.verdict import Candidate, NamespaceLabels, Verdict, unknown
@@ -101,8 +103,10 @@ class RemoteNode:
 
     def add(self, resident: Resident, outcome: Outcome | None = None) -> None:
         """Count a bound pod until it ends. `outcome` is the node with that pod, if the caller has it."""
-        uid = resident.manifest.uid
-        if self.residents.get(uid) != resident:
+        known = self.residents.get(uid := resident.manifest.uid)
+        if known and (claimed := known.manifest.claimed):  # the watch does not have these
+            resident = replace(resident, manifest=replace(resident.manifest, claimed=claimed))
+        if known != resident:
             self._changed()
             self.residents[uid] = resident
             if outcome and (model := self.model):

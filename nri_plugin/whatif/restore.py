@@ -29,6 +29,7 @@ from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
+from nri_plugin.whatif.device_manager import DeviceManager
 from nri_plugin.whatif.simulator import Simulator, container_id
 
 # Of one machine. The largest that are sold have about 2,000 CPUs and 64 NUMA nodes.
@@ -64,7 +65,9 @@ def restore(
             probes=Probes(lambda: free_pages, namespace_labels),
         )
         model.engine.introduce(state.runtime)
-        model.engine.set_devices(state.devices)
+        if state.device_stock:
+            manager = DeviceManager.of(state.device_stock, domains.machine, model.engine.view.kubelet)
+            model.set_devices(state.devices, manager)
         for pod in state.pods if whole is None else _merge_shared(state.pods, whole):
             _install(model.engine, pod, state.runtime)
         if state.withheld:

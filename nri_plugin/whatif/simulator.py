@@ -3,11 +3,13 @@
 from collections.abc import Collection
 from copy import copy
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count
 
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import ALL_ABILITIES, NO_PROBES, Abilities, Probes
 from nri_plugin.model.config import Config
+from nri_plugin.model.devices import DeviceInventory
 from nri_plugin.model.kubelet import DEFAULT_KUBELET, KubeletSettings
 from nri_plugin.model.outputs import Class, Decision, Trigger
 from nri_plugin.model.pod import Container, Pod
@@ -17,6 +19,10 @@ from nri_plugin.support.text import quote
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
+from nri_plugin.whatif.device_manager import Allocation, Choices, DeviceManager
+from nri_plugin.whatif.pod_devices import choices_for, probe, report_of
+
+_NO_CHOICE = Choices((Allocation(),))
 
 
 @dataclass
@@ -30,6 +36,10 @@ class PodResult:
     transient: CpuSet = EMPTY  # CPUs that only its init containers held
     met_weight: int = 0  # of its preferred terms
     missed_weight: int = 0
+    devices: dict[str, CpuSet] = field(default_factory=dict)  # the NUMA nodes of each container's
+    remote: bool = False  # a container has CPUs away from its devices, or a device with none beside it
+    scattered: bool = False  # a container's devices are on more NUMA nodes than they need be
+    rejected: bool = False  # by kubelet, for good
 
     @property
     def fell_back(self) -> bool:
@@ -55,29 +65,63 @@ class Simulator:
         probes: Probes = NO_PROBES,
     ) -> None:
         self._manifests: dict[str, PodManifest] = {}
+        self._allocations: dict[str, Allocation] = {}  # by UID
+        self.device_manager: DeviceManager | None = None
         self._probes, self._serial = probes, count()
         self.engine = Engine(machine, config, kubelet, abilities=abilities, probes=self._with_manifests())
 
     def copy(self) -> "Simulator":
         """Return a simulator with the same pods, on which others can be started."""
         twin = copy(self)
-        twin._manifests = dict(self._manifests)
+        twin._manifests, twin._allocations = dict(self._manifests), dict(self._allocations)
         twin.engine = self.engine.copy(twin._with_manifests())
         return twin
 
     def _with_manifests(self) -> Probes:
-        return replace(self._probes, manifest=self._manifests.get, manifests=self._manifests.values)
+        manifests, devices = self._manifests, partial(probe, self._allocations, self._probes.devices)
+        return replace(self._probes, manifest=manifests.get, manifests=manifests.values, devices=devices)
 
-    def start(self, manifest: PodManifest, runtime_handler: str = "") -> PodResult:
-        """Start the pod, or what is left of it if some of its containers run already."""
+    def set_devices(self, inventory: DeviceInventory, manager: DeviceManager) -> None:
+        self.engine.set_devices(inventory)
+        self.device_manager = manager
+
+    def serves_devices(self, manifest: PodManifest) -> bool:
+        """Return whether the pod asks for any device that the node may be known to have."""
+        if not self.device_manager:
+            return False
+        has_some = manifest.claimed or manifest.uid in self.engine.view.inventory.holders
+        return bool(has_some) or self.device_manager.serves(manifest.spec)
+
+    def choices(self, manifest: PodManifest) -> Choices:
+        """Return which devices the pod may be given, or has been."""
+        if not (self.device_manager and self.serves_devices(manifest)):
+            return _NO_CHOICE
+        if given := self._allocations.get(manifest.uid):
+            return Choices((given,))
+        return choices_for(manifest, self.device_manager, self.engine.view.inventory)
+
+    def start(
+        self, manifest: PodManifest, runtime_handler: str = "", allocation: Allocation | None = None
+    ) -> PodResult:
+        """Start the pod, or what is left of it if some of its containers run already.
+
+        It gets the devices of `allocation`, or the first of its `choices`, and keeps them even if refused.
+        """
         if not manifest.uid:
             manifest = replace(manifest, uid=str(next(self._serial)))
+        pod, specs = as_pod(manifest, manifest.uid, runtime_handler), manifest.spec.containers
+        allocation = allocation or self.choices(manifest).allocations[0]
+        if allocation.rejection:
+            reasons = (Reason(Code.DEVICES, allocation.rejection),)
+            decisions = [_refused(pod, Container("", pod.id, spec.name), reasons) for spec in specs]
+            return PodResult(decisions, refusals=[*reasons], rejected=True)
+        if allocation.held:
+            self._allocations[pod.uid] = allocation
+            self.engine.set_devices(self.engine.view.inventory.given_to(pod.uid, allocation.held))
         self._manifests[manifest.uid] = manifest
-        pod = as_pod(manifest, manifest.uid, runtime_handler)
         self.engine.run_pod(pod)
 
-        fit, obstacle = PodResult(), ""
-        specs = manifest.spec.containers
+        fit, obstacle = PodResult(scattered=allocation.scattered), ""
         running = {
             spec.name for spec in specs if self.engine.view.container(container_id(pod.uid, spec.name))
         }
@@ -104,10 +148,26 @@ class Simulator:
         )
         return fit
 
-    def end(self, uids: Collection[str]) -> None:
+    def arrive(
+        self, manifest: PodManifest, runtime_handler: str = "", allocation: Allocation | None = None
+    ) -> PodResult:
+        """Start a pod that is on its way. Its init containers may yet run, so their CPUs stay its own."""
+        fit = self.start(manifest, runtime_handler, allocation)
+        if fit.transient:
+            self.engine.withhold(self.engine.view.withheld | fit.transient)
+        return fit
+
+    def take_devices_back(self, uids: Collection[str]) -> None:
+        """kubelet does this as soon as a pod leaves the API server, even if its containers still run."""
+        if uids and self.device_manager:
+            self.engine.set_devices(self.engine.view.inventory.without(uids))
+
+    def end(self, uids: Collection[str], keep_devices: bool = False) -> None:
         """End these pods. Running containers that lack a place then get their chance at the room."""
+        self.take_devices_back(() if keep_devices else uids)
         for uid in uids:
             self._manifests.pop(uid, None)
+            self._allocations.pop(uid, None)
             self.engine.stop_pod(uid)
         if uids:
             self.engine.catch_up()
@@ -120,10 +180,18 @@ class Simulator:
             fit.plan[spec.name] = decision.last_place.place
             met, missed = self.engine.view.preferred_weights(container.id)
             fit.met_weight, fit.missed_weight = fit.met_weight + met, fit.missed_weight + missed
+        if (given := self._allocations.get(pod.uid)) and (nodes := report_of(given, spec.name).nodes):
+            fit.devices[spec.name] = nodes
+            fit.remote |= bool(decision.last_place) and not spec.finishes and self._is_remote(decision, nodes)
         if spec.finishes:
             self.engine.stop(container.id)
             fit.finished.add(spec.name)
             fit.transient |= decision.held
+
+    def _is_remote(self, decision: Decision, nodes: CpuSet) -> bool:
+        sides = [side for node in nodes if (side := self.engine.view.domains.cpus_near(CpuSet(1 << node)))]
+        away = bool(sides and decision.held and decision.held - CpuSet.union(sides))
+        return away or not all(decision.cpus & side for side in sides)
 
 
 def container_id(uid: str, name: str) -> str:

@@ -25,6 +25,8 @@ MAX_CONFIGS = 32  # that differ in their profiles
 FELL_BACK, MISALIGNED, ALIGNED = 1, 2, 7
 BEST_SCORE = 10  # kube-scheduler's own limit
 _TERMS = BEST_SCORE - ALIGNED
+# Beside its devices a pod counts as aligned. These are the most that it scores with one of the lesser flaws.
+_SCATTERED_DEVICES, _LOOSE_CPUS = ALIGNED, ALIGNED + 1
 
 NamespaceLabels = Callable[[str], Mapping[str, str] | None]
 
@@ -33,6 +35,7 @@ class Candidate:
     """A pod that needs a node. A scheduler hint that it already carries is ignored.
 
     `configs` are those of the cluster's nodes, since a config can give settings to a pod that has none.
+    `published` is False in a cluster that has no NodePlacements, where no node can tell of its devices.
     """
 
     def __init__(
@@ -41,6 +44,7 @@ class Candidate:
         runtime_handler: str = "",
         configs: Iterable[Config] = (),
         namespace_labels: Mapping[str, str] | None = None,
+        published: bool = True,
     ) -> None:
         steering = {
             key: text
@@ -49,6 +53,9 @@ class Candidate:
         }
         self.manifest = replace(manifest, annotations=steering)
         self.runtime_handler = runtime_handler
+        asking = manifest.spec.containers if published else ()
+        self.devices = frozenset([name for each in asking for name in each.devices])
+        """The extended resources that it asks for."""
         self.brought_hint = HINT_KEY in manifest.annotations
         self._configs, self._namespace_labels = (
             (DEFAULT_CONFIG, *islice(configs, MAX_CONFIGS)),
@@ -76,7 +83,9 @@ class Candidate:
     @cached_property
     def plain(self) -> bool:
         """Whether it would run shared on any node, so that none need be asked."""
-        return not (self.manifest.annotations or any(e.located or e.problems for e in self._all_requests))
+        if self.devices or self.manifest.annotations:
+            return False
+        return not (any(e.located or e.problems for e in self._all_requests))
 
     @cached_property
     def has_requirement(self) -> bool:
@@ -115,9 +124,10 @@ class Candidate:
         return {each.name for each in self.requests(DEFAULT_CONFIG) if each.mode is Mode.EXCLUSIVE} & specs
 
     def hint(self, fit: PodResult) -> str:
-        """Return the scheduler hint's value. Containers with devices are left to the node."""
+        """Return the scheduler hint's value. A container with unknown devices is left to the node."""
         specs = self.manifest.spec.containers
-        names = [each.name for each in specs if each.name in fit.plan and not (each.devices or each.claims)]
+        known = (each.name for each in specs if each.name in fit.devices or not (each.devices or each.claims))
+        names = [name for name in known if name in fit.plan]
         return write_hint({name: fit.plan[name] for name in names}) if names else ""
 
     def hinted(self, hint: str) -> PodManifest:
@@ -130,7 +140,7 @@ class Candidate:
     def _digest(self) -> bytes:
         pod, labels = self.manifest, sorted((self._namespace_labels or {}).items())
         traits = pod.namespace, labels, sorted(pod.annotations.items()), pod.spec, self.runtime_handler
-        return blake2b(ascii(traits).encode(), digest_size=16).digest()
+        return blake2b(ascii((traits, pod.claimed)).encode(), digest_size=16).digest()
 
     @cached_property
     def _all_requests(self) -> list[Request]:
@@ -163,6 +173,7 @@ class Verdict(NamedTuple):
     kind: str = ""  # the refusal in a word
     term_points: int = 0  # the share of the score that preferred terms have earned
     estimated: bool = False  # no trial was made: whether it passes is sure, but the score may be too low
+    risky: bool = False  # kubelet's choice of devices cannot be known, and with some it would not start
 
     @property
     def tier(self) -> int:
@@ -185,11 +196,15 @@ def judge(fit: PodResult, candidate: Candidate) -> Verdict:
     shared = {each.container for each in fit.decisions if each.class_ is Class.SHARED}
     if fit.fell_back or shared & candidate.pinnable:
         return _shared(FELL_BACK)
+    aligned, most = fit.aligned, BEST_SCORE
+    if fit.devices:
+        aligned = not fit.remote
+        most = _SCATTERED_DEVICES if fit.scattered else most if fit.aligned else _LOOSE_CPUS
     if not (total := fit.met_weight + fit.missed_weight):
-        return _shared(BEST_SCORE if fit.aligned else MISALIGNED)
+        return _shared(most if aligned else MISALIGNED)
     # Any weight met is worth a point, and only all of it the last.
     points = 1 + (_TERMS - 1) * fit.met_weight // total if fit.met_weight else 0
-    return _shared((ALIGNED if fit.aligned else MISALIGNED) + points, "", "", points)
+    return _shared(min(most, (ALIGNED if aligned else MISALIGNED) + points), "", "", points)
 
 
 def unknown(candidate: Candidate, why: str) -> Verdict:

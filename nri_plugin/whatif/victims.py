@@ -8,6 +8,7 @@ victims, and the node's engine says which of them work.
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import combinations, islice
 from typing import NamedTuple
 
@@ -17,9 +18,10 @@ from nri_plugin.model.selectors import Expression, selects
 from nri_plugin.policy.request.request import Mode
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Level
+from nri_plugin.whatif.device_choices import try_every_choice
 from nri_plugin.whatif.node_model import Hold, NodeModel, Resident
 from nri_plugin.whatif.totals import NodeTotals
-from nri_plugin.whatif.verdict import BEST_SCORE, Candidate, judge
+from nri_plugin.whatif.verdict import BEST_SCORE, Candidate, Verdict, judge
 
 _MOST_COMBINATIONS = 2_000
 _MOST_TRIED = 24  # proposals on one node
@@ -228,14 +230,24 @@ class _Search:
         return self._scores[victims] is not None
 
     def _score(self, victims: Victims) -> int | None:
+        verdict = self._verdict(victims)
+        return None if verdict.refusal or (verdict.risky and self._can_be_sure) else verdict.score
+
+    @cached_property
+    def _can_be_sure(self) -> bool:
+        """Whether enough victims would let it start whichever devices kubelet chose."""
+        return not self._verdict(self._fixed.union(self._pods)).risky
+
+    def _verdict(self, victims: Victims) -> Verdict:
         if time.monotonic() > self._deadline:
             raise TimeoutError
         simulator, candidate = self._built.copy(), self._candidate
         self._built.vacate(simulator, victims | self._leaving)
         for hold in self._site.holds:
             simulator.start(hold.pod.manifest, hold.pod.runtime_handler)
-        verdict = judge(simulator.start(candidate.manifest, candidate.runtime_handler), candidate)
-        return None if verdict.refusal else verdict.score
+        if simulator.serves_devices(candidate.manifest):
+            return try_every_choice(simulator, candidate).verdict
+        return judge(simulator.start(candidate.manifest, candidate.runtime_handler), candidate)
 
     def _may_work(self, victims: Victims, domains: Collection[CpuSet] = ()) -> bool:
         if self._count:

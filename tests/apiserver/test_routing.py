@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 
 from bench.cluster.nodes import cluster, until
-from bench.cluster.objects import container, pod
+from bench.cluster.objects import container, pod, with_devices
 from bench.cluster.scheduler import scheduler
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.pod_spec import as_pod
@@ -78,7 +78,7 @@ def install(plane, *flags, route="requirements", config=None, **values):
     mark = {"mark": f"m{time.time_ns()}"}
     profiles = [{"name": "mark", "matchLabels": mark, "forced": {"align": "l3"}}, *PROFILES]
     values |= {
-        "scheduler": {"enabled": True, "route": route},
+        "scheduler": {"enabled": True, "route": route} | values.get("scheduler", {}),
         "config": {"profiles": profiles} | (config or {}),
     }
     objects = render("--kube-version=1.34.3", *flags, **values)
@@ -168,6 +168,20 @@ def test_it_counts_every_pool_and_leaves_some_pods_alone(plane):
         THEIRS,
         THEIRS,
     ]
+
+
+def test_pods_with_the_named_devices_are_routed(plane):
+    install(plane, MUTATING, scheduler={"routeDevices": ["example.com/gpu"]})
+    init = container("init", 1, resources={"limits": {"example.com/gpu": 1}})
+    none = container("main", 1, resources={"limits": {"example.com/gpu": "0"}})
+    ours = with_devices(plain(guaranteed=False), gpu=2), plain(initContainers=[init])
+    theirs = (
+        with_devices(plain(), nic=1),
+        plain(containers=[none]),
+        plain(containers=[{"name": "a", "image": "b"}]),
+    )
+    stored, warnings = tried(plane, *ours, *theirs)
+    assert not warnings and [each["spec"]["schedulerName"] for each in stored] == [OURS] * 2 + [THEIRS] * 3
 
 
 def workload(kind, template, **more):

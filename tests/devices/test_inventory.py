@@ -4,6 +4,7 @@ import asyncio
 import json
 import tempfile
 from contextlib import asynccontextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
@@ -83,7 +84,7 @@ class Node:
         self.inventory = inventory
 
     async def has(self, *parts):
-        await eventually(lambda: self.inventory == DeviceInventory(*parts), 10)
+        await eventually(lambda: replace(self.inventory, claimable={}) == DeviceInventory(*parts), 10)
 
 
 @pytest.fixture

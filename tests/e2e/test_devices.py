@@ -212,11 +212,9 @@ def test_a_container_follows_its_dra_claim(node, cluster, plugin, drivers):
 
         cluster.start(claiming("lenient", "net"))
         assert "no NUMA node is known" in note(cluster, "lenient", "NotKnown")
-        eventually(
-            lambda: (
-                published(cluster) == DeviceInventory(gpu | net, {}, by_uid(cluster, train=gpu, lenient=net))
-            )
-        )
+        holders = by_uid(cluster, train=gpu, lenient=net)
+        nodes = {"gpu.lab.test": {"localhost/gpu-0": 1}, "net.lab.test": {"localhost/net-0": -1}}
+        eventually(lambda: published(cluster) == DeviceInventory(gpu | net, {}, holders, claimable=nodes))
         cluster.apply(claiming("strict", "net", ALIGN))
         assert "no NUMA node is known" in note(cluster, "strict", "Refused")
     cluster.kubectl("delete", "resourceclaims,resourceslices,deviceclasses", "--all", "--wait=false")

@@ -6,11 +6,12 @@ The extender and the nodes' publishers are the real ones.
 import asyncio
 import copy
 import random
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import asynccontextmanager, suppress
 from itertools import count
 
 from bench.cluster import objects
+from bench.cluster.device_kubelet import DeviceKubelet
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import Probes
 from nri_plugin.extender import holds, requeue
@@ -24,8 +25,10 @@ from nri_plugin.kube.access import ApiFailure
 from nri_plugin.kube.publish import node_placement
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.config import parse_config
+from nri_plugin.model.devices import DeviceInventory, tidied
+from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.outputs import Notice, Topic
-from nri_plugin.model.pod import Container
+from nri_plugin.model.pod import Container, DeviceReport
 from nri_plugin.model.pod_spec import as_pod
 from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.cpuset import CpuSet
@@ -35,6 +38,8 @@ from nri_plugin.topology.shapes import Shape
 MACHINE = Shape(2, 1, 2, 8, 2, 64).build()
 RESERVED = CpuSet.union(MACHINE.cores[:2])
 L3, NUMA = {"align": "l3"}, {"align": "numa"}
+GPU = "example.com/gpu"
+GPUS = {GPU: [0, 0, 0, 0, 1, 1, 1, 1]}
 STEP = 0.003
 SELECTED = "volume.kubernetes.io/selected-node"
 
@@ -53,6 +58,7 @@ class MemoryApi:
     def __init__(self):
         self.objects, self.lag, self.writes = defaultdict(dict), defaultdict(float), defaultdict(int)
         self.deleted = []  # the names of pods, as their deletion began
+        self.bound = []  # the UIDs of pods, in the order in which they were given a node
         self._history, self._serial = [], count(1)
 
     def put(self, plural, body):
@@ -61,6 +67,8 @@ class MemoryApi:
         metadata.setdefault("creationTimestamp", f"{next(self._serial):08}")
         metadata["resourceVersion"] = str(len(self._history) + 1)
         self.objects[plural][metadata["name"]] = body
+        if body.get("spec", {}).get("nodeName") and metadata["uid"] not in self.bound:
+            self.bound.append(metadata["uid"])
         self._record(plural, "MODIFIED", body)
 
     def remove(self, plural, name):
@@ -100,6 +108,8 @@ class MemoryApi:
             pod["spec"]["nodeName"] = body["target"]["name"]
             pod["metadata"]["annotations"] |= body["metadata"]["annotations"]
             self.put("pods", pod)
+        else:
+            self.put(resource.plural, body)
 
     async def patch(self, resource, name, body, namespace="", strategic=False):
         found = await self.get(resource, name)
@@ -122,7 +132,8 @@ class MemoryApi:
 class Node:
     """A kubelet and the plugin's engine. While it is `paused`, or a pod is `crashed`, nothing is started."""
 
-    def __init__(self, name, api, chance, config):
+    def __init__(self, name, api, chance, config, policy):
+        self.devices = DeviceKubelet(GPUS if policy else {}, 2, policy or "none", random.Random(name))
         self.name, self._api, self._chance = name, api, chance
         self._config = parse_config(f"publishState: true\nreservedCPUs: '{RESERVED}'\n{config}")
         self.refused, self.crashed, self.paused = [], set(), False
@@ -135,8 +146,14 @@ class Node:
         self.engine = Engine(
             MACHINE,
             self._config,
-            probes=Probes(manifest=self._manifests.get, manifests=self._manifests.values),
+            KubeletSettings(topology_policy=self.devices.policy),
+            probes=Probes(
+                manifest=self._manifests.get,
+                manifests=self._manifests.values,
+                devices=lambda pod, _: DeviceReport(self.gpus(pod.uid)),
+            ),
         )
+        self._count_devices()
         publisher = node_placement.Publisher(self.name, self.engine.view)
         publisher.noticed(Notice(Topic.RUNTIME, True, ""))
         self._publisher = asyncio.create_task(publisher.run(self._api))
@@ -151,6 +168,20 @@ class Node:
             f"uid-{name}/main"
         )
         return decision.cpus if decision else None
+
+    def gpus(self, uid):
+        """How many the pod has on each NUMA node."""
+        return (
+            Counter(GPUS[GPU][each] for each in self.devices.held(uid, GPU))
+            if uid in self.devices.pods
+            else {}
+        )
+
+    def _count_devices(self):
+        if self.devices.stock:
+            free = tidied({GPU: Counter(GPUS[GPU][each] for each in self.devices.free(GPU))})
+            holders = {uid: {GPU: self.gpus(uid)} for uid in self.devices.pods if self.gpus(uid)}
+            self.engine.set_devices(DeviceInventory({GPU: Counter(GPUS[GPU])}, free, holders))
 
     def crash(self, name):
         self.crashed.add(name)
@@ -168,9 +199,15 @@ class Node:
                 del self._manifests[uid]
                 self.engine.stop_pod(uid)
                 self.engine.pod_changed(uid)
-            for uid in own.keys() - self._manifests.keys():
+            for uid in self.devices.pods.keys() - own.keys():
+                self.devices.release(uid)
+            for uid in sorted(own.keys() - self._manifests.keys(), key=self._api.bound.index):
                 self._manifests[uid] = read_pod(own[uid])
+                if uid not in self.devices.pods and not self.devices.admit(uid, own[uid]):
+                    self.refused.append(f"{uid} on {self.name}: kubelet failed it")
                 self.engine.pod_changed(uid)
+            if self.devices.stock and self._chance.random() < 0.3:  # the daemon's count lags
+                self._count_devices()
             self.engine.catch_up()
             for uid in self._chance.sample(sorted(own), len(own)):
                 if "deletionTimestamp" in own[uid]["metadata"]:
@@ -197,6 +234,10 @@ def millicpu(pod):
     return read_pod(pod).spec.total.millicpu
 
 
+def gpus(pod):
+    return read_pod(pod).spec.containers[0].device_counts.get(GPU, 0)
+
+
 def priority(pod):
     return pod["spec"].get("priority", 0)
 
@@ -204,14 +245,15 @@ def priority(pod):
 class World:
     """`scheduling` can be switched off, for tests that ask the extender themselves."""
 
-    def __init__(self, nodes, seed, config):
+    def __init__(self, nodes, seed, config, policy):
         self.api, self.chance, self.scheduling = MemoryApi(), random.Random(seed), True
         self.pods, self.said, self.volume_seconds = self.api.objects["pods"], {}, 10 * STEP
         self.nodes = {
-            f"node-{n}": Node(f"node-{n}", self.api, random.Random(seed + n), config) for n in range(nodes)
+            f"node-{n}": Node(f"node-{n}", self.api, random.Random(seed + n), config, policy)
+            for n in range(nodes)
         }
         for name in self.nodes:
-            self.api.put("nodes", objects.node(name, MACHINE, RESERVED))
+            self.api.put("nodes", objects.node(name, MACHINE, RESERVED, self.nodes[name].devices.stock))
         self._assumed, self._tried, self._bound, self._gone = {}, {}, set(), 0
         self._extender_task, self._binds = None, set()
 
@@ -233,9 +275,11 @@ class World:
             self._extender_task.cancel()
             self._extender_task.add_done_callback(lambda done: done.cancelled() or done.exception())
 
-    def add(self, name, cpus, wants=L3, volume=False, labels=None, namespace="default", **spec):
+    def add(self, name, cpus, wants=L3, volume=False, labels=None, namespace="default", gpus=0, **spec):
         pod = objects.pod(name, cpus, wants, labels, guaranteed=cpus == int(cpus), **spec)
         pod["metadata"]["namespace"] = namespace
+        if gpus:
+            objects.with_devices(pod, gpu=gpus)
         if volume:
             self.api.put(
                 "persistentvolumeclaims",
@@ -323,6 +367,10 @@ class World:
             millicpu(e) for e in self.on(node) if e not in without
         )
 
+    def has_totals(self, node, pod, without=()):
+        in_use = sum(gpus(each) for each in self.on(node) if each not in without) if gpus(pod) else 0
+        return self._spare(node, without) >= millicpu(pod) and in_use + gpus(pod) <= len(GPUS[GPU])
+
     def allowed_nodes(self, name):
         claim = self.api.objects["persistentvolumeclaims"].get(name)
         return (
@@ -332,7 +380,7 @@ class World:
         )
 
     async def _attempt(self, name, pod):
-        offered = [node for node in self.allowed_nodes(name) if self._spare(node) >= millicpu(pod)]
+        offered = [node for node in self.allowed_nodes(name) if self.has_totals(node, pod)]
         answer = await self.extender.filter(pod, offered) if offered else None
         if answer and answer.passed:
             scores = await self.extender.prioritize(pod["metadata"]["uid"], pod, answer.passed)
@@ -368,9 +416,9 @@ class World:
         for node in nodes:
             lower = [each for each in self.on(node) if priority(each) < priority(pod)]
             for each in sorted(lower, key=lambda e: (-priority(e), e["metadata"]["creationTimestamp"])):
-                if self._spare(node, [e for e in lower if e is not each]) >= millicpu(pod):
+                if self.has_totals(node, pod, [e for e in lower if e is not each]):
                     lower.remove(each)
-            if lower and self._spare(node, lower) >= millicpu(pod):
+            if lower and self.has_totals(node, pod, lower):
                 proposals[node] = frozenset(each["metadata"]["uid"] for each in lower)
         if proposals and (chosen := await self.extender.preempt(pod, proposals)):
             for uid in next(iter(chosen.values())):
@@ -378,8 +426,9 @@ class World:
 
 
 @asynccontextmanager
-async def world(nodes, seed=0, config=""):
-    found = World(nodes, seed, config)
+async def world(nodes, seed=0, config="", policy=""):
+    """With a `policy` of kubelet's, each node has four GPUs on either NUMA node."""
+    found = World(nodes, seed, config, policy)
     await found.until(lambda: len(found.api.objects["nodeplacements"]) == nodes)
     await found.start_extender()
     tasks = [

@@ -53,6 +53,8 @@ scheduler:
   # Which pods of the default scheduler are sent to ours: requirements (those that could be refused), pinned
   # (those too) or none. It takes the MutatingAdmissionPolicy API. Without that, `kubectl apply` warns of them.
   route: requirements
+  # Unless that is none, pods that ask for one of these extended resources are sent too, as in [nvidia.com/gpu].
+  routeDevices: []
   replicas: 2  # one leads
   image:
     repository: registry.k8s.io/kube-scheduler

@@ -181,8 +181,13 @@ def describe(node_name: str, node_uid: str, view: NodeView, state: str, disconne
         largest_l3_cpus=fit.largest_in_l3,
         largest_numa_cpus=fit.largest_in_numa,
     )
+    if stock := view.inventory.stock:
+        free = {} if disconnected else view.inventory.free
+        status.free_devices = {name: {n: free.get(name, {}).get(n, 0) for n in stock[name]} for name in stock}
+        status.topology_policy = view.kubelet.topology_policy or None
+    fields = msgspec.to_builtins(status, str_keys=True)
     owner = {"apiVersion": "v1", "kind": "Node", "name": node_name, "uid": node_uid}
     return {
         "metadata": {"name": node_name, "ownerReferences": [owner]},
-        "status": msgspec.to_builtins(status),
+        "status": {key: value for key, value in fields.items() if value is not None},
     }

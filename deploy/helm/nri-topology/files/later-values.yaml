@@ -44,5 +44,6 @@ scheduler:
       cpu: 100m
       memory: 128Mi
   route: requirements
+  routeDevices: []
   tolerations: []
   weight: 1

@@ -198,6 +198,12 @@ CEL cannot read YAML, so terms count as required unless `required: false` is the
     && ({{ include "nri-topology.hasWord" (list $table "requiredIfPinned") }} || {{ $whenPinned }}
     {{- if eq ($config.exclusive | default "auto") "annotated" }} && {{ include "nri-topology.hasWord" (list $table "asksToBePinned") }}{{ end }})))))
 {{- end }}
+{{- with .Values.scheduler.routeDevices }}
+{{- $needs = append $needs "variables.hasDevices" }}
+- name: hasDevices
+  expression: >-
+    variables.containers.exists(c, {{ toJson . }}.exists(r, string(c.?resources.?limits[?r].orValue("0")) != "0"))
+{{- end }}
 - name: routed
   expression: >-
     variables.pod.spec.?schedulerName.orValue("") in ["", "default-scheduler"]

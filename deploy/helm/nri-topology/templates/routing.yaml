@@ -43,7 +43,7 @@ spec:
   validations:
     - expression: "!variables.routed"
       message: >-
-        this pod needs particular CPUs, by an annotation, a profile or the nodes' config, and the default scheduler
+        this pod needs particular CPUs{{ if .Values.scheduler.routeDevices }} or devices{{ end }}, by an annotation, a profile or the nodes' config, and the default scheduler
         may choose a node that lacks them: set schedulerName: nri-topology
 ---
 {{ include "nri-topology.warnBinding" (list . "nri-topology-route") }}

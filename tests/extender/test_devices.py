@@ -1,0 +1,188 @@
+"""Pods with GPUs, on nodes whose kubelet hands them out. The world fails a test if any node refuses a pod."""
+
+import asyncio
+import os
+from itertools import count
+
+import msgspec
+import pytest
+
+from nri_plugin.formats.kinds import PODS
+from nri_plugin.formats.node_state import decode, encode
+from nri_plugin.topology.cpuset import CpuSet
+from tests.extender.world import MACHINE, NUMA, STEP, gpus, hasten, world
+
+BOTH = ["node-0", "node-1"]
+
+
+@pytest.fixture(autouse=True)
+def _quickly(monkeypatch):
+    hasten(monkeypatch)
+
+
+async def hold(found, node, *pods, **spec):
+    """Start these, each a name, its CPUs and its GPUs, in this order."""
+    for name, cpus, number in pods:
+        await found.fill(node, (name, cpus, {}), gpus=number, **spec)
+
+
+async def one_in_use_on_each(found, node, **spec):
+    await hold(found, node, (f"{node}-a", 1, 1), (f"{node}-gap", 1, 3), (f"{node}-b", 1, 1), **spec)
+    await found.api.delete(PODS, f"{node}-gap")
+    await found.until(lambda: f"{node}-gap" not in found.pods)
+    await counted(found)
+
+
+async def counted(found):
+    def current(name, node):
+        state = found.fleet.node(name).placement.state()
+        return state.device_holders.keys() == {uid for uid in node.devices.pods if node.gpus(uid)}
+
+    await found.heard()
+    await found.until(lambda: all(current(*each) for each in found.nodes.items()))
+
+
+def is_beside(found, name):
+    sides = [MACHINE.nodes[each].cpus for each in found.nodes[found.node_of(name)].gpus(f"uid-{name}")]
+    return found.cpus(name) <= CpuSet.union(sides) and all(found.cpus(name) & side for side in sides)
+
+
+async def ask(found, cpus, wants, number, nodes=BOTH):
+    found.scheduling = False
+    pod = found.add(f"asks-{len(found.pods)}", cpus, wants, gpus=number)
+    answer = await found.extender.filter(pod, nodes)
+    return answer, await found.extender.prioritize(pod["metadata"]["uid"], pod, answer.passed)
+
+
+@pytest.mark.parametrize("cpus", [4, 0.5], ids=["pinned", "shared"])
+async def test_a_pod_waits_where_kubelet_would_fail_it(cpus):
+    async with world(1, policy="single-numa-node") as found:
+        await one_in_use_on_each(found, "node-0")
+        found.add("train", cpus, {}, gpus=4)
+        await found.until(lambda: "would fit on node-0 without node-0-" in str(found.said.get("train")))
+        assert "TopologyAffinityError" in found.said["train"]["node-0"]
+        await found.api.delete(PODS, "node-0-b")
+        await found.running("train")
+
+
+@pytest.mark.parametrize("wants", [NUMA, {}])
+async def test_it_goes_where_the_next_gpu_has_cpus(wants):
+    async with world(2, policy="best-effort") as found:
+        await hold(found, "node-0", ("full", 12, 1))
+        await counted(found)
+        found.add("train", 4, wants, gpus=1)
+        await found.running("train")
+        assert found.node_of("train") == "node-1" and is_beside(found, "train")
+
+
+async def test_a_burstable_pod_with_every_gpu_and_align_is_never_bound():
+    async with world(2, policy="best-effort") as found:
+        answer, _ = await ask(found, 3.5, NUMA, 8)
+        assert not answer.passed and "remove align" in answer.failed["node-0"]
+
+
+async def test_gpus_that_are_together_are_preferred():
+    async with world(2, policy="best-effort") as found:
+        await one_in_use_on_each(found, "node-0")
+        _, scores = await ask(found, 0.5, {}, 4)
+        assert scores["node-1"] > scores["node-0"]
+
+
+async def test_pods_on_their_way_count_once():
+    async with world(1, policy="single-numa-node") as found:
+        found.api.lag["nodeplacements"] = 0.15
+        for name, number in ("a", 3), ("b", 3), ("c", 2), ("d", 1), ("e", 1):
+            found.add(name, 1, {}, gpus=number, preemptionPolicy="Never")
+            await found.until(lambda name=name: found.node_of(name) or name in found.said)
+            await asyncio.sleep(0.05)
+        await found.running("a", "b", "d", "e")
+        assert not found.node_of("c")
+
+
+async def test_with_no_policy_it_prefers_a_node_where_any_gpu_would_do():
+    async with world(2, policy="none") as found:
+        await found.fill("node-0", ("full", 16, NUMA))
+        await counted(found)
+        assert (await ask(found, 4, NUMA, 1))[0].passed == ["node-1"]
+        assert (await ask(found, 4, NUMA, 1, ["node-0"]))[0].passed == ["node-0"]
+        answer, scores = await ask(found, 4, {}, 1)
+        assert answer.passed == BOTH and scores["node-1"] > scores["node-0"]
+
+        name = max(name for name in found.pods if name.startswith("asks"))
+        await found.extender.bind("default", name, f"uid-{name}", "node-0")
+        await found.until(lambda: found.api.objects["events"])
+        (event,) = found.api.objects["events"].values()
+        assert event["reason"] == "NotKnown" and "topologyManagerPolicy is none" in event["note"]
+
+
+async def test_it_waits_to_hear_which_gpus_the_pod_before_it_got():
+    async with world(1, policy="best-effort") as found:
+        await one_in_use_on_each(found, "node-0")
+        found.nodes["node-0"].stop()
+        await hold(found, "node-0", ("wide", 2, 4))  # it leaves two on one node, or one on each
+        await found.until(lambda: "uid-wide" in found.fleet.node("node-0").residents)
+        answer, _ = await ask(found, 2, NUMA, 2, ["node-0"])
+        assert "depends on which devices kubelet gives" in answer.failed["node-0"]
+
+
+async def test_a_terminating_pods_gpu_may_be_the_one_that_kubelet_gives():
+    async with world(1, policy="best-effort") as found:
+        await hold(found, "node-0", ("stays", 11, 3), ("leaves", 1, 1))
+        await counted(found)
+        assert (await ask(found, 4, NUMA, 1, ["node-0"]))[0].passed
+        found.nodes["node-0"].paused = True
+        await found.api.delete(PODS, "leaves")
+        await found.until(lambda: found.fleet.node("node-0").residents["uid-leaves"].manifest.deleting)
+        assert not (await ask(found, 4, NUMA, 1, ["node-0"]))[0].passed
+
+
+async def test_victims_give_their_gpus_back():
+    async with world(1, policy="single-numa-node") as found:
+        await hold(found, "node-0", ("a", 1, 2), ("b", 1, 2), ("c", 1, 3), ("d", 1, 1), ("cpus", 2, 0))
+        await found.api.delete(PODS, "b")
+        await found.until(lambda: "b" not in found.pods)
+        await counted(found)
+        found.add("urgent", 2, {}, gpus=4, priority=9)
+        await found.running("urgent")
+        assert found.api.deleted == ["b", "a"]
+
+
+async def test_an_older_node_lists_no_devices_and_takes_the_pod_as_before():
+    async with world(1, policy="single-numa-node") as found:
+        await one_in_use_on_each(found, "node-0")
+        found.nodes["node-0"].stop()
+        placement = found.api.objects["nodeplacements"]["node-0"]
+        none = {"device_stock": {}, "free_devices": {}, "device_holders": {}}
+        placement["status"]["state"] = encode(
+            msgspec.structs.replace(decode(placement["status"]["state"]), **none)
+        )
+        found.api.put("nodeplacements", placement)
+        await found.until(lambda: not found.fleet.node("node-0").placement.state().device_stock)
+        assert (await ask(found, 4, NUMA, 4, ["node-0"]))[1] == {"node-0": 10}
+
+
+@pytest.mark.parametrize("policy", ["single-numa-node", "restricted", "best-effort"])
+@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "2"))))
+async def test_in_a_seeded_history_no_pod_is_refused_or_failed(policy, seed):
+    async with world(3, seed, policy=policy) as found:
+        chance, names, started = found.chance, (f"pod-{n}" for n in count()), set()
+
+        def bound():
+            return [name for name in sorted(found.pods) if found.node_of(name)]
+
+        for step in range(25):
+            for _ in range(chance.randint(1, 4)):
+                number = chance.choice([0, 1, 1, 2, 2, 3, 4, 8])
+                wants = NUMA if number < 3 and chance.random() < 0.4 else {}
+                details = {"gpus": number, "priority": chance.choice([0, 0, 0, 0, 1])}
+                found.add(next(names), chance.choice([1.5, 2, 4, 6]), wants, **details)
+            found.api.lag[chance.choice(["pods", "nodeplacements"])] = chance.choice([0, 0.02, 0.1])
+            await asyncio.sleep(chance.uniform(0, 20 * STEP))
+            started |= {name for name in bound() if found.cpus(name) and gpus(found.pods[name])}
+            for name in chance.sample(sorted(found.pods), max(0, len(found.pods) - 12)):
+                await found.api.delete(PODS, name)
+            if step == 12:
+                await found.until(lambda: not found.binding)
+                await found.start_extender()
+        await found.until(lambda: all(map(found.cpus, bound())))
+        assert len(started) > 5
