@@ -314,3 +314,11 @@ async def test_without_cgroups_it_says_that_it_is_off(tmp_path):
     async with running(keeper.run()):
         await eventually(lambda: "Windows" in keeper.overview().trouble)
     assert not [*tmp_path.iterdir()]
+
+
+async def test_a_mixed_container_is_left_its_whole_numa_node(start):
+    node = await start()
+    web = await narrowed(node)
+    db = await narrowed(node, "db", use=2, cpus=2.5, qos=QoS.GUARANTEED, wants={"cpus": "mixed"})
+    assert db.cpus in [each.cpus for each in MACHINE.nodes]
+    assert len(web.cpus) <= 8 and not web.cpus & (await node.view("db")).held

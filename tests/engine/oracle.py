@@ -36,6 +36,8 @@ def lifted(texts):
     """The annotations to change, and whether to drop its labels."""
     said = "\n".join(texts)
     changes = [change for words, change in LIFTED_BY.items() if re.search(words, said, re.M)]
+    if OTHERS_TERMS in said:
+        changes.append({"affinity": None})  # with no labels, it is no longer the first of its own kind
     return {key + SUFFIX: value for each in changes for key, value in each.items()}, OTHERS_TERMS in said
 
 
@@ -139,15 +141,15 @@ class Oracle:
                 near = self.around(term["level"], self.cpus[id_])
                 assert not any(near & self.cpus[other] for other in self.selected(term, id_))
 
-    def check_arrival(self, id_):
-        """Affinity and `scope: pod` bind when a container starts, and not once what drew it has gone."""
+    def check_arrival(self, id_, former):
+        """Affinity and `scope: pod` bind when a container starts, but it may return to `former` CPUs."""
         pod = self.rig.pod_of(id_)
         if id_ not in self.placed():
             return
         for term in self.terms(id_, "affinity"):
             places = {cpu for other in self.selected(term, id_) for cpu in self.told[other].last_place.place}
             if places and not any("overflowed" in self.warned(other) for other in self.told):
-                assert self.cpus[id_] <= self.around(term["level"], places)
+                assert self.cpus[id_] <= self.around(term["level"], places | former)
         if asked(pod, "scope") == "pod":
             siblings = [
                 each for each in self.placed() if each != id_ and self.rig.pod_of(each).uid == pod.uid

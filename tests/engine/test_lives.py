@@ -110,6 +110,7 @@ class Lives(RuleBasedStateMachine):
     def boot(self, machine, config):
         self.whole, self.rig = machine, Rig(machine, config, probes=Probes(last_places=self.saved_places))
         self.checked = None
+        self.former = {}  # by pod UID and container name, the CPUs of its last place
         self.late = []  # events that have been sent, or are yet to be, and may come at any time
 
     def saved_places(self, uids):
@@ -135,7 +136,7 @@ class Lives(RuleBasedStateMachine):
             rig.settle()
             return None
         Lives.seen[rig.decision(id_).class_.value] += 1
-        (oracle := Oracle(rig)).check_arrival(id_)
+        (oracle := Oracle(rig)).check_arrival(id_, self.former.get((pod.uid, name), set()))
         assert oracle.stranded() <= stranded
         if not pod.annotations:
             oracle.check_no_room_for(id_)
@@ -225,6 +226,8 @@ class Lives(RuleBasedStateMachine):
         Lives.steps += 1
         rig, oracle = self.rig, Oracle(self.rig)
         assert set(rig.engine.view.container_ids()) == rig.containers.keys()
+        for told in (told for told in oracle.told.values() if told.last_place):
+            self.former[told.pod.uid, told.container] = set(told.last_place.place)
         oracle.check_truth()
         oracle.check_mixed()
         oracle.check_memory()

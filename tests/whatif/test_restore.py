@@ -6,13 +6,18 @@ from contextlib import suppress
 import pytest
 from msgspec import structs
 
+from bench.cluster.objects import pod
 from nri_plugin.engine.environment import NO_PROBES
 from nri_plugin.formats.node_state import decode, encode
+from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.devices import NO_NODE, DeviceInventory
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.pod import Container, Pod, QoS
 from nri_plugin.model.reasons import Refused
+from nri_plugin.whatif.estimate import Estimator
+from nri_plugin.whatif.node_model import summarize
 from nri_plugin.whatif.restore import restore
+from nri_plugin.whatif.verdict import Candidate, judge
 from tests.policy import hard_histories
 from tests.policy.histories import KINDS, History
 from tests.support.rig import BURSTABLE, Rig, cpus, resources
@@ -95,6 +100,16 @@ def test_status_from_afar_is_what_the_node_itself_says(kind):
         assert_shown_alike(rig.engine)
         rig.engine.reconfigure(kubelet=KubeletSettings(static_cpu_policy=True))
         assert_shown_alike(rig.engine)
+
+
+def test_a_trial_refuses_a_mixed_pod_that_would_have_no_shared_cpu_near():
+    rig = Rig()
+    rig.start("first", 7), rig.start("second", 4)
+    node = restore(decode(encode(rig.engine.view.export())), whole=())
+    for count, kind in (4, "no-cpus"), (3.5, ""):
+        candidate = Candidate(read_pod(pod("db", count, {"cpus": "mixed", "align": "numa"})))
+        assert Estimator(candidate)(summarize(node)) is None
+        assert judge(node.copy().start(candidate.manifest), candidate).kind == kind
 
 
 def test_mixed_containers_are_restored_with_what_they_keep_shared():
