@@ -20,6 +20,7 @@ from tests.support.rig import GIB, Rig
 
 SHAPES = [(2, 1, 2, 4, 2), (2, 2, 2, 6, 2), (2, 4, 1, 8, 2), (2, 1, 1, 6, 1), (1, 3, 3, 6, 4)]
 WANTS = [{}] * 4 + [{"smt": "whole-cores"}, {"smt": "single-thread"}, {"l3": "exclusive"}, {"memory": "any"}]
+WANTS += [{"cpus": "mixed"}, {"spread": "l3"}]
 HUGE = 2 << 20
 
 

@@ -12,6 +12,7 @@ from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.policy.rules.base import Context, Criterion, Rule, Score, Shares
 from nri_plugin.policy.rules.holds import suitable
 from nri_plugin.policy.rules.memory import memory_nodes_of
+from nri_plugin.policy.rules.mixed import offered_when_empty
 from nri_plugin.policy.rules.shares import deal
 from nri_plugin.policy.rules.wording import holders, noun_of, on_offer
 from nri_plugin.policy.search.tightest import Spans
@@ -165,7 +166,12 @@ def remoteness(context: Context, cpus: CpuSet) -> float:
 
 def outgrows_devices(context: Context) -> bool:
     """Return whether its CPUs could not all be beside its devices, even on the empty machine."""
-    return context.request.count > len(suitable(context, context.beside_devices & context.pool))
+    return context.request.count > len(_ever_free(context, context.beside_devices))
+
+
+def _ever_free(context: Context, cpus: CpuSet) -> CpuSet:
+    """Return those of these CPUs that it could take on the empty machine."""
+    return suitable(context, offered_when_empty(context.request, context.ledger, context.pool) & cpus)
 
 
 def _must_be_beside(context: Context) -> bool:
@@ -204,7 +210,7 @@ def _full_sides(context: Context, free: CpuSet) -> CpuSet:
     if request.mode is not Mode.EXCLUSIVE or context.previous or not 1 < len(sides) <= request.count:
         return EMPTY
     full = (side for side in sides if not side & free)
-    return CpuSet.union(side for side in full if suitable(context, side & context.pool))
+    return CpuSet.union(side for side in full if _ever_free(context, side))
 
 
 def _is_lopsided(grant: Grant, ledger: Ledger) -> bool:
