@@ -4,11 +4,11 @@ import time
 
 from nri_plugin.topology.cpuset import CpuSet
 from tests.e2e.harness import ALL_CPUS, BUSY, NUMA_NODES, burstable, eventually, guaranteed
+from tests.e2e.test_quiet import network_interrupts
 
 TRUSTED = {"namespace": "kube-system"}
 MIXED = {"cpus": "mixed"}
-# A poller on the first exclusive CPU, beside the first process, which may run anywhere.
-POLLER = "taskset -c ${NRI_TOPOLOGY_CPUS%%[-,]*} sleep inf & exec sleep inf"
+TWO_PROCESSES = "sleep inf & exec sleep inf"
 
 
 def variable(node, running, name):
@@ -25,13 +25,14 @@ def default_for_interrupts(node):
 
 
 def test_a_mixed_container_follows_the_pool_and_keeps_its_own_cpus(node, cluster, plugin):
-    db = cluster.start(guaranteed("db", "2500m", POLLER, wants=MIXED), burstable("web"))
+    db = cluster.start(guaranteed("db", "2500m", TWO_PROCESSES, wants=MIXED), burstable("web"))
     own, shared = (variable(node, db, f"NRI_TOPOLOGY_{name}") for name in ("CPUS", "SHARED_CPUS"))
     [home] = [cpus for cpus in NUMA_NODES if own <= cpus]
     assert (len(own), shared, db.cpus) == (2, home - own, home)
     assert (db.quota, db.pod_quota) == ("250000", "250000")
     assert node.container("web").cpus == ALL_CPUS - own
     [poller] = set(node.cgroup_file(db.cgroup, "cgroup.procs").split()) - {str(db.pid)}
+    node.run(f"python3 -c 'import os; os.sched_setaffinity({poller}, [{own.first}])'")
 
     beside = cluster.start(guaranteed("beside", 2))
     node.show("a pinned pod has come")
@@ -93,14 +94,13 @@ def test_only_the_exclusive_cpus_are_quiet_and_the_shared_ones_stay(node, cluste
 
 
 def test_housekeeping_leaves_interrupts_on_the_first_core(node, cluster, plugin):
+    files = " ".join(f"/proc/irq/{irq}/smp_affinity_list" for irq in network_interrupts(node))
+    node.run(f"echo {ALL_CPUS} | tee {files}")
     crios = {"irq-load-balancing.crio.io": "housekeeping"}
     running = cluster.start(guaranteed("ran", 4, annotations=crios, **TRUSTED))
     first = running.cpus.first
     core = CpuSet.parse(node.read(f"/sys/devices/system/cpu/cpu{first}/topology/thread_siblings_list"))
     assert variable(node, running, "OPENSHIFT_HOUSEKEEPING_CPUS") == core and len(core) == 2
-    device = node.run("basename $(readlink -f /sys/class/net/en*/device)").strip()
-    irqs = [row.split(":")[0].strip() for row in node.read("/proc/interrupts").splitlines() if device in row]
-    files = " ".join(f"/proc/irq/{irq}/smp_affinity_list" for irq in irqs)
     rest = ALL_CPUS - (running.cpus - core)
     eventually(lambda: set(node.run(f"cat {files}").split()) == {str(rest)})
     assert default_for_interrupts(node) == rest
