@@ -25,14 +25,15 @@ e2e_files = $(patsubst %,tests/e2e/test_%.py,$(1))
 ON_CGROUPFS := --containerd 1.7 --driver cgroupfs -m "both_drivers or short"
 
 # Each part boots a guest of its own, and takes under half an hour: `make e2e-pinning`.
-E2E_PARTS := pinning fence platform quiet locality devices defaults helm faults kubelet kubelet-bound \
-	cgroupfs-1 cgroupfs-2 cgroupfs-3
+E2E_PARTS := pinning fence platform quiet locality devices device-model defaults helm faults \
+	kubelet kubelet-bound cgroupfs-1 cgroupfs-2 cgroupfs-3
 E2E_pinning := $(call e2e_files,pinning affinity pod_specs scheduler)
 E2E_fence := $(call e2e_files,fence node cri)
 E2E_platform := $(call e2e_files,platform reports migration)
-E2E_quiet := $(call e2e_files,quiet stalls)
+E2E_quiet := $(call e2e_files,quiet stalls mixed)
 E2E_locality := $(call e2e_files,locality profiles)
 E2E_devices := $(call e2e_files,devices)
+E2E_device-model := $(call e2e_files,kubelet_devices)
 E2E_defaults := $(call e2e_files,defaults)
 E2E_helm := $(call e2e_files,helm)
 E2E_faults := $(call e2e_files,faults measurements)
