@@ -14,12 +14,13 @@ from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
 from bench.cluster import objects
-from bench.cluster.control_plane import control_plane
+from bench.cluster.control_plane import ControlPlane, control_plane
 from bench.cluster.device_kubelet import DeviceKubelet
 from bench.cluster.nodes import Cluster, cluster, until
 from bench.cluster.scheduler import scheduler
 from bench.results import Row, progress
 from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.machine import Machine
 from nri_plugin.topology.shapes import MACHINES, Shape
 
 GPU = "example.com/gpu"
@@ -27,14 +28,36 @@ GPU = "example.com/gpu"
 TWO_NODES = Shape(2, 1, 1, 56, 2, 1024).build(), [0, 0, 0, 0, 1, 1, 1, 1]
 FOUR_NODES = MACHINES["xeon-8592-2p-snc2"].build(), [0, 0, 1, 1, 2, 2, 3, 3]
 EIGHT_NODES = MACHINES["epyc-7742-2p-nps4"].build(), [1, 1, 3, 3, 5, 5, 7, 7]
-SERVERS = {f"node-{n}": each for n, each in enumerate([TWO_NODES] * 6 + [FOUR_NODES] * 2 + [EIGHT_NODES] * 2)}
-POLICIES = "best-effort", "restricted"  # the two that admit an eight-GPU job and keep devices together
-
 ASKED_GPUS = 80  # Not every job finds a server, so all of them are asked for to keep 80% in use.
-ASKED_CPUS = 600  # by CPU-only pods: a quarter of the cluster's
 ENDING = 0.25  # of the pods, in each round
 WARM_UP = 4
 PATIENCE = 3.0  # seconds for a pod that the extender turned away; it may be waiting for a node's next write
+
+
+class Scenario(NamedTuple):
+    name: str
+    policy: str  # kubelet's
+    servers: list[tuple[Machine, list[int]]]
+    cpus_a_gpu: tuple[int, ...]
+    other_cpus: int  # that CPU-only pods ask for
+    most_remote: float | None = 0.2
+
+
+# In the first two, 80% of the CPUs are asked for as well. Their policies are those that admit an eight-GPU
+# job and keep devices together. The last has no target for remote CPUs: its largest jobs cannot be beside
+# their GPUs even on some empty servers, and they are bound there when no other has room.
+SCENARIOS = (
+    Scenario("best-effort", "best-effort", [TWO_NODES] * 10, (4, 8, 12, 16), 1000),
+    Scenario("restricted", "restricted", [TWO_NODES] * 10, (4, 8, 12, 16), 1000),
+    Scenario(
+        "mixed servers",
+        "best-effort",
+        [TWO_NODES] * 6 + [FOUR_NODES, EIGHT_NODES] * 2,
+        (8, 12, 16, 24),
+        600,
+        None,
+    ),
+)
 
 
 class Job(NamedTuple):
@@ -52,7 +75,7 @@ class Job(NamedTuple):
         return found
 
 
-def rounds(seed: int) -> Iterator[tuple[list[Job], list[Job]]]:
+def rounds(scenario: Scenario, seed: int) -> Iterator[tuple[list[Job], list[Job]]]:
     """Yields the jobs that end and those that come, whatever has become of the earlier ones."""
     chance, live, names = random.Random(seed), list[Job](), (f"pod-{n}" for n in count())
     while True:
@@ -60,9 +83,9 @@ def rounds(seed: int) -> Iterator[tuple[list[Job], list[Job]]]:
         live = [job for job in live if job not in ending]
         while sum(job.gpus for job in live) < ASKED_GPUS:
             gpus = chance.choice([1, 1, 1, 1, 2, 2, 2, 4, 4, 8])
-            cpus, align = gpus * chance.choice([8, 12, 16, 24]), gpus < 8 and chance.random() < 0.3
+            cpus, align = gpus * chance.choice(scenario.cpus_a_gpu), gpus < 8 and chance.random() < 0.3
             live.append(Job(next(names), gpus, cpus, align, pinned=chance.random() < 0.9))
-        while sum(job.cpus for job in live if not job.gpus) < ASKED_CPUS:
+        while sum(job.cpus for job in live if not job.gpus) < scenario.other_cpus:
             live.append(Job(next(names), 0, chance.choice([4, 8, 16, 24, 32, 48])))
         coming = [job for job in live if job not in before]
         yield ending, chance.sample(coming, len(coming))
@@ -81,8 +104,14 @@ class Tally:
 class Churn:
     """Plays the rounds, and judges by the containers' cpusets and kubelet's devices alone."""
 
-    def __init__(self, found: Cluster, seed: int) -> None:
-        self.tally, self._found, self._rounds, self._running = Tally(), found, rounds(seed), set[Job]()
+    def __init__(self, found: Cluster, scenario: Scenario, seed: int) -> None:
+        self._machines = {f"node-{n}": machine for n, (machine, _) in enumerate(scenario.servers)}
+        self.tally, self._found, self._rounds, self._running = (
+            Tally(),
+            found,
+            rounds(scenario, seed),
+            set[Job](),
+        )
 
     async def round(self) -> None:
         ending, coming = next(self._rounds)
@@ -114,7 +143,7 @@ class Churn:
         if resident.running and job.gpus and job.pinned:
             nodes = self._found.devices[resident.node].nodes_of(self._found.pod(job.name)["metadata"]["uid"])
             sides, cpus = (
-                [SERVERS[resident.node][0].nodes[n].cpus for n in nodes],
+                [self._machines[resident.node].nodes[n].cpus for n in nodes],
                 resident.containers["main"].cpus,
             )
             tally.pinned += 1
@@ -123,40 +152,42 @@ class Churn:
 
 
 async def measure(seed: int, quick: bool) -> AsyncIterator[Row]:
-    machines, length = {name: machine for name, (machine, _) in SERVERS.items()}, 10 if quick else 40
+    length = 10 if quick else 40
     with (
         TemporaryDirectory() as name,
-        control_plane(folder := Path(name), "publish.yaml", "scheduler.yaml") as plane,
+        control_plane(Path(name), "publish.yaml", "scheduler.yaml") as plane,
     ):
-        kubeconfig = plane.kubeconfig_of("kube-system", "nri-topology-scheduler")
-        for policy in POLICIES:
-            tallies = []
-            for stock in False, True:
-                devices = {
-                    name: DeviceKubelet({GPU: gpus}, len(machine.nodes), policy, random.Random(seed))
-                    for name, (machine, gpus) in SERVERS.items()
-                }
-                async with cluster(plane, machines, devices=devices) as found:
-                    with scheduler(kubeconfig, folder, stock=stock):
-                        churn = Churn(found, seed)
-                        what = f"GPUs under {policy}, {'stock' if stock else 'with the extender'}"
-                        for number in progress(range(WARM_UP + length), what):
-                            if number == WARM_UP:  # a refusal counts whenever it comes
-                                churn.tally = Tally(refused=churn.tally.refused, failed=churn.tally.failed)
-                            await churn.round()
-                tallies.append(churn.tally)
-            for row in _rows(policy, length, *tallies):
+        for scenario in SCENARIOS:
+            ours, stock = [await _play(plane, scenario, seed, length, stock) for stock in (False, True)]
+            for row in _rows(scenario, length, ours, stock):
                 yield row
 
 
-def _rows(policy: str, length: int, ours: Tally, stock: Tally) -> Iterator[Row]:
+async def _play(plane: ControlPlane, scenario: Scenario, seed: int, length: int, stock: bool) -> Tally:
+    machines, devices = {}, {}
+    for number, (machine, gpus) in enumerate(scenario.servers):
+        machines[name := f"node-{number}"] = machine
+        devices[name] = DeviceKubelet({GPU: gpus}, len(machine.nodes), scenario.policy, random.Random(seed))
+    kubeconfig = plane.kubeconfig_of("kube-system", "nri-topology-scheduler")
+    async with cluster(plane, machines, devices=devices) as found:
+        with scheduler(kubeconfig, plane.folder, stock=stock):
+            churn = Churn(found, scenario, seed)
+            what = f"GPUs, {scenario.name}, {'stock' if stock else 'with the extender'}"
+            for number in progress(range(WARM_UP + length), what):
+                if number == WARM_UP:  # a refusal counts whenever it comes
+                    churn.tally = Tally(refused=churn.tally.refused, failed=churn.tally.failed)
+                await churn.round()
+    return churn.tally
+
+
+def _rows(scenario: Scenario, length: int, ours: Tally, stock: Tally) -> Iterator[Row]:
+    what, against = scenario.name, f"{scenario.name}, against the stock scheduler"
     note = f"of {ours.jobs} jobs; stock: {stock.refused} refused and {stock.failed} failed"
     yield Row(
-        f"Pods bound where they are refused or failed, {policy}", ours.refused + ours.failed, "", 0, note
+        f"GPU pods bound where they are refused or failed, {what}", ours.refused + ours.failed, "", 0, note
     )
     note = f"{ours.remote} of {ours.pinned}; stock: {stock.remote} of {stock.pinned}"
     share = ours.remote / max(1, stock.remote)
-    yield Row(f"GPU pods with remote CPUs, {policy}, against the stock scheduler", share, "x", 0.2, note)
-    note = f"{ours.gpu_rounds / length:.1f} of {8 * len(SERVERS)}; stock: {stock.gpu_rounds / length:.1f}"
-    share = ours.gpu_rounds / stock.gpu_rounds
-    yield Row(f"GPUs in use, {policy}, against the stock scheduler", share, "x", 0.97, note, at_least=True)
+    yield Row(f"GPU pods with remote CPUs, {against}", share, "x", scenario.most_remote, note)
+    note = f"{ours.gpu_rounds / length:.1f} of {ASKED_GPUS}; stock: {stock.gpu_rounds / length:.1f}"
+    yield Row(f"GPUs in use, {against}", ours.gpu_rounds / stock.gpu_rounds, "x", 0.97, note, at_least=True)

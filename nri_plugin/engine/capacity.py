@@ -1,14 +1,15 @@
 """Bounds on the CPUs that one more container could be pinned to, for judging many nodes without trials."""
 
 from itertools import accumulate
+from math import ceil, floor
 from typing import NamedTuple
 
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.ledger.memory import ORDINARY
 from nri_plugin.policy.rules.holds import held_back
 from nri_plugin.policy.rules.idle_devices import idle_shares
-from nri_plugin.topology.cpuset import EMPTY, CpuSet
-from nri_plugin.topology.domains import Domains, Level
+from nri_plugin.topology.cpuset import CpuSet
+from nri_plugin.topology.domains import Domain, Domains, Level
 
 
 class NumaCapacity(NamedTuple):
@@ -18,6 +19,7 @@ class NumaCapacity(NamedTuple):
     cpus: int
     in_one_l3: int
     in_whole_cores: tuple[int, ...]  # from its roomiest one, two, three... L3 caches
+    unkept_memory: int  # this and `in_whole_cores` leave out what is kept for idle devices
 
 
 class Capacity(NamedTuple):
@@ -43,16 +45,32 @@ def capacity(ledger: Ledger) -> Capacity:
     free = ledger.free(pools.allocatable)
     free -= held_back(ledger, free, len(free))
     whole, numa = domains.cores.inside(free), []
-    if ledger.devices.scarce and len(domains.numa) > 1 and idle_shares(ledger):
-        whole = EMPTY  # a container may pass over the tightest place, for an idle device's sake
+    shares = idle_shares(ledger) if ledger.devices.scarce else {}
     for node, memory in zip(domains.numa, ledger.memory.room(ORDINARY), strict=True):
         if _is_regular(domains, node.cpus) and domains.mems_of[node.index]:
             counts = domains.l3.counts(free & node.cpus)
             best_first = sorted(domains.l3.counts(whole & node.cpus), reverse=True)
-            numa.append(NumaCapacity(memory, sum(counts), max(counts, default=0), (*accumulate(best_first),)))
+            aligned, unkept = (*accumulate(best_first),), memory
+            if share := shares.get(node):
+                cpus = floor(_beyond_kept(ledger, node, share))
+                aligned = tuple(min(each, cpus) for each in aligned)
+                unkept -= ceil(share * ledger.memory.allocatable[ORDINARY][node.index])
+            numa.append(NumaCapacity(memory, sum(counts), max(counts, default=0), aligned, unkept))
     spare_millicpu = 1000 * len(ledger.shared) - ledger.shared_millicpu
     spare = min(ledger.spare, len(free))
     return Capacity(domains, pools.allocatable, spare_millicpu, spare, (*numa,), most | {None: len(untaken)})
+
+
+def stranded(ledger: Ledger) -> float:
+    """Return how many of the CPUs that are kept for idle devices are missing, in NUMA nodes' worth."""
+    pool, shares = ledger.pools.allocatable, idle_shares(ledger)
+    missing = ((-_beyond_kept(ledger, node, shares[node]), len(node.cpus & pool)) for node in shares)
+    return sum(cpus / size for cpus, size in missing if cpus > 0 and size)
+
+
+def _beyond_kept(ledger: Ledger, node: Domain, idle_share: float) -> float:
+    pool = node.cpus & ledger.pools.allocatable
+    return len(pool - ledger.held) - ledger.confined_load_in(node.cpus) / 1000 - len(pool) * idle_share
 
 
 def _is_regular(domains: Domains, node: CpuSet) -> bool:

@@ -2,7 +2,7 @@
 
 from nri_plugin.engine.requests import find_devices, request_for
 from nri_plugin.engine.state import State
-from nri_plugin.model.pod import Container
+from nri_plugin.model.pod import Container, DeviceReport
 from nri_plugin.model.pod_spec import as_pod
 
 
@@ -20,5 +20,8 @@ def read_one_pending(state: State) -> None:
             request = request_for(env, as_pod(manifest, uid), container)
             if request.located and (spec.devices or spec.claims):
                 find_devices(env, request, container)
+                if request.devices.unlocated and (planned := env.domains.numa.split(request.hint.mask)):
+                    # kubelet is not asked before its sandbox starts, so the scheduler's plan has to do.
+                    request.devices = DeviceReport({node.id: cpus.bit_count() for node, cpus in planned})
             state.reservations.add_pending(request)
             return

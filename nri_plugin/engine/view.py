@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from copy import copy
 
 from nri_plugin.engine import room
-from nri_plugin.engine.capacity import Capacity, capacity
+from nri_plugin.engine.capacity import Capacity, capacity, stranded
 from nri_plugin.engine.desired_host import desired_host
 from nri_plugin.engine.environment import Abilities, Permissions
 from nri_plugin.engine.export import export
@@ -200,6 +200,9 @@ class NodeView:
 
     def capacity(self) -> Capacity:
         return capacity(self._state().ledger)
+
+    def stranded(self) -> float:
+        return stranded(self._state().ledger)
 
     def cpu_room(self) -> list[DomainRoom]:
         return room.cpu_room(self._state().ledger)

@@ -9,7 +9,7 @@ from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.whatif.device_manager import Choices
 from nri_plugin.whatif.simulator import PodResult, Simulator
 from nri_plugin.whatif.topology_manager import TopologyPolicy
-from nri_plugin.whatif.verdict import ALIGNED, FELL_BACK, Candidate, Verdict, judge
+from nri_plugin.whatif.verdict import FELL_BACK, Candidate, Verdict, judge
 
 MAX_VARIANTS = 4
 
@@ -79,7 +79,7 @@ def try_every_choice(node: Simulator, candidate: Candidate) -> Trial:
         )
     if candidate.has_requirement and not choices.complete:
         return trial._replace(verdict=_RISKY, doubt=_unknown(node, "there are too many ways to try them all"))
-    if worst.score < ALIGNED <= max(each.verdict.score for each in passed):
+    if len({each.fit.remote for each in passed if each.fit}) > 1:
         hopeful = worst._replace(score=worst.score + 1)
         return trial._replace(verdict=hopeful, doubt=_unknown(node, "with some its CPUs would be remote"))
     return trial

@@ -99,7 +99,7 @@ def _pinned(request: Request, capacity: Capacity) -> Verdict | None:
     for node in capacity.numa:
         if node.memory >= memory and count <= (node.in_one_l3 if one_l3 else node.cpus):
             best = node.in_whole_cores[: 1 if one_l3 else ideal.l3s]
-            if best and count <= best[-1]:
+            if best and count <= best[-1] and memory <= node.unkept_memory:
                 return _ALIGNED
             verdict = _PINNED
     return verdict

@@ -41,6 +41,12 @@ def _joined(one: Allocation, other: Allocation) -> Allocation:
     return one._replace(containers=containers, held=add(one.held, other.held))
 
 
+def breaks_set(before: DeviceInventory, after: DeviceInventory) -> bool:
+    """Return whether a NUMA node whose accelerators were all free is left with only some."""
+    left = after.scarce_by_node
+    return any(0 < left[node][1] < has == free for node, (has, free) in before.scarce_by_node.items())
+
+
 def report_of(allocation: Allocation, container: str) -> DeviceReport:
     """A container with no name stands for the whole pod."""
     devices = allocation.containers.get(container, {}) if container else allocation.held

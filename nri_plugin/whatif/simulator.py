@@ -20,7 +20,7 @@ from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Domains
 from nri_plugin.topology.machine import Machine
 from nri_plugin.whatif.device_manager import Allocation, Choices, DeviceManager
-from nri_plugin.whatif.pod_devices import choices_for, probe, report_of
+from nri_plugin.whatif.pod_devices import breaks_set, choices_for, probe, report_of
 
 _NO_CHOICE = Choices((Allocation(),))
 
@@ -40,6 +40,9 @@ class PodResult:
     remote: bool = False  # a container has CPUs away from its devices, or a device with none beside it
     scattered: bool = False  # a container's devices are on more NUMA nodes than they need be
     rejected: bool = False  # by kubelet, for good
+    # What it costs later pods with devices:
+    stranded: float = 0  # if it has none, the CPUs that it takes from idle ones, in NUMA nodes' worth
+    breaks_set: bool = False  # it takes some of a NUMA node's devices, where all were free
 
     @property
     def fell_back(self) -> bool:
@@ -115,13 +118,16 @@ class Simulator:
             reasons = (Reason(Code.DEVICES, allocation.rejection),)
             decisions = [_refused(pod, Container("", pod.id, spec.name), reasons) for spec in specs]
             return PodResult(decisions, refusals=[*reasons], rejected=True)
+        fit, obstacle, view = PodResult(scattered=allocation.scattered), "", self.engine.view
         if allocation.held:
-            self._allocations[pod.uid] = allocation
-            self.engine.set_devices(self.engine.view.inventory.given_to(pod.uid, allocation.held))
+            before, self._allocations[pod.uid] = view.inventory, allocation
+            self.engine.set_devices(before.given_to(pod.uid, allocation.held))
+            fit.breaks_set = breaks_set(before, view.inventory)
+        may_strand = view.inventory.scarce and view.inventory.scarce.isdisjoint(allocation.held)
+        stranded = view.stranded() if may_strand else 0
         self._manifests[manifest.uid] = manifest
         self.engine.run_pod(pod)
 
-        fit, obstacle = PodResult(scattered=allocation.scattered), ""
         running = {
             spec.name for spec in specs if self.engine.view.container(container_id(pod.uid, spec.name))
         }
@@ -146,6 +152,8 @@ class Simulator:
         fit.transient -= CpuSet.union(
             each.held for each in fit.decisions if each.container not in fit.finished
         )
+        if may_strand and fit.plan:
+            fit.stranded = view.stranded() - stranded
         return fit
 
     def arrive(

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from hashlib import blake2b
 from itertools import islice
+from math import ceil
 from typing import NamedTuple
 
 from nri_plugin.formats.scheduler_hint import HINT_KEY, RETRY_KEY, write_hint
@@ -25,8 +26,9 @@ MAX_CONFIGS = 32  # that differ in their profiles
 FELL_BACK, MISALIGNED, ALIGNED = 1, 2, 7
 BEST_SCORE = 10  # kube-scheduler's own limit
 _TERMS = BEST_SCORE - ALIGNED
-# Beside its devices a pod counts as aligned. These are the most that it scores with one of the lesser flaws.
-_SCATTERED_DEVICES, _LOOSE_CPUS = ALIGNED, ALIGNED + 1
+# Beside its devices a pod counts as aligned, and these are the most that it scores with a lesser flaw.
+_SCATTERED_DEVICES, _LOOSE_CPUS = ALIGNED - 2, ALIGNED + 1
+_POINTS_A_NODE = 4  # that a pod loses for taking a whole NUMA node's CPUs from idle devices
 
 NamespaceLabels = Callable[[str], Mapping[str, str] | None]
 
@@ -201,7 +203,8 @@ def judge(fit: PodResult, candidate: Candidate) -> Verdict:
         aligned = not fit.remote
         most = _SCATTERED_DEVICES if fit.scattered else most if fit.aligned else _LOOSE_CPUS
     if not (total := fit.met_weight + fit.missed_weight):
-        return _shared(most if aligned else MISALIGNED)
+        spoils = _TERMS if fit.breaks_set else ceil(round(_POINTS_A_NODE * fit.stranded, 6))
+        return _shared(min(most, max(ALIGNED, BEST_SCORE - spoils)) if aligned else MISALIGNED)
     # Any weight met is worth a point, and only all of it the last.
     points = 1 + (_TERMS - 1) * fit.met_weight // total if fit.met_weight else 0
     return _shared(min(most, (ALIGNED if aligned else MISALIGNED) + points), "", "", points)

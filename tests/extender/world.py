@@ -150,7 +150,7 @@ class Node:
             probes=Probes(
                 manifest=self._manifests.get,
                 manifests=self._manifests.values,
-                devices=lambda pod, _: DeviceReport(self.gpus(pod.uid)),
+                devices=self._report,
             ),
         )
         self._count_devices()
@@ -176,6 +176,10 @@ class Node:
             if uid in self.devices.pods
             else {}
         )
+
+    def _report(self, pod, container):
+        """As the daemon, it does not ask kubelet about a container that is yet to be created."""
+        return DeviceReport(self.gpus(pod.uid)) if container.id else DeviceReport(unlocated=("its GPUs",))
 
     def _count_devices(self):
         if self.devices.stock:

@@ -7,10 +7,13 @@ from dataclasses import replace
 
 import pytest
 
-from bench.cluster.objects import container, pod
+from bench.cluster.objects import container, pod, with_devices
 from nri_plugin.manifests.pod import read_pod
 from nri_plugin.model.config import parse_config
+from nri_plugin.model.devices import DeviceInventory
+from nri_plugin.model.kubelet import DEFAULT_KUBELET
 from nri_plugin.topology.shapes import MACHINES, Shape
+from nri_plugin.whatif.device_manager import DeviceManager
 from nri_plugin.whatif.estimate import Estimator
 from nri_plugin.whatif.node_model import summarize
 from nri_plugin.whatif.simulator import Simulator
@@ -53,6 +56,27 @@ def test_an_estimate_agrees_with_the_trial_on_passing_and_never_scores_higher(ma
             if running and chance.random() < 0.3:
                 node.end([running.pop(chance.randrange(len(running)))])
     assert scores[10, False] and scores[0, True]
+
+
+@pytest.mark.parametrize("shape", [Shape(2, 1, 2, 8, 2, 64), Shape(2, 2, 4, 16, 2, 64)])
+def test_nor_does_it_beside_idle_devices(shape):
+    chance, scores, machine = random.Random(1), Counter(), shape.build()
+    stock = {"example.com/gpu": {each.id: 4 for each in machine.nodes}}
+    node, running = Simulator(machine, parse_config("")), []
+    node.set_devices(DeviceInventory(stock, stock), DeviceManager.of(stock, machine, DEFAULT_KUBELET))
+    for number in range(600):
+        job = read_pod(with_devices(pod("job", chance.choice([1, 2]), {}), gpu=chance.choice([1, 2, 4])))
+        manifest = replace(job, uid=f"p{number}") if number % 2 else draw(chance, f"p{number}")
+        candidate, after = Candidate(manifest), node.copy()
+        verdict = judge(after.start(manifest), candidate)
+        if guess := Estimator(candidate)(summarize(node)):
+            assert bool(guess.refusal) == bool(verdict.refusal) and guess.score <= verdict.score, number
+            scores[guess.score] += bool(node.engine.view.inventory.free)
+        if not verdict.refusal:
+            node, running = after, [*running, manifest.uid]
+        while len(running) > 2 * len(machine.nodes):
+            node.end([running.pop(chance.randrange(len(running)))])
+    assert scores[10] > 5
 
 
 def test_an_engine_is_freed_without_the_garbage_collector():
