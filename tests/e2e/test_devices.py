@@ -95,7 +95,7 @@ def test_a_gpu_and_a_nic_are_aligned_under_single_numa_node(node, cluster, plugi
 def test_with_no_topology_policy_the_refusal_and_doctor_name_the_fix(node, cluster, plugin, server):
     with server("none", nics="1"):
         cluster.apply(with_devices("parted", 2, ALIGN, gpu=3, nic=1))
-        assert "topologyManagerPolicy: single-numa-node" in note(cluster, "parted", "Refused")
+        assert "so that it runs beside them all" in note(cluster, "parted", "Refused")
         assert "topologyManagerPolicy is none" in " ".join(plugin.cli("doctor || true").split())
 
 
