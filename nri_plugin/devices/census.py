@@ -27,18 +27,23 @@ class Census:
     )  # by UID, from the API server
 
     def inventory(self) -> DeviceInventory:
-        users: defaultdict[DeviceId, set[str]] = defaultdict(set)
+        stock, users = self._count(self.stock), defaultdict[DeviceId, set[str]](set)
         for device, uid in self._uses():
-            if device in self.stock:
+            if device[0] in stock:
                 users[device].add(uid)
         held: defaultdict[str, list[DeviceId]] = defaultdict(list)
         for device, uids in users.items():
             # A claim may be shared, and then no one pod's end frees its devices.
             if len(known := uids - {_UNKNOWN_POD}) == 1:
                 held[known.pop()].append(device)
-        holders = {uid: self._count(devices) for uid, devices in held.items()}
+        holders = {uid: self._held(devices) for uid, devices in held.items()}
         free = self._count(self.stock.keys() - users.keys())
-        return DeviceInventory(self._count(self.stock), free, holders, claimable=self._claimable())
+        return DeviceInventory(stock, free, holders, claimable=self._claimable())
+
+    def _held(self, devices: Sequence[DeviceId]) -> DeviceCounts:
+        """A resource is named even if they have all become unhealthy, to show that the pod needs no more."""
+        counts = self._count(self.stock.keys() & devices)
+        return {name: counts.get(name, {}) for name in sorted({name for name, _ in devices})}
 
     def _claimable(self) -> dict[str, dict[str, int]]:
         nodes: dict[str, dict[str, int]] = {}

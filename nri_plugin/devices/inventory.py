@@ -36,6 +36,7 @@ from nri_plugin.model.pod_spec import PodManifest, as_pod
 from nri_plugin.support.tasks import LAST_RETRY, backoff, next_tick
 
 POLL_SECONDS = 0.5
+SILENT_SECONDS = 120.0  # with no answer from kubelet, after which its last one is too old to schedule by
 _CALL_SECONDS = 8.0
 
 log = logging.getLogger(__name__)
@@ -70,15 +71,15 @@ class InventoryWatch:
         self._manifests, self._sandboxes, self._on_change = manifests, sandboxes, on_change
         self._inventory = NO_INVENTORY
         self._claimants: dict[str, Pod] = {}  # by UID, the pods whose claims were fetched
-        self._failing = False
+        self._failing_since: float | None = None
 
     async def run(self) -> None:
-        """Follow the devices until cancelled. While kubelet does not answer, its last answer stands."""
+        """Follow the devices until cancelled. While kubelet is silent, its last answer stands for a time."""
         seen, due, tries = None, math.inf, 0
         while True:
             if (signs := self._signs()) != seen or time.monotonic() >= due:
                 seen, tries = signs, tries + 1 if signs == seen else 1
-                if signs.socket:
+                if signs.socket or self._inventory.stock:
                     await self._refresh()
                 due = time.monotonic() + self._pause(signs, tries)
             await next_tick(POLL_SECONDS)
@@ -94,10 +95,10 @@ class InventoryWatch:
 
     def _pause(self, signs: _Signs, tries: int) -> float:
         """Return the seconds after which kubelet is asked again, if no sign changes."""
-        if not signs.socket:
+        if not (signs.socket or self._inventory.stock):
             return math.inf
         holders = self._inventory.holders.keys()
-        if self._failing or not signs.asking <= holders <= signs.asking | signs.running:
+        if self._failing_since or not signs.asking <= holders <= signs.asking | signs.running:
             return backoff(tries)
         # A plugin that dies leaves no sign, and nor does a new one where their folder cannot be seen.
         return LAST_RETRY if self._inventory.stock or not signs.plugins else math.inf
@@ -110,11 +111,14 @@ class InventoryWatch:
                 self._count, self._slices.current, pods, await self._claimed()
             )
         except OSError as error:
-            if not self._failing:
+            if not self._failing_since:
                 log.info("kubelet did not say which devices are free, at %s: %s", self._socket, error)
-            self._failing = True
-            return
-        self._failing = False
+                self._failing_since = time.monotonic()
+            if time.monotonic() - self._failing_since < SILENT_SECONDS:
+                return
+            inventory = NO_INVENTORY
+        else:
+            self._failing_since = None
         if inventory != self._inventory:
             self._inventory = inventory
             self._on_change(inventory)

@@ -78,7 +78,10 @@ def export(node: State) -> NodeState:
         node.env.runtime,
         device_stock=tidied(devices.stock),
         free_devices=tidied(devices.free),
-        device_holders={uid: tidied(held) for uid, held in sorted(devices.holders.items())},
+        device_holders={
+            uid: {name: {} for name in sorted(held)} | tidied(held)
+            for uid, held in sorted(devices.holders.items())
+        },
         unlocated_devices=devices.unlocated,
         claimable_devices={driver: dict(nodes) for driver, nodes in devices.claimable.items()},
     )

@@ -1,5 +1,6 @@
 """The devices of a pod's ResourceClaims, which kube-scheduler allocates just before it asks us to bind."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -25,7 +26,12 @@ class _Refusal(NamedTuple):
     """An allocation with which a node would not start the pod."""
 
     claimed: Claimed
-    residents: frozenset[str]  # once one of these has left, the next allocation there may be another
+    residents: frozenset[str]
+
+    def stands(self, residents: Mapping[str, Resident]) -> bool:
+        """The next allocation may be another once a pod has left, or one has come that takes devices."""
+        newcomers = (residents[uid].manifest for uid in residents.keys() - self.residents)
+        return self.residents <= residents.keys() and not any(each.asks_for_devices for each in newcomers)
 
 
 class Claims:
@@ -61,7 +67,7 @@ class Claims:
         """Return the pod with the devices that it was refused with. A node heeds only those that it has."""
         claimed: Claimed = {}
         for node_name, refusal in self._refusals.get(pod.manifest.uid, {}).items():
-            if refusal.residents <= self._fleet.node(node_name).residents.keys():
+            if refusal.stands(self._fleet.node(node_name).residents):
                 claimed |= {name: (*claimed.get(name, ()), *each) for name, each in refusal.claimed.items()}
         return with_claimed(pod, claimed) if claimed else pod
 

@@ -13,6 +13,7 @@ from nri_plugin.extender.pods import Traits
 from nri_plugin.model.pod_spec import requests_of
 from nri_plugin.whatif.estimate import Estimator
 from nri_plugin.whatif.node_model import HELD, UNREADABLE, Hold, NodeModel, Resident
+from nri_plugin.whatif.remote_node import RECOUNTING
 from nri_plugin.whatif.totals import NodeTotals
 from nri_plugin.whatif.verdict import BEST_SCORE, Candidate, Verdict, unknown
 
@@ -111,7 +112,7 @@ class Inquiry:
     def question(self, name: str) -> Question | None:
         """Return None for a node that cannot be asked, or that is on a dry run."""
         node = self._fleet.node(name)
-        if node.dry_run or not (model := node.model):
+        if node.dry_run or not (model := node.model) or node.is_recounting(self.candidate):
             return None
         return Question(name, model, self._holds_on(name))
 
@@ -131,6 +132,8 @@ class Inquiry:
                 verdict = HELD
             elif node.dry_run:
                 verdict = _NOT_REFUSED
+            elif node.unlisted and node.is_recounting(self.candidate):
+                verdict = RECOUNTING
             elif not model or model.unreadable:
                 verdict = unknown(self.candidate, node.unusable or UNREADABLE)
             else:

@@ -154,9 +154,8 @@ class Preemption:
         sites = []
         for name, proposed in proposals.items():
             node, promises = self._fleet.node(name), self._holds.against(applicant.pod, name)
-            if (model := node.model) and not (
-                node.dry_run or any(e.kind is Kind.UNDECIDED for e in promises)
-            ):
+            closed = node.dry_run or node.is_recounting(applicant.candidate)
+            if (model := node.model) and not (closed or any(e.kind is Kind.UNDECIDED for e in promises)):
                 allocatable = self._fleet.allocatable.items.get(name)
                 holds = [each.hold for each in promises]
                 # kube-scheduler may not have heard that a victim has gone, and that one costs nothing.

@@ -32,6 +32,7 @@ class DeviceInventory:
     stock: DeviceCounts = field(default_factory=dict)
     free: DeviceCounts = field(default_factory=dict)
     # By pod UID, what is missing from `free` on its account. A holder whose UID is not known is left out.
+    # One whose devices of a resource are all unhealthy has that resource with no count.
     holders: Mapping[str, DeviceCounts] = field(default_factory=dict)
     unlocated: tuple[str, ...] = ()  # resources whose devices on NO_NODE have a node that cannot be found
     # DRA driver -> POOL/NAME -> NUMA node, by which the scheduler judges a claim's allocation

@@ -85,7 +85,7 @@ class PodManifest:
 
     @property
     def asks_for_devices(self) -> bool:
-        return bool(self.claims) or any(each.devices for each in self.spec.containers)
+        return bool(self.claims) or any(each.devices or each.claims for each in self.spec.containers)
 
     @property
     def finished(self) -> bool:

@@ -108,7 +108,8 @@ _engines_lock = threading.Lock()
 class NodeModel:
     """Judges pods for one node. `ended` are pods whose containers have exited, whatever the state says.
 
-    `complete` says that `residents` are all of the node's pods that the API server has.
+    `complete` says that `residents` are all of the node's pods that the API server has. If `settled`, those
+    on their way have the devices that are assumed for them, as in a plan, which cannot wait to hear.
     """
 
     __slots__ = (
@@ -116,6 +117,7 @@ class NodeModel:
         "_complete",
         "_ended",
         "_namespace_labels",
+        "_settled",
         "placement",
         "residents",
         "serial",
@@ -130,10 +132,11 @@ class NodeModel:
         ended: frozenset[str],
         namespace_labels: NamespaceLabels,
         complete: bool,
+        settled: bool = False,
     ) -> None:
         self.placement, self.residents, self.serial = placement, residents, next(_serials)
         self.summary: Summary | None = None  # set by `prepare`
-        self.unreadable = False
+        self.unreadable, self._settled = False, settled
         self._ended, self._namespace_labels, self._complete = ended, namespace_labels, complete
 
     def prepare(self) -> Built | None:
@@ -232,11 +235,12 @@ class NodeModel:
         simulator.end(self._ended & listed.keys(), keep_devices=True)
         # A pod on its way may have been admitted before these gave their devices back, or after.
         gone &= state.device_holders.keys()
-        variants = Variants((simulator.copy(),)) if gone and coming else NO_VARIANTS
+        variants = Variants((simulator.copy(),)) if gone and coming and not self._settled else NO_VARIANTS
         simulator.take_devices_back(gone)
         refused, missing = [], []
         for uid in sorted(coming, key=lambda uid: _turn(listed.get(uid))):
-            variants = variants.joined_by(coming[uid].manifest, coming[uid].runtime_handler, simulator)
+            if not self._settled:
+                variants = variants.joined_by(coming[uid].manifest, coming[uid].runtime_handler, simulator)
             fit = _arrive(simulator, coming[uid])
             if fit.refusals and not fit.rejected:
                 refused.append(coming[uid])

@@ -127,7 +127,7 @@ def _sites(manifests: Manifests, cluster: ClusterObjects, labels: NamespaceLabel
         sorted(cluster.placements, key=lambda each: -each.free_cpus),
         cluster.pods is not None,
     )
-    models = {each.name: RemoteNode(each, labels, complete) for each in placements}
+    models = {each.name: RemoteNode(each, labels, complete, settled=True) for each in placements}
     models |= {name: RemoteNode() for name in cluster.nodes if name not in models}
     for pod in cluster.pods or ():
         if pod.node in models:

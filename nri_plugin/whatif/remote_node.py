@@ -19,9 +19,13 @@ from nri_plugin.whatif.verdict import Candidate, NamespaceLabels, Verdict, unkno
 
 # A node that has written nothing for this long since a pod with a place began to run there is stale.
 REPORT_SECONDS = 30.0
+# A node that stops listing some devices is closed this long to pods that ask for them. Its daemon, runtime,
+# kubelet or device plugin is likely restarting, and the pods that we kept waiting would be bound and fail.
+RECOUNT_SECONDS = 60.0
 
 NO_STATE = "the node publishes no NodePlacement; run the daemon there, with publishState"
 STALE = "the node's NodePlacement is stale; see whether its daemon runs"
+RECOUNTING = Verdict(0, "the node has just stopped listing its devices, and may be restarting", "recounting")
 
 # Nodes with equal states and no pods, as empty servers of one kind are, share a model.
 _shared_models: WeakValueDictionary[tuple[str, NamespaceLabels, bool], NodeModel] = WeakValueDictionary()
@@ -34,7 +38,8 @@ def _no_labels(namespace: str) -> None:
 class RemoteNode:
     """Gives a model of one node, and a new one after each change.
 
-    `complete` says that it is told of all the node's pods, and not only of new ones.
+    `complete` says that it is told of all the node's pods, and not only of new ones. `settled` is as in
+    NodeModel.
     """
 
     def __init__(
@@ -42,13 +47,16 @@ class RemoteNode:
         placement: Placement | None = None,
         namespace_labels: NamespaceLabels = _no_labels,
         complete: bool = False,
+        settled: bool = False,
     ) -> None:
         self.unusable = NO_STATE
         """Why the node cannot be asked, if so."""
         self.placement: Placement | None = None
         self.dry_run = False
         self.residents: dict[str, Resident] = {}  # by UID, in the order in which they were bound
-        self._namespace_labels, self._complete = namespace_labels, complete
+        self.unlisted: dict[str, float] = {}  # when it stopped listing each resource or DRA driver, if lately
+        self._listed: tuple[str, ...] = ()
+        self._namespace_labels, self._complete, self._settled = namespace_labels, complete, settled
         self._written_at = 0.0
         self._ended: dict[str, float] = {}  # when each pod finished that the state may still list
         self._forced_out: dict[str, float] = {}  # when each was deleted whose containers may still run
@@ -69,7 +77,7 @@ class RemoteNode:
             return None
         if not self._model:
             known = dict(self.residents), frozenset(self._ended), self._namespace_labels, self._complete
-            self._model = NodeModel(self.placement, *known)
+            self._model = NodeModel(self.placement, *known, self._settled)
             if not (self.residents or self._ended):
                 key = self.placement.text, self._namespace_labels, self._complete
                 self._model = _shared_models.setdefault(key, self._model)
@@ -81,6 +89,14 @@ class RemoteNode:
         since = time.time() - REPORT_SECONDS
         return (
             frozenset(uid for uid, when in self._forced_out.items() if when > since) - self.residents.keys()
+        )
+
+    def is_recounting(self, candidate: Candidate) -> bool:
+        """Return whether it has lately stopped listing devices that the pod may be given."""
+        specs = candidate.manifest.spec.containers
+        return any(
+            name in candidate.devices if "/" in name else any(each.claims for each in specs)
+            for name in self.unlisted
         )
 
     # Events from the API server
@@ -125,7 +141,7 @@ class RemoteNode:
         self._changed()
 
     def review(self, now: float) -> bool:
-        """Apply the timeouts. Return whether that changed whether the node can be asked."""
+        """Apply the timeouts. Return whether that changed what the node can be asked."""
         before, model = self.unusable, self._model
         since = self._running_since
         overdue = since and any(now - since.get(uid, now) > REPORT_SECONDS for uid in self.unreported)
@@ -139,7 +155,16 @@ class RemoteNode:
             self.unusable = f"the node places nothing: its mode is {self.placement.mode[:32]}"
         else:
             self.unusable = UNREADABLE if model and model.unreadable else ""
-        return before != self.unusable
+        return self._review_devices(now) or before != self.unusable
+
+    def _review_devices(self, now: float) -> bool:
+        listed = tuple(self.placement.free_devices or ()) if self.placement and not self.unusable else ()
+        if listed == self._listed and not self.unlisted:
+            return False
+        before, since = self.unlisted, self.unlisted | dict.fromkeys(self._listed, now)
+        recent = (name for name in since if name not in listed and now - since[name] < RECOUNT_SECONDS)
+        self._listed, self.unlisted = listed, {name: since[name] for name in recent}
+        return before != self.unlisted
 
     def _changed(self) -> None:
         if self._model and self._model.residents:

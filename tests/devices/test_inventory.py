@@ -108,6 +108,8 @@ async def test_it_follows_plugins_and_pods_that_have_no_sandbox_yet(node):
         await node.has(STOCK, {GPU: {0: 1, 1: 1}}, {"a": {GPU: {0: 1, 1: 1}}})
         node.offer({device: nodes for device, nodes in GPUS.items() if device[1] != "gpu-0"})
         await node.has({GPU: {0: 1, 1: 2}}, {GPU: {0: 1, 1: 1}}, {"a": {GPU: {1: 1}}})
+        node.offer({device: nodes for device, nodes in GPUS.items() if device[1] in ("gpu-1", "gpu-3")})
+        await node.has({GPU: {0: 1, 1: 1}}, {GPU: {0: 1, 1: 1}}, {"a": {GPU: {}}})
         node.offer({})
         await node.has()
 
@@ -191,6 +193,20 @@ async def test_the_last_answer_stands_while_kubelet_fails(node):
         assert node.inventory.free == STOCK
         node.away = False
         await eventually(lambda: "a" in node.inventory.holders)
+
+
+@pytest.mark.parametrize("socket_goes", [False, True])
+async def test_an_answer_that_cannot_be_renewed_is_withdrawn(node, monkeypatch, socket_goes):
+    monkeypatch.setattr(module, "SILENT_SECONDS", 0.05)
+    node.offer(GPUS)
+    async with node.watched():
+        await node.has(STOCK, STOCK)
+        if socket_goes:
+            next(node.root.rglob("kubelet.sock")).unlink()
+        else:
+            node.away = True
+            node.offer(GPUS)
+        await node.has()
 
 
 async def test_dra_devices_are_counted_from_slices_and_claims(node, monkeypatch):

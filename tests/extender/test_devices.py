@@ -1,16 +1,24 @@
 """Pods with GPUs, on nodes whose kubelet hands them out. The world fails a test if any node refuses a pod."""
 
 import asyncio
+import json
 import os
 from itertools import count
 
 import msgspec
 import pytest
 
+from bench.cluster import objects
+from nri_plugin.extender import cluster
+from nri_plugin.extender.binding import Failure
 from nri_plugin.formats.kinds import PODS
 from nri_plugin.formats.node_state import decode, encode
+from nri_plugin.manifests.files import read_manifests
+from nri_plugin.model.devices import NO_INVENTORY, DeviceInventory
 from nri_plugin.topology.cpuset import CpuSet
-from tests.extender.world import MACHINE, NUMA, STEP, gpus, hasten, world
+from nri_plugin.whatif import remote_node
+from nri_plugin.whatif.plan_cluster import ClusterObjects, plan_cluster
+from tests.extender.world import GPU, MACHINE, NUMA, STEP, gpus, hasten, world
 
 BOTH = ["node-0", "node-1"]
 
@@ -167,6 +175,85 @@ async def test_victims_give_their_gpus_back():
         found.add("urgent", 2, {}, gpus=4, priority=9)
         await found.running("urgent")
         assert found.api.deleted == ["b", "a"]
+
+
+def freeze(found, inventory):
+    """Have the node publish this, whatever its kubelet has."""
+    node = found.nodes["node-0"]
+    node._count_devices = lambda: None
+    node.engine.set_devices(inventory)
+
+
+@pytest.mark.parametrize("lost", ["inventory", "runtime"])
+async def test_a_waiting_pod_is_not_bound_while_the_node_restarts(lost, monkeypatch):
+    monkeypatch.setattr(cluster, "REVIEW_SECONDS", 0.02)
+    async with world(1, policy="single-numa-node") as found:
+        await one_in_use_on_each(found, "node-0")
+        found.add("train", 4, {}, gpus=4, priority=9, preemptionPolicy="Never")
+        await found.until(lambda: "train" in found.said)
+        found.scheduling = False
+        if lost == "inventory":
+            freeze(found, NO_INVENTORY)
+        else:
+            found.nodes["node-0"].stop()
+            placement = found.api.objects["nodeplacements"]["node-0"]
+            placement["status"]["mode"] = "disconnected"
+            found.api.put("nodeplacements", placement)
+        await found.until(lambda: found.fleet.node("node-0").unlisted)
+        answer = await found.extender.filter(found.pods["train"], ["node-0"])
+        assert "stopped listing its devices" in answer.failed["node-0"]
+        with pytest.raises(Failure, match="stopped listing"):
+            await found.extender.bind("default", "train", "uid-train", "node-0")
+        assert (await ask(found, 4, {}, 0, ["node-0"]))[0].passed
+
+        monkeypatch.setattr(remote_node, "RECOUNT_SECONDS", 0)  # it is for good, so the pod goes as before
+        await found.until(lambda: "topology.nri.io/retry" in found.pods["train"]["metadata"]["annotations"])
+        await found.until(lambda: not found.fleet.node("node-0").unlisted)
+        assert (await found.extender.filter(found.pods["train"], ["node-0"])).passed
+
+
+async def test_a_pod_whose_gpu_has_failed_is_not_given_another():
+    async with world(1, policy="single-numa-node") as found:
+        await hold(found, "node-0", ("gap", 1, 4), ("victim", 1, 1))
+        await found.api.delete(PODS, "gap")
+        await found.until(lambda: "gap" not in found.pods)
+        await counted(found)
+        healthy = {GPU: {0: 4, 1: 3}}
+        freeze(found, DeviceInventory(healthy, healthy, {"uid-victim": {GPU: {}}}))
+        await found.until(lambda: found.fleet.node("node-0").placement.state().device_stock == healthy)
+        found.add("train", 4, NUMA, gpus=4)
+        await found.running("train")
+
+
+@pytest.mark.parametrize("policy", ["none", "best-effort"])
+async def test_a_plan_does_not_wait_to_hear_of_its_own_pods(policy):
+    async with world(1, policy=policy) as found:
+        await counted(found)
+        pods = [objects.with_devices(objects.pod(f"p{n}", 2, NUMA), gpu=1) for n in range(9)]
+        manifests = read_manifests([("pods", json.dumps(each).encode()) for each in pods])
+        plan = plan_cluster(manifests, ClusterObjects([found.fleet.node("node-0").placement], {}, {}, {}, []))
+        assert [node for node, _ in plan.landings] == ["node-0"] * 8 + [""]
+
+
+async def test_a_refused_allocation_is_forgotten_once_another_pod_has_taken_devices():
+    async with world(1, policy="none") as found:
+        await found.fill("node-0", ("full", 16, NUMA))
+        nodes = {"gpu.test": {"pool/a": 1, "pool/b": 0}}
+        freeze(found, DeviceInventory(*[{"gpu.test": {0: 1, 1: 1}}] * 2, claimable=nodes))
+        await found.until(lambda: found.fleet.node("node-0").placement.state().claimable_devices)
+        found.scheduling = False
+        results = [{"driver": "gpu.test", "pool": "pool", "device": "a"}]
+        status = {"allocation": {"devices": {"results": results}}}
+        found.api.put("resourceclaims", {"metadata": {"name": "gpu"}, "status": status})
+        (main := objects.container("main", 4))["resources"]["claims"] = [{"name": "gpu"}]
+        claims = {"containers": [main], "resourceClaims": [{"name": "gpu", "resourceClaimName": "gpu"}]}
+        pod = found.add("train", 4, NUMA, **claims)
+        with pytest.raises(Failure, match="would refuse it with its claims"):
+            await found.extender.bind("default", "train", "uid-train", "node-0")
+        for name, spec in ("web", {}), ("other", claims):
+            await found.fill("node-0", (name, 0.5, {}), **spec)
+            await found.heard()
+            assert bool((await found.extender.filter(pod, ["node-0"])).passed) == bool(spec)
 
 
 async def test_an_older_node_lists_no_devices_and_takes_the_pod_as_before():
