@@ -4,7 +4,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from nri_plugin.model.devices import DeviceCounts
+from nri_plugin.model.devices import NO_NODE, DeviceCounts
 from nri_plugin.support.text import BadInput, quote
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.machine import Machine
@@ -38,7 +38,8 @@ def _parse_counts(text: str, machine: Machine) -> Counter[int]:
     for part in text.split(","):
         if not (match := _COUNTED.fullmatch(part)):
             raise ValueError("write NODE:COUNT for each NUMA node, as in 0:4,1:4")
-        counts.update(dict.fromkeys(_parse_nodes(match[1], machine), int(match[2])))
+        nodes = [NO_NODE] if match[1].strip() == "?" else _parse_nodes(match[1], machine)
+        counts.update(dict.fromkeys(nodes, int(match[2])))
     return +counts
 
 

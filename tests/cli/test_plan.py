@@ -190,6 +190,12 @@ def test_a_pod_with_all_the_gpus_is_on_both_sides_unless_kubelet_would_reject_it
     assert "TopologyAffinityError" in whole.reasons[0]
 
 
+def test_devices_with_no_node_are_spelled_as_nodes_shows_them():
+    pods = [with_devices(name, 4, 1) for name in "ab"]
+    first, second = plan("--device=nvidia.com/gpu=?:1", documents=pods, status=1)
+    assert (first.kind, first.warnings, second.kind) == ("exclusive", [], "refused")
+
+
 @pytest.mark.parametrize("limits", [{"cpu": 300}, {"memory": "2Ti"}, {"hugepages-1Gi": "2Gi"}], ids=str)
 def test_a_pod_that_the_machine_could_never_hold_is_refused(limits):
     main = container("main", 2)
