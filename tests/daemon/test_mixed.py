@@ -60,3 +60,13 @@ async def test_after_a_restart_of_cri_o_its_shared_cpus_are_not_taken_for_its_si
     db.spec.linux.resources.CopyFrom(as_created)
     await node.start_daemon()
     assert (await node.view("db")).held == before.held and len(before.held) == 2
+
+
+@pytest.mark.parametrize(("cpus", "wants"), [(2, {}), (2.5, MIXED)], ids=["exclusive", "mixed"])
+@pytest.mark.parametrize("namespace", ["default", "kube-system"])
+async def test_cri_o_is_believed_where_the_cgroup_cannot_be_seen(boot, cpus, wants, namespace):
+    node = await boot(MACHINE, release=Release("cri-o", "1.33.0"))
+    db = await node.start("db", cpus, wants=wants, namespace=namespace)
+    before = db.cpus, db.quota, (await node.view("db")).held
+    await node.restart_daemon()
+    assert (db.cpus, db.quota, (await node.view("db")).held) == before and len(before[2]) == 2

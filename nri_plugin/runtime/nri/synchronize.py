@@ -65,7 +65,8 @@ def _as_it_runs(pod: Pod, listed: Container, service: Service) -> Container:
     view = KernelView()
     with suppress(KernelError):  # the audit will say so
         view = service.kernel.look(listed.cgroup_path)
-    cpus = view.own_cpus or (view.cpus if listed.cpus and pod.qos is QoS.GUARANTEED else listed.cpus)
+    may_be_pinned = listed.cpus and pod.qos is QoS.GUARANTEED
+    cpus = view.own_cpus or (view.cpus if may_be_pinned and view.cpus else listed.cpus)
     runs = replace(listed, cpus=cpus, mems=view.own_mems or listed.mems)
     if pod.qos is not QoS.GUARANTEED:
         return runs
