@@ -87,7 +87,9 @@ class Lookahead:
         waiting = list(self._ledger.reservations.made_way_for())
         order = []
         for request in waiting:
-            if _can_be_refused(request, self._ledger) or any(_bears_on(each, request) for each in waiting):
+            planned = request.devices.counts and request.hint  # the scheduler counted on its being near
+            needs_room = planned or _can_be_refused(request, self._ledger)
+            if needs_room or any(_bears_on(each, request) for each in waiting):
                 order.append(request)
             yield
         order.sort(key=lambda each: (_key(each) not in before, *self._urgency(each)))

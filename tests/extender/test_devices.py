@@ -105,17 +105,19 @@ async def test_small_jobs_and_cpu_pods_leave_room_for_large_jobs():
             assert scores["node-0"] == 10 > scores["node-1"] >= 7
 
 
-async def test_a_later_pod_that_starts_first_leaves_a_bound_one_the_cpus_beside_its_gpu():
+@pytest.mark.parametrize("wants", [NUMA, {}])
+async def test_a_later_pod_that_starts_first_leaves_a_bound_one_the_cpus_beside_its_gpu(wants):
     async with world(1, policy="best-effort") as found:
         await found.fill("node-0", ("half", 12, NUMA))
         node = found.nodes["node-0"]
         node.crashed.add("first")
-        found.add("first", 8, NUMA, gpus=1)
+        found.add("first", 8, wants, gpus=1)
         await found.until(lambda: found.node_of("first"))
         found.add("second", 8, {}, gpus=1)
         await found.running("second")
         node.crashed.clear()
         await found.running("first")
+        assert is_beside(found, "first")
 
 
 async def test_pods_on_their_way_count_once():
