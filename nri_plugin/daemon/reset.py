@@ -35,7 +35,8 @@ from nri_plugin.support.text import counted
 
 # All in seconds.
 CONNECT_TIMEOUT = 10.0
-UPDATE_TIMEOUT = 5.0  # and one more for each container
+# For updates that fail, and for those that are only slow. Each container adds one more.
+FAILING_TIMEOUT, SLOW_TIMEOUT = 5.0, 45.0
 _POLL = 0.25
 
 _Serve = Callable[[Service], Coroutine[Any, Any, None]]
@@ -169,19 +170,22 @@ async def _dry_run(engine: Engine, kernel: Kernel, serve: _Serve) -> int:
                     raise ConnectionError(f"the runtime did not answer within {CONNECT_TIMEOUT:g} s")
             elif not progress.runtime.ok:
                 raise ConnectionError(progress.runtime.text.rstrip(".?"))
-            elif time.monotonic() > started + UPDATE_TIMEOUT + len(engine.view.container_ids()):
-                raise HostError(_describe_stuck(engine))
+            elif not settled_polls:
+                _give_up_in_time(engine, time.monotonic() - started)
         return progress.updates
     finally:
         serving.cancel()
         await asyncio.gather(serving, service.close(), return_exceptions=True)
 
 
-def _describe_stuck(engine: Engine) -> str:
-    stuck = [
+def _give_up_in_time(engine: Engine, waited: float) -> None:
+    """Raises HostError."""
+    failures = [
         f"{decision.pod}/{decision.container}: {reason.text}"
         for decision in engine.view.decisions()
         for reason in decision.reasons
         if reason.code is Code.NOT_IN_FORCE
     ]
-    return f"some containers are not released yet: {'; '.join(stuck) or 'the runtime is slow to update them'}"
+    if waited > (FAILING_TIMEOUT if failures else SLOW_TIMEOUT) + len(engine.view.container_ids()):
+        why = "; ".join(failures) or "the runtime is slow to update them"
+        raise HostError(f"some containers are not released yet: {why}")

@@ -175,12 +175,25 @@ async def test_reset_releases_through_cri(tmp_path_factory, flag):
 
 
 async def test_a_container_that_will_not_be_updated_is_named(tmp_path_factory, monkeypatch):
-    monkeypatch.setattr(reset_module, "UPDATE_TIMEOUT", 2)
+    monkeypatch.setattr(reset_module, "FAILING_TIMEOUT", 2)
     root = tmp_path_factory.mktemp("cri")
     async with pinned_behind_cri(root) as (runtime, db):
         runtime.faults["UpdateContainerResources", db.id] = "fail"
         [failure] = (await reset(root, Sockets(root / "nri.sock", cri=runtime.endpoint))).failures
     assert "default/db/main" in failure and Footprint(root).exists()
+
+
+async def test_a_slow_runtime_gets_longer_than_one_that_fails(tmp_path_factory, monkeypatch):
+    monkeypatch.setattr(reset_module, "FAILING_TIMEOUT", -1)
+    root = tmp_path_factory.mktemp("cri")
+    async with pinned_behind_cri(root) as (runtime, db):
+        runtime.faults["UpdateContainerResources", db.id] = "hang"
+        resetting = asyncio.create_task(reset(root, Sockets(root / "nri.sock", cri=runtime.endpoint)))
+        await eventually(lambda: runtime.calls["UpdateContainerResources"])
+        await asyncio.sleep(1)
+        runtime.faults.clear()
+        assert not (await resetting).failures
+    assert db.resources.linux.cpuset_cpus == "0-15"
 
 
 def daemon_set(name="nri-topology", component="plugin", metadata=None, **spec):
