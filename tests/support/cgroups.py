@@ -57,9 +57,9 @@ class Files:
 
     @property
     def fence(self):
-        """What both QoS parents allow."""
-        (cpus,) = {self.read(f"{parent}/cpuset.cpus") or "0-7" for parent in self.hierarchy.qos_parents}
-        return cpus
+        """What both QoS parents allow. Between two writes they differ, and it names each."""
+        cpus = {self.read(f"{parent}/cpuset.cpus") or "0-7" for parent in self.hierarchy.qos_parents}
+        return " and ".join(sorted(cpus))
 
 
 class StandInSystemd:
