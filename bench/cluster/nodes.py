@@ -60,8 +60,9 @@ class Cluster:
         self.pods = Informer(PODS, lambda found: found, key=by_uid, on_change=self._changed)
         self.placements = Informer(PLACEMENTS, lambda found: found["status"])
 
-    async def start_daemon(self, name):
-        kubeconfig = await asyncio.to_thread(self._plane.kubeconfig_of, "kube-system", "nri-topology", name)
+    async def start_daemon(self, name, kubeconfig=None):
+        account = "kube-system", "nri-topology", name
+        kubeconfig = kubeconfig or await asyncio.to_thread(self._plane.kubeconfig_of, *account)
         stack = self._daemons[name] = AsyncExitStack()
         await stack.enter_async_context(
             self.nodes[name].process(env={"KUBECONFIG": str(kubeconfig), "NODE_NAME": name})

@@ -219,6 +219,10 @@ async def test_a_plain_pod_costs_one_write_and_a_node_that_is_made_again_soon_op
         await asyncio.sleep(2)
         assert len(writes) == 2  # the first is the list
 
+        # Here a daemon's token is bound to its Node and dies with it, which a pod's does not.
+        await found.kill_daemon("node-0")
+        await found.start_daemon("node-0", cluster_plane.admin)
+        await until(lambda: len(writes) > 2)
         cluster_plane.kubectl("delete", "node", "node-0")
         cluster_plane.kubectl("delete", "nodeplacement", "node-0", "--ignore-not-found")
         await found.api.create(NODES, objects.node("node-0", MACHINE, reserved(MACHINE)))
