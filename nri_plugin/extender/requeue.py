@@ -122,7 +122,8 @@ class Requeuer:
     def catch_up(self, pod: PendingPod) -> None:
         """Doubt the pod's refusals by nodes that have changed."""
         for name in self._changed & pod.refused.keys():
-            del pod.refused[name]
+            if pod.refused.pop(name) == UNSETTLED:  # its status will then give a reason that has passed
+                pod.told, pod.advice = False, None
             pod.untried.add(name)
 
     def could_fit_unaided(self, pod: PendingPod) -> bool:

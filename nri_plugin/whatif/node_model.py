@@ -110,6 +110,7 @@ class NodeModel:
 
     `complete` says that `residents` are all of the node's pods that the API server has. If `settled`, those
     on their way have the devices that are assumed for them, as in a plan, which cannot wait to hear.
+    `survivors` has, for each pod with devices that has just left, the pods that were there with it.
     """
 
     __slots__ = (
@@ -118,6 +119,7 @@ class NodeModel:
         "_ended",
         "_namespace_labels",
         "_settled",
+        "_survivors",
         "placement",
         "residents",
         "serial",
@@ -133,10 +135,11 @@ class NodeModel:
         namespace_labels: NamespaceLabels,
         complete: bool,
         settled: bool = False,
+        survivors: Mapping[str, frozenset[str]] = {},
     ) -> None:
         self.placement, self.residents, self.serial = placement, residents, next(_serials)
         self.summary: Summary | None = None  # set by `prepare`
-        self.unreadable, self._settled = False, settled
+        self.unreadable, self._settled, self._survivors = False, settled, survivors
         self._ended, self._namespace_labels, self._complete = ended, namespace_labels, complete
 
     def prepare(self) -> Built | None:
@@ -236,6 +239,10 @@ class NodeModel:
         # A pod on its way may have been admitted before these gave their devices back, or after.
         gone &= state.device_holders.keys()
         variants = Variants((simulator.copy(),)) if gone and coming and not self._settled else NO_VARIANTS
+        # If one came and went unreported, there is no telling what it left to those who came meanwhile.
+        for uid in self._survivors.keys() - state.device_holders.keys():
+            if any(_lacks_devices(coming[each], state) for each in self._survivors[uid] & coming.keys()):
+                variants = variants._replace(too_many=True)
         simulator.take_devices_back(gone)
         refused, missing = [], []
         for uid in sorted(coming, key=lambda uid: _turn(listed.get(uid))):

@@ -60,6 +60,7 @@ class RemoteNode:
         self._written_at = 0.0
         self._ended: dict[str, float] = {}  # when each pod finished that the state may still list
         self._forced_out: dict[str, float] = {}  # when each was deleted whose containers may still run
+        self._survivors: dict[str, frozenset[str]] = {}  # as in NodeModel, since the state last changed
         self._running_since: dict[str, float] = {}  # of pods that began to run since the last write
         self._model: NodeModel | None = None
         if placement:
@@ -77,7 +78,7 @@ class RemoteNode:
             return None
         if not self._model:
             known = dict(self.residents), frozenset(self._ended), self._namespace_labels, self._complete
-            self._model = NodeModel(self.placement, *known, self._settled)
+            self._model = NodeModel(self.placement, *known, self._settled, dict(self._survivors))
             if not (self.residents or self._ended):
                 key = self.placement.text, self._namespace_labels, self._complete
                 self._model = _shared_models.setdefault(key, self._model)
@@ -114,6 +115,7 @@ class RemoteNode:
             for gone in self._ended, self._forced_out:
                 for uid in [uid for uid, when in gone.items() if now - when > STALE_SECONDS]:
                     del gone[uid]
+            self._survivors.clear()
             self._changed()
         self.review(now)
 
@@ -134,7 +136,9 @@ class RemoteNode:
 
     def remove(self, uid: str, exited: bool = False) -> None:
         """Stop counting a pod. If its containers have `exited`, its room is free before the node says so."""
-        self.residents.pop(uid, None)
+        leaving = self.residents.pop(uid, None)
+        if leaving and leaving.manifest.asks_for_devices and self._listed:
+            self._survivors[uid] = frozenset(self.residents)
         self._running_since.pop(uid, None)
         if self.placement:
             (self._ended if exited else self._forced_out)[uid] = time.time()

@@ -60,12 +60,12 @@ async def test_no_pod_is_bound_where_kubelet_would_fail_it(servers, cluster_plan
         await start(
             found, *(job(name, 1, n, nodeName="node-0") for name, n in (("a", 1), ("b", 3), ("c", 1)))
         )
-        await found.delete("b")
+        await found.delete("b")  # usually before the node has reported it
         names = [f"train-{n}" for n in range(3)]
         await found.create(*(job(name, 2, 4, guaranteed=False) for name in names))
         await until(lambda: sum(each.running for each in found.residents.values()) == 4)
         (waiting,) = [name for name in names if not found.resident(name)]
-        await until(lambda: "TopologyAffinityError" in why_pending(found, waiting))
+        await until(lambda: "nri-topology: " in why_pending(found, waiting))
 
         await until(lambda: not state_of(found, "node-1").free_devices)
         table = (await run(cluster_plane, "nodes")).out
