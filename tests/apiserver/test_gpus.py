@@ -96,6 +96,10 @@ async def test_a_pod_goes_where_its_cpus_can_be_beside_its_gpu(servers, cluster_
         manifest = json.dumps(job("all", 2, 8, NUMA, guaranteed=False))
         assert (await run(cluster_plane, "plan", "-", "--cluster", stdin=manifest)).status == 1
         await start(found, pod("half", 16, NUMA, nodeName="node-1"))
+        await until(
+            lambda: [each.name for each in state_of(found, "node-1").pods if each.containers] == ["half"]
+        )
+        await until(lambda: not state_of(found, "node-1").device_holders)
         manifest = json.dumps(job("unsure", 4, 1, NUMA))
         plan = await run(cluster_plane, "plan", "-", "--cluster", "-o", "json", stdin=manifest)
         assert plan.status == 0 and "topologyManagerPolicy is none" in str(
