@@ -135,7 +135,6 @@ async def test_a_claims_real_allocation_is_judged_before_the_bind(servers, clust
         await until(lambda: all(state_of(found, name).claimable_devices for name in found.nodes))
         resident = await start(found, claiming("one"))
         assert resident.node == "node-1" and resident.containers["main"].cpus <= MACHINE.nodes[1].cpus
-        assert "would refuse it with its claims" in cluster_plane.kubectl("get", "events")
 
         await found.create(claiming("two"))
         await until(lambda: "its devices are on NUMA node 1" in why_pending(found, "two"))

@@ -87,7 +87,8 @@ def install(plane, *flags, route="requirements", config=None, **values):
     plane.apply(*(each for (kind, _), each in objects.items() if "AdmissionPolicy" in kind))
     deadline = time.monotonic() + 60
     while True:
-        (marked,), warnings = tried(plane, plain(labels=mark))
+        # Burstable, or an earlier policy that routes pinned pods would pass for the new one.
+        (marked,), warnings = tried(plane, plain(labels=mark, guaranteed=False))
         if marked["spec"]["schedulerName"] == OURS or "set schedulerName" in warnings:
             return read_config(objects["ConfigMap", "nri-topology"]["data"]["config.yaml"])
         assert time.monotonic() < deadline, "the policy never took effect"
