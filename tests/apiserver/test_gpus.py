@@ -68,6 +68,7 @@ async def test_no_pod_is_bound_where_kubelet_would_fail_it(servers, cluster_plan
         await until(lambda: "nri-topology: " in why_pending(found, waiting))
 
         await until(lambda: not state_of(found, "node-1").free_devices)
+        await until(lambda: state_of(found, "node-0").free_devices == {GPU: {0: 3, 1: 3}})
         table = (await run(cluster_plane, "nodes")).out
         assert f"single-numa-node  {GPU}=0:3,1:3" in table and f"{GPU}=0:0,1:0" in table
         listed = (await run(cluster_plane, "nodes", "-o", "json")).json["nodes"][0]
