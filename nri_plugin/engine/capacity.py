@@ -7,7 +7,7 @@ from typing import NamedTuple
 from nri_plugin.policy.ledger.ledger import Ledger
 from nri_plugin.policy.ledger.memory import ORDINARY
 from nri_plugin.policy.rules.holds import held_back
-from nri_plugin.policy.rules.idle_devices import idle_shares
+from nri_plugin.policy.rules.idle_devices import idle_shares, left_and_kept
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.topology.domains import Domain, Domains, Level
 
@@ -69,8 +69,8 @@ def stranded(ledger: Ledger) -> float:
 
 
 def _beyond_kept(ledger: Ledger, node: Domain, idle_share: float) -> float:
-    pool = node.cpus & ledger.pools.allocatable
-    return len(pool - ledger.held) - ledger.confined_load_in(node.cpus) / 1000 - len(pool) * idle_share
+    left, kept = left_and_kept(ledger, node, idle_share)
+    return left - kept
 
 
 def _is_regular(domains: Domains, node: CpuSet) -> bool:

@@ -218,7 +218,7 @@ class Ledger:
             self.memory.charge(request.resources, grant.cpus, grant.mems or self.domains.memory_nodes, sign)
         if grant.held.mask:
             self.fragmentation.count(grant.held & self.pools.allocatable, sign)
-        if grant.domain.mask and grant.exclusive.mask:
+        if grant.mixed:
             self._count_mixed(grant.domain, request.fraction, sign)
         elif grant.domain.mask:
             self._confine(grant.domain, request.resources, sign)

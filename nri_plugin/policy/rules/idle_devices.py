@@ -81,6 +81,12 @@ def idle_shares(ledger: Ledger) -> dict[Domain, float]:
     return {node: idle[node] / stock[node] for node in idle if idle[node]}
 
 
+def left_and_kept(ledger: Ledger, node: Domain, idle_share: float) -> tuple[float, float]:
+    """Return the CPUs that a NUMA node has left, and those that are kept for its idle devices."""
+    pool = node.cpus & ledger.pools.allocatable
+    return len(pool - ledger.held) - ledger.confined_load_in(node.cpus) / 1000, len(pool) * idle_share
+
+
 class _Room:
     """What is kept on each node for its idle devices, against what one container would leave of it."""
 
@@ -100,7 +106,8 @@ class _Room:
                 taking = self._cpus * part.bit_count() / len(cpus)
                 # A container that draws on isolated CPUs takes none that a device's pod could have.
                 if taking and part & self._ledger.pools.allocatable.mask:
-                    worst = max(worst, _missing(*self._cpus_of(node), taking))
+                    left, kept = left_and_kept(self._ledger, node, self._shares[node])
+                    worst = max(worst, _missing(left, kept, taking))
                 worst = max(worst, self._memory_missing(node, len(parts)))
         return worst
 
@@ -110,19 +117,13 @@ class _Room:
             return free
         if self._memory_missing(node, width) > steps:
             return EMPTY
-        left, kept = self._cpus_of(node)
+        left, kept = left_and_kept(self._ledger, node, self._shares[node])
         if _missing(left, kept, self._cpus) <= steps:
             return free
         if width == 1:
             return EMPTY
         to_spare = int(left - kept * (1 - steps / _STEPS))
         return free - least_missed(self._ledger.domains, free, len(free) - to_spare)
-
-    def _cpus_of(self, node: Domain) -> tuple[float, float]:
-        """Return the CPUs that a node has left, and those that are kept."""
-        ledger, pool = self._ledger, node.cpus & self._ledger.pools.allocatable
-        left = len(pool - ledger.held) - ledger.confined_load_in(node.cpus) / 1000
-        return left, len(pool) * self._shares[node]
 
     def _memory_missing(self, node: Domain, width: int) -> int:
         book, share = self._ledger.memory, self._shares[node]
