@@ -46,7 +46,7 @@ def test_never_looser_than_kubelet():
 @pytest.mark.parametrize("name", REAL_MACHINES)
 def test_a_real_machine_fills_up_and_survives_a_restart(name):
     machine = read_machine(real_root(name))
-    rig, taken = Rig(machine), CpuSet()
+    rig, taken = Rig(machine, "strictMemory: true"), CpuSet()  # so that the runtime shows the nodes
     allocatable = rig.engine.view.pools.allocatable
     for count in [2, 1, 4, 3, 8] * 40:
         if count > len(allocatable - taken):
