@@ -233,8 +233,9 @@ class Fleet:
             self.lowest_priority = min(self.lowest_priority, new.pod.priority)
             if self._unconfirmed.get(uid, (new.node,))[0] != new.node:
                 self.take_back(uid)
-            self._unconfirmed.pop(uid, None)
             (node := self._entry(new.node)).add(new.pod)
+            if not (self._unconfirmed.pop(uid, None) or (old and old.node)):
+                node.lose_turn(uid)
             if new.running and not (old and old.running):
                 node.running(uid)
             self.unprepared[new.node] = None

@@ -1,6 +1,6 @@
 """Judges a pod with devices by every choice of them that kubelet might make."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ class Variants(NamedTuple):
     """A node as it would be if kubelet gave the pods on their way other devices than its model assumes."""
 
     nodes: tuple[Simulator, ...] = ()
-    too_many: bool = False  # there are more than these
+    incomplete: bool = False  # there may be others than these
 
     def joined_by(self, pod: PodManifest, runtime_handler: str, assumed: Simulator) -> "Variants":
         """Start the pod on each, with one more for each other choice. It has yet to start on `assumed`."""
@@ -41,22 +41,20 @@ class Variants(NamedTuple):
         nodes = tuple(node.copy() for node, _ in ways[:MAX_VARIANTS])
         for node, (_, allocation) in zip(nodes, ways, strict=False):
             node.arrive(pod, runtime_handler, allocation)
-        return Variants(nodes, self.too_many or len(ways) > MAX_VARIANTS)
+        return Variants(nodes, self.incomplete or len(ways) > MAX_VARIANTS)
 
-    def unlike(self, assumed: Simulator, gone: Collection[str]) -> "Variants":
-        """Take these pods' devices back, and return the variants that then differ from `assumed`."""
-        for node in self.nodes:
-            node.take_devices_back(gone)
+    def unlike(self, assumed: Simulator) -> "Variants":
+        """Return those that differ from `assumed` in who has which devices."""
         holders = assumed.engine.view.inventory.holders
         return self._replace(nodes=tuple(e for e in self.nodes if e.engine.view.inventory.holders != holders))
 
-    def leave_open(self, candidate: Candidate) -> bool:
-        """Return whether the pod might fail to start on one of those that were not kept."""
-        manager = self.nodes[0].device_manager if self.nodes else None
-        return self.too_many and (candidate.has_requirement or not manager or manager.policy.is_strict)
-
 
 NO_VARIANTS = Variants()
+
+
+def depends_on_others(node: Simulator, candidate: Candidate) -> bool:
+    """Return whether the pod's starting depends on which devices others have, and not just on how many."""
+    return candidate.has_requirement or bool(node.device_manager and node.device_manager.policy.is_strict)
 
 
 def try_every_choice(node: Simulator, candidate: Candidate) -> Trial:

@@ -25,6 +25,7 @@ from nri_plugin.whatif.device_choices import (
     UNSETTLED,
     Trial,
     Variants,
+    depends_on_others,
     reconcile,
     try_every_choice,
 )
@@ -60,6 +61,9 @@ class Resident:
         if manifest.mirror:
             manifest = dataclasses.replace(manifest, spec=dataclasses.replace(manifest.spec, containers=()))
         return cls(manifest, *details)
+
+    def arrive(self, simulator: Simulator) -> PodResult:
+        return simulator.arrive(self.manifest, self.runtime_handler)
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,7 +114,7 @@ class NodeModel:
 
     `complete` says that `residents` are all of the node's pods that the API server has. If `settled`, those
     on their way have the devices that are assumed for them, as in a plan, which cannot wait to hear.
-    `survivors` has, for each pod with devices that has just left, the pods that were there with it.
+    `out_of_turn` are the pods of which we cannot tell who had devices when kubelet admitted them.
     """
 
     __slots__ = (
@@ -118,8 +122,8 @@ class NodeModel:
         "_complete",
         "_ended",
         "_namespace_labels",
+        "_out_of_turn",
         "_settled",
-        "_survivors",
         "placement",
         "residents",
         "serial",
@@ -135,11 +139,11 @@ class NodeModel:
         namespace_labels: NamespaceLabels,
         complete: bool,
         settled: bool = False,
-        survivors: Mapping[str, frozenset[str]] = {},
+        out_of_turn: frozenset[str] = _NOTHING,
     ) -> None:
         self.placement, self.residents, self.serial = placement, residents, next(_serials)
         self.summary: Summary | None = None  # set by `prepare`
-        self.unreadable, self._settled, self._survivors = False, settled, survivors
+        self.unreadable, self._settled, self._out_of_turn = False, settled, out_of_turn
         self._ended, self._namespace_labels, self._complete = ended, namespace_labels, complete
 
     def prepare(self) -> Built | None:
@@ -236,26 +240,33 @@ class NodeModel:
         }
         simulator = restore(state, self._namespace_labels, whole=None if whole else coming)
         simulator.end(self._ended & listed.keys(), keep_devices=True)
-        # A pod on its way may have been admitted before these gave their devices back, or after.
-        gone &= state.device_holders.keys()
-        variants = Variants((simulator.copy(),)) if gone and coming and not self._settled else NO_VARIANTS
-        # If one came and went unreported, there is no telling what it left to those who came meanwhile.
-        for uid in self._survivors.keys() - state.device_holders.keys():
-            if any(_lacks_devices(coming[each], state) for each in self._survivors[uid] & coming.keys()):
-                variants = variants._replace(too_many=True)
-        simulator.take_devices_back(gone)
+        simulator.take_devices_back(gone & state.device_holders.keys())
+        turns = sorted(coming, key=lambda uid: _turn(listed.get(uid)))
+        variants = Variants(incomplete=not self._settled and self._cannot_replay(turns, state))
         refused, missing = [], []
-        for uid in sorted(coming, key=lambda uid: _turn(listed.get(uid))):
+        for uid in turns:
             if not self._settled:
                 variants = variants.joined_by(coming[uid].manifest, coming[uid].runtime_handler, simulator)
-            fit = _arrive(simulator, coming[uid])
+            fit = coming[uid].arrive(simulator)
             if fit.refusals and not fit.rejected:
                 refused.append(coming[uid])
             elif fit.plan and uid not in listed:
                 missing.append(uid)
         if not self.summary:
             self.summary = summarize(simulator, frozenset(missing))
-        return Built(simulator, refused, variants=variants.unlike(simulator, gone))
+        return Built(simulator, refused, variants=variants.unlike(simulator))
+
+    def _cannot_replay(self, turns: Sequence[str], state: NodeState) -> bool:
+        """Return whether kubelet may have had other devices to give these pods than it would in this order.
+
+        It gives them out in the order of the Bindings, and takes a pod's back at a moment that we do not see.
+        """
+        unreported = [uid for uid in turns if _will_report_devices(self.residents[uid], state)]
+        return bool(unreported) and (
+            not self._out_of_turn.isdisjoint(unreported)
+            or unreported != [uid for uid in self.residents if uid in unreported]
+            or any(e.manifest.deleting and e.manifest.asks_for_devices for e in self.residents.values())
+        )
 
     def trial(self, candidate: Candidate, holds: Sequence[Hold] = ()) -> Trial:
         """Try the pod now, and check that it leaves the held pods their room."""
@@ -267,7 +278,7 @@ class NodeModel:
             if holds:
                 return self._trial_beside(built, candidate, holds)
             after = built.copy()
-            fit = _arrive(after, Resident(candidate.manifest, candidate.runtime_handler))
+            fit = after.arrive(candidate.manifest, candidate.runtime_handler)
             return Trial(judge(fit, candidate), fit, after)
         except Exception:
             log.exception("a bug in trying %s on %s", candidate.manifest.name, self.placement.name)
@@ -279,7 +290,7 @@ class NodeModel:
         trial = reconcile([try_every_choice(each, candidate) for each in nodes])
         if trial.verdict.refusal:
             return trial
-        if built.variants.leave_open(candidate):
+        if built.variants.incomplete and depends_on_others(built.simulator, candidate):
             return Trial(UNSETTLED)
         # kubelet takes back a terminating pod's devices before we hear that it has gone.
         terminating = {uid for uid, each in self.residents.items() if each.manifest.deleting}
@@ -299,7 +310,7 @@ class NodeModel:
         first = built.copy()
         for hold in holds:
             if not hold.victims & victims:
-                _arrive(first, hold.pod)
+                hold.pod.arrive(first)
         fit = first.start(candidate.manifest, candidate.runtime_handler)
         if fit.refusals:
             alone = self.trial(candidate).verdict
@@ -310,7 +321,7 @@ class NodeModel:
             for manifest in before:
                 simulator.start(manifest, candidate.runtime_handler)
             built.vacate(simulator, victims)
-            fits = [_arrive(simulator, hold.pod) for hold in holds]
+            fits = [hold.pod.arrive(simulator) for hold in holds]
             return [not (each.refusals or each.fell_back) for each in fits]
 
         beside = started(candidate.hinted(candidate.hint(fit)))
@@ -362,10 +373,13 @@ def _lacks_devices(resident: Resident, state: NodeState) -> bool:
     return bool(asked) and asked.isdisjoint(state.device_holders.get(pod.uid, ()))
 
 
+def _will_report_devices(resident: Resident, state: NodeState) -> bool:
+    """Return whether it lacks devices that a later state will have. kubelet lists no init container's."""
+    lasting = (each for each in resident.manifest.spec.containers if not each.finishes)
+    asks = any(name in state.device_stock for each in lasting for name in each.devices)
+    return asks and _lacks_devices(resident, state)
+
+
 def _turn(listed: PodState | None) -> int:
     """Those that had a place come first, and those that the node has refused last."""
     return 1 if not listed else 2 if listed.refused and not listed.stopped else 0
-
-
-def _arrive(simulator: Simulator, pod: Resident) -> PodResult:
-    return simulator.arrive(pod.manifest, pod.runtime_handler)

@@ -60,7 +60,7 @@ class RemoteNode:
         self._written_at = 0.0
         self._ended: dict[str, float] = {}  # when each pod finished that the state may still list
         self._forced_out: dict[str, float] = {}  # when each was deleted whose containers may still run
-        self._survivors: dict[str, frozenset[str]] = {}  # as in NodeModel, since the state last changed
+        self._out_of_turn = frozenset[str]()  # as in NodeModel
         self._running_since: dict[str, float] = {}  # of pods that began to run since the last write
         self._model: NodeModel | None = None
         if placement:
@@ -78,7 +78,7 @@ class RemoteNode:
             return None
         if not self._model:
             known = dict(self.residents), frozenset(self._ended), self._namespace_labels, self._complete
-            self._model = NodeModel(self.placement, *known, self._settled, dict(self._survivors))
+            self._model = NodeModel(self.placement, *known, self._settled, self._out_of_turn)
             if not (self.residents or self._ended):
                 key = self.placement.text, self._namespace_labels, self._complete
                 self._model = _shared_models.setdefault(key, self._model)
@@ -115,7 +115,6 @@ class RemoteNode:
             for gone in self._ended, self._forced_out:
                 for uid in [uid for uid, when in gone.items() if now - when > STALE_SECONDS]:
                     del gone[uid]
-            self._survivors.clear()
             self._changed()
         self.review(now)
 
@@ -130,6 +129,12 @@ class RemoteNode:
             if outcome and (model := self.model):
                 model.adopt(outcome)
 
+    def lose_turn(self, uid: str) -> None:
+        """Note that we did not bind this pod, and so do not know what came before it."""
+        if self.residents[uid].manifest.asks_for_devices:
+            self._out_of_turn |= {uid}
+            self._changed()
+
     def running(self, uid: str) -> None:
         """Note that a pod has begun to run, so that the node should report it soon."""
         self._running_since[uid] = time.time()
@@ -137,8 +142,8 @@ class RemoteNode:
     def remove(self, uid: str, exited: bool = False) -> None:
         """Stop counting a pod. If its containers have `exited`, its room is free before the node says so."""
         leaving = self.residents.pop(uid, None)
-        if leaving and leaving.manifest.asks_for_devices and self._listed:
-            self._survivors[uid] = frozenset(self.residents)
+        if leaving and leaving.manifest.asks_for_devices:  # the others may have come before that, or after
+            self._out_of_turn = frozenset(u for u, e in self.residents.items() if e.manifest.asks_for_devices)
         self._running_since.pop(uid, None)
         if self.placement:
             (self._ended if exited else self._forced_out)[uid] = time.time()

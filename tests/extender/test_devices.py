@@ -157,6 +157,32 @@ async def test_it_waits_to_hear_which_gpus_the_pod_before_it_got():
         assert "depends on which devices kubelet gives" in answer.failed["node-0"]
 
 
+@pytest.mark.parametrize("doubt", ["a pod left", "a pod is leaving", "the extender restarted"])
+async def test_it_waits_to_hear_of_a_pod_that_may_have_had_other_gpus_to_pick_from(doubt):
+    async with world(1, policy="single-numa-node") as found:
+        await hold(found, "node-0", ("leaves", 1, 3), ("stays", 1, 1), ("other", 1, 2))
+        await counted(found)
+        node = found.nodes["node-0"]
+        node.stop()
+        found.add("unreported", 1, {}, gpus=1)
+        await found.running("unreported")
+        assert (await ask(found, 1, {}, 1, ["node-0"]))[0].passed
+
+        if doubt == "the extender restarted":
+            await found.start_extender()
+        else:
+            node.paused = doubt == "a pod is leaving"
+            await found.api.delete(PODS, "leaves")
+            seen = found.fleet.node("node-0").residents
+            await found.until(lambda: seen["uid-leaves"].manifest.deleting if node.paused else len(seen) == 3)
+        answer, _ = await ask(found, 1, {}, 1, ["node-0"])
+        assert "depends on which devices kubelet gives" in answer.failed["node-0"]
+
+        node.publish()
+        await found.until(lambda: "uid-unreported" in found.fleet.node("node-0").model.state().device_holders)
+        assert (await ask(found, 1, {}, 1, ["node-0"]))[0].passed
+
+
 async def test_a_terminating_pods_gpu_may_be_the_one_that_kubelet_gives():
     async with world(1, policy="best-effort") as found:
         await hold(found, "node-0", ("stays", 11, 3), ("leaves", 1, 1))

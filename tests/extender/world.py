@@ -154,6 +154,9 @@ class Node:
             ),
         )
         self._count_devices()
+        self.publish()
+
+    def publish(self):
         publisher = node_placement.Publisher(self.name, self.engine.view)
         publisher.noticed(Notice(Topic.RUNTIME, True, ""))
         self._publisher = asyncio.create_task(publisher.run(self._api))
