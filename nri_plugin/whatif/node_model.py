@@ -374,7 +374,7 @@ def _lacks_devices(resident: Resident, state: NodeState) -> bool:
 
 
 def _will_report_devices(resident: Resident, state: NodeState) -> bool:
-    """Return whether it lacks devices that a later state will have. kubelet lists no init container's."""
+    """Return whether it lacks devices that a later state will have. An init container's may never show."""
     lasting = (each for each in resident.manifest.spec.containers if not each.finishes)
     asks = any(name in state.device_stock for each in lasting for name in each.devices)
     return asks and _lacks_devices(resident, state)

@@ -300,17 +300,25 @@ async def test_an_older_node_lists_no_devices_and_takes_the_pod_as_before():
 
 @pytest.mark.parametrize("policy", ["single-numa-node", "restricted", "best-effort"])
 @pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", "2"))))
-async def test_in_a_seeded_history_no_pod_is_refused_or_failed(policy, seed):
+@pytest.mark.parametrize("unheard", [False, True], ids=["announced", "unheard"])
+async def test_in_a_seeded_history_no_pod_is_refused_or_failed(policy, seed, unheard):
+    """Pods may leave `unheard`, before the extender knows that they will. No `align` is sure then."""
     async with world(3, seed, policy=policy) as found:
         chance, names, started = found.chance, (f"pod-{n}" for n in count()), set()
 
         def bound():
             return [name for name in sorted(found.pods) if found.node_of(name)]
 
+        def announced(uid):
+            return (seen := found.fleet.pods.items.get(uid)) and seen.pod and seen.pod.manifest.deleting
+
+        for node in () if unheard else found.nodes.values():
+            node.may_stop = announced
+
         for step in range(25):
             for _ in range(chance.randint(1, 4)):
                 number = chance.choice([0, 1, 1, 2, 2, 3, 4, 8])
-                wants = NUMA if number < 3 and chance.random() < 0.4 else {}
+                wants = NUMA if number < 3 and chance.random() < 0.4 and not unheard else {}
                 details = {"gpus": number, "priority": chance.choice([0, 0, 0, 0, 1])}
                 found.add(next(names), chance.choice([1.5, 2, 4, 6]), wants, **details)
             found.api.lag[chance.choice(["pods", "nodeplacements"])] = chance.choice([0, 0.02, 0.1])

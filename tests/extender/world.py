@@ -137,6 +137,7 @@ class Node:
         self.name, self._api, self._chance = name, api, chance
         self._config = parse_config(f"publishState: true\nreservedCPUs: '{RESERVED}'\n{config}")
         self.refused, self.crashed, self.paused = [], set(), False
+        self.may_stop = lambda uid: True
         self._manifests, self._publisher = {}, None
         self.boot()
 
@@ -218,7 +219,7 @@ class Node:
             self.engine.catch_up()
             for uid in self._chance.sample(sorted(own), len(own)):
                 if "deletionTimestamp" in own[uid]["metadata"]:
-                    if not self.paused:
+                    if not self.paused and self.may_stop(uid):
                         self.engine.stop_pod(uid)
                         self._api.remove("pods", own[uid]["metadata"]["name"])
                 elif not (self.paused or self._manifests[uid].name in self.crashed):
