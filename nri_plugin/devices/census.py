@@ -77,21 +77,17 @@ class Census:
                 for device in ((each.resource, each.id) for each in allocation.devices):
                     active.add(owners.get(device, uid))
                     yield device, owners.get(device, uid)
-                yield from ((_id(each), uid) for claim in allocation.claims.values() for each in claim)
+                yield from ((each.id, uid) for claim in allocation.claims.values() for each in claim)
         # Only the checkpoint has init containers' devices, which their pod keeps. It also has ended pods'.
         yield from ((device, uid) for uid in active for device in recorded.get(uid, ()))
-        yield from ((_id(each), uid) for uid, devices in self.claimed.items() for each in devices)
+        yield from ((each.id, uid) for uid, devices in self.claimed.items() for each in devices)
 
 
 def stock_of(offered: Iterable[PluginDevice], in_slices: Mapping[ClaimedDevice, int]) -> dict[DeviceId, int]:
     """Return each device's node, leaving out the slots of software such as /dev/fuse."""
     nodes = {(name, id_): near.first if len(near) == 1 else NO_NODE for name, id_, near in offered}
-    nodes |= {_id(device): node for device, node in in_slices.items()}
+    nodes |= {device.id: node for device, node in in_slices.items()}
     located = {name for (name, _), node in nodes.items() if node != NO_NODE}
     unlocated = {name for name in {name for name, _ in nodes} - located if not SOFTWARE.fullmatch(name)}
     kept = {*[*sorted(located), *sorted(unlocated)][:MAX_RESOURCES]}
     return {device: node for device, node in nodes.items() if device[0] in kept}
-
-
-def _id(device: ClaimedDevice) -> DeviceId:
-    return device.driver, f"{device.pool}/{device.name}"

@@ -15,6 +15,7 @@ from nri_plugin.extender.workers import Workers
 from nri_plugin.formats.scheduler_hint import HINT_KEY
 from nri_plugin.kube.client import Api
 from nri_plugin.kube.publish.events import Event, Subject, fit_note
+from nri_plugin.model.devices import is_dra_driver
 from nri_plugin.whatif.device_choices import Trial
 from nri_plugin.whatif.node_model import HELD, Outcome
 from nri_plugin.whatif.verdict import Candidate, Verdict
@@ -51,7 +52,7 @@ class Binder:
         if not (candidate.devices and (model := self._fleet.node(node_name).model) and model.summary):
             return False
         listed = model.summary.devices
-        return not candidate.devices <= listed and any("/" not in name for name in listed)
+        return not candidate.devices <= listed and any(map(is_dra_driver, listed))
 
     async def _with_claims(self, inquiry: Inquiry) -> Inquiry:
         applicant = inquiry.applicant

@@ -49,7 +49,7 @@ class Claims:
         devices = {name: await self._devices(name, pod.namespace) for name in pod.claims.values() if name}
         claimed = {
             container.name: {
-                (each.driver, f"{each.pool}/{each.name}")
+                each.id
                 for claim, request in pod.claims_of(container)
                 for each in devices[claim]
                 if request in ("", each.request.partition("/")[0])

@@ -43,6 +43,11 @@ class ClaimedDevice(NamedTuple):
     name: str
     request: str = ""  # the claim's request that it answers, which only the API server knows
 
+    @property
+    def id(self) -> tuple[str, str]:
+        """Its driver, and POOL/NAME."""
+        return self.driver, f"{self.pool}/{self.name}"
+
 
 class Allocation(NamedTuple):
     """One container's devices."""

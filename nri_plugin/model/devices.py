@@ -8,7 +8,7 @@ from functools import cached_property
 
 NO_NODE = -1  # stands for the NUMA node of a device that is listed with none, or with several
 
-# Resource -> NUMA node -> devices, with no zero. A DRA driver's devices are under its name, which has no "/".
+# Resource -> NUMA node -> devices, with no zero. A DRA driver's devices are under its name.
 DeviceCounts = Mapping[str, Mapping[int, int]]
 
 # Resources and DRA drivers that stand for no hardware, so that having no NUMA node is no fault in them.
@@ -76,6 +76,11 @@ class DeviceInventory:
 
 
 NO_INVENTORY = DeviceInventory()
+
+
+def is_dra_driver(name: str) -> bool:
+    """Tell a driver's name from an extended resource's, as keys of DeviceCounts."""
+    return "/" not in name
 
 
 def add(*parts: DeviceCounts) -> dict[str, dict[int, int]]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from nri_plugin.model.devices import NO_NODE
+from nri_plugin.model.devices import NO_NODE, is_dra_driver
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.whatif.device_manager import Choices
 from nri_plugin.whatif.simulator import PodResult, Simulator
@@ -102,7 +102,7 @@ def _unlocated(node: Simulator, candidate: Candidate, choices: Choices) -> str:
     """`align` is refused for a device of unknown node, unless the container's device files tell it."""
     view = node.engine.view
     held = {name for each in choices.allocations for name, nodes in each.held.items() if NO_NODE in nodes}
-    names = {name for name in held if name in view.inventory.unlocated or "/" not in name}
+    names = {name for name in held if name in view.inventory.unlocated or is_dra_driver(name)}
     if names and len(view.domains.numa) > 1 and any(each.align for each in candidate.requests(view.config)):
         return f"no NUMA node is given for its {min(names)} devices, so it may be refused for its align"
     return ""

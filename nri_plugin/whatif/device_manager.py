@@ -11,12 +11,13 @@ from itertools import islice, product
 from types import MappingProxyType
 from typing import NamedTuple
 
-from nri_plugin.model.devices import NO_NODE, DeviceCounts, add, subtract
+from nri_plugin.model.devices import NO_NODE, DeviceCounts, add, is_dra_driver, subtract
 from nri_plugin.model.kubelet import KubeletSettings
 from nri_plugin.model.pod import QoS
 from nri_plugin.model.pod_spec import ContainerSpec, PodSpec, peak_use
+from nri_plugin.policy.search.covers import fewest
 from nri_plugin.topology.machine import Machine
-from nri_plugin.whatif.topology_manager import MAX_NODES, Demand, Nodes, TopologyPolicy, fewest_nodes, hints
+from nri_plugin.whatif.topology_manager import MAX_NODES, Demand, Nodes, TopologyPolicy, hints
 
 MAX_CHOICES = 16
 
@@ -62,7 +63,7 @@ class DeviceManager:
     def of(cls, stock: DeviceCounts, machine: Machine, kubelet: KubeletSettings) -> "DeviceManager":
         """A policy that cannot be seen counts as `none`, under which any choice is possible."""
         nodes = Nodes(node.id for node in machine.nodes)
-        located = {name: Nodes(_located(counts)) for name, counts in stock.items() if "/" in name}
+        located = {name: Nodes(_located(counts)) for name, counts in stock.items() if not is_dra_driver(name)}
         return cls(
             {name: stock[name] for name, own in located.items() if own <= nodes and len(own) <= MAX_NODES},
             nodes,
@@ -151,7 +152,9 @@ class DeviceManager:
         return hints(tuple(demands), self.policy, self.nodes, most)
 
     def _fewest_nodes(self, resource: str, count: int) -> int:
-        return fewest_nodes(list(_located(self.stock[resource]).values()), count)
+        """Return how many nodes it takes to have so many devices. All, if they have too few."""
+        sizes = sorted(_located(self.stock[resource]).values(), reverse=True)
+        return min(fewest(sizes, count), len(sizes))
 
     def _is_scattered(self, given: DeviceCounts) -> bool:
         nodes = {node for counts in given.values() for node in _located(counts)}

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 
-from nri_plugin.model.devices import NO_NODE, DeviceCounts, DeviceInventory, add
+from nri_plugin.model.devices import NO_NODE, DeviceCounts, DeviceInventory, add, is_dra_driver
 from nri_plugin.model.pod import Container, DeviceReport, Pod
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.whatif.device_manager import Allocation, Choices, DeviceManager
@@ -30,7 +30,7 @@ def _of_claims(pod: PodManifest, inventory: DeviceInventory) -> Allocation:
         everything = {each for devices in pod.claimed.values() for each in devices}
         return Allocation({name: count(devices) for name, devices in pod.claimed.items()}, count(everything))
     # We did not bind it, or have forgotten, so only the whole pod's are known.
-    held = {name: each for name, each in inventory.holders.get(pod.uid, {}).items() if "/" not in name}
+    held = {name: each for name, each in inventory.holders.get(pod.uid, {}).items() if is_dra_driver(name)}
     users = [each for each in pod.spec.containers if each.claims] or pod.spec.containers
     return Allocation({each.name: held for each in users}, held)
 

@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from nri_plugin.formats.kinds import Object
 from nri_plugin.formats.node_placement import ACTIVE, DRY_RUN, STALE_SECONDS, Placement
 from nri_plugin.formats.node_state import VERSION, BadState, PodState
+from nri_plugin.model.devices import is_dra_driver
 from nri_plugin.model.pod_spec import PodManifest, requests_of
 from nri_plugin.whatif.device_choices import Trial
 from nri_plugin.whatif.node_model import UNREADABLE, NodeModel, Outcome, Resident
@@ -96,7 +97,7 @@ class RemoteNode:
         """Return whether it has lately stopped listing devices that the pod may be given."""
         specs = candidate.manifest.spec.containers
         return any(
-            name in candidate.devices if "/" in name else any(each.claims for each in specs)
+            any(each.claims for each in specs) if is_dra_driver(name) else name in candidate.devices
             for name in self.unlisted
         )
 

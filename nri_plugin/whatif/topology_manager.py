@@ -8,7 +8,7 @@ the empty machine. The lowest set that all prefer wins. Failing that, the strict
 from collections.abc import Iterator, Sequence
 from enum import StrEnum
 from functools import lru_cache
-from itertools import accumulate, combinations
+from itertools import combinations
 from typing import NamedTuple
 
 MAX_NODES = 16  # that have devices of one resource. Every set of them may be tried.
@@ -50,12 +50,6 @@ class Demand(NamedTuple):
     def is_met_by(self, nodes: Nodes) -> bool:
         there = sum([count for node, count in self.at_hand if node in nodes])
         return there >= self.devices and self.bound_to <= nodes
-
-
-def fewest_nodes(counts: Sequence[int], wanted: int) -> int:
-    """Return how many of these nodes it takes to have so many devices. All, if they have too few."""
-    sums = enumerate(accumulate(sorted(counts, reverse=True)), 1)
-    return next((size for size, total in sums if total >= wanted), len(counts))
 
 
 @lru_cache(maxsize=4096)

@@ -8,7 +8,7 @@ from nri_plugin.cli.options import Output
 from nri_plugin.cli.render.terminal import complain, print_json
 from nri_plugin.formats.node_placement import ACTIVE, DRY_RUN, Placement
 from nri_plugin.formats.node_state import VERSION
-from nri_plugin.model.devices import NO_NODE
+from nri_plugin.model.devices import NO_NODE, is_dra_driver
 from nri_plugin.support.text import counted, plain, quote
 
 NONE_PUBLISHED = "no node publishes a NodePlacement; set publishState: true in the plugin's config"
@@ -104,7 +104,9 @@ def _numa_node(node: int) -> str:
 
 
 def _picks_blindly(node: Placement) -> bool:
-    spread = any("/" in name and len(counts) > 1 for name, counts in (node.free_devices or {}).items())
+    spread = any(
+        len(counts) > 1 and not is_dra_driver(name) for name, counts in (node.free_devices or {}).items()
+    )
     return spread and node.topology_policy in (None, "none")
 
 
