@@ -110,8 +110,10 @@ _engines_lock = threading.Lock()
 
 
 class NodeModel:
-    """Judges pods for one node. `ended` are pods whose containers have exited, whatever the state says.
+    """Judges pods for one node.
 
+    `ended` are pods whose containers have exited, whatever the state says. Those `forced_out` may still run,
+    but kubelet has taken their devices back.
     `complete` says that `residents` are all of the node's pods that the API server has. If `settled`, those
     on their way have the devices that are assumed for them, as in a plan, which cannot wait to hear.
     `out_of_turn` are the pods of which we cannot tell who had devices when kubelet admitted them.
@@ -121,6 +123,7 @@ class NodeModel:
         "__weakref__",
         "_complete",
         "_ended",
+        "_forced_out",
         "_namespace_labels",
         "_out_of_turn",
         "_settled",
@@ -136,6 +139,7 @@ class NodeModel:
         placement: Placement,
         residents: Mapping[str, Resident],
         ended: frozenset[str],
+        forced_out: frozenset[str],
         namespace_labels: NamespaceLabels,
         complete: bool,
         settled: bool = False,
@@ -144,7 +148,8 @@ class NodeModel:
         self.placement, self.residents, self.serial = placement, residents, next(_serials)
         self.summary: Summary | None = None  # set by `prepare`
         self.unreadable, self._settled, self._out_of_turn = False, settled, out_of_turn
-        self._ended, self._namespace_labels, self._complete = ended, namespace_labels, complete
+        self._ended, self._forced_out = ended, forced_out
+        self._namespace_labels, self._complete = namespace_labels, complete
 
     def prepare(self) -> Built | None:
         """Return its engine, which must be copied to be changed. None if the state makes no sense."""
@@ -240,7 +245,7 @@ class NodeModel:
         }
         simulator = restore(state, self._namespace_labels, whole=None if whole else coming)
         simulator.end(self._ended & listed.keys(), keep_devices=True)
-        simulator.take_devices_back(gone & state.device_holders.keys())
+        simulator.take_devices_back((gone | self._forced_out) & state.device_holders.keys())
         turns = sorted(coming, key=lambda uid: _turn(listed.get(uid)))
         variants = Variants(incomplete=not self._settled and self._cannot_replay(turns, state))
         refused, missing = [], []

@@ -78,9 +78,16 @@ class RemoteNode:
         if self.unusable or not self.placement:
             return None
         if not self._model:
-            known = dict(self.residents), frozenset(self._ended), self._namespace_labels, self._complete
-            self._model = NodeModel(self.placement, *known, self._settled, self._out_of_turn)
-            if not (self.residents or self._ended):
+            pods = dict(self.residents), frozenset(self._ended), self.forced_out
+            self._model = NodeModel(
+                self.placement,
+                *pods,
+                self._namespace_labels,
+                self._complete,
+                self._settled,
+                self._out_of_turn,
+            )
+            if not any(pods):
                 key = self.placement.text, self._namespace_labels, self._complete
                 self._model = _shared_models.setdefault(key, self._model)
         return self._model

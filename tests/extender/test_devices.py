@@ -212,6 +212,21 @@ def freeze(found, inventory):
     node.engine.set_devices(inventory)
 
 
+async def test_a_pod_that_was_forced_out_frees_its_gpu_before_the_node_counts_again():
+    async with world(1, policy="single-numa-node") as found:
+        await hold(found, "node-0", ("forced", 1, 1), terminationGracePeriodSeconds=0)
+        await hold(found, "node-0", ("stays", 1, 3))
+        await counted(found)
+        freeze(found, found.nodes["node-0"].engine.view.inventory)
+        await found.api.delete(PODS, "forced")
+        await found.until(lambda: len(found.fleet.node("node-0").placement.state().pods) == 1)
+        await found.heard()
+        found.add("next", 2, NUMA, gpus=1)
+        await found.running("next")
+        plan = json.loads(found.pods["next"]["metadata"]["annotations"]["topology.nri.io/plan"])
+        assert plan == {"main": str(found.cpus("next"))} and is_beside(found, "next")
+
+
 @pytest.mark.parametrize("lost", ["inventory", "runtime"])
 async def test_a_waiting_pod_is_not_bound_while_the_node_restarts(lost, monkeypatch):
     monkeypatch.setattr(cluster, "REVIEW_SECONDS", 0.02)
