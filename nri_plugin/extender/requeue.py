@@ -27,7 +27,7 @@ from nri_plugin.kube.client import Api
 from nri_plugin.whatif.device_choices import UNSETTLED
 from nri_plugin.whatif.node_model import HELD
 from nri_plugin.whatif.verdict import BEST_SCORE, Verdict
-from nri_plugin.whatif.victims import Victims
+from nri_plugin.whatif.victims import Unsettled, Victims
 
 TICK_SECONDS = 0.1
 SLICE_SECONDS = 0.02
@@ -260,6 +260,8 @@ class Requeuer:
             clearing = await self._workers.in_background(
                 self._preemption.search(applicant, proposals, *VICTIM_SECONDS, final=True)
             )
+        except Unsettled:
+            return
         except TimeoutError:
             clearing = None
         self.catch_up(pod)

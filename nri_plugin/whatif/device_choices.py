@@ -54,7 +54,8 @@ NO_VARIANTS = Variants()
 
 def depends_on_others(node: Simulator, candidate: Candidate) -> bool:
     """Return whether the pod's starting depends on which devices others have, and not just on how many."""
-    return candidate.has_requirement or bool(node.device_manager and node.device_manager.policy.is_strict)
+    strict = node.device_manager and node.device_manager.policy.is_strict
+    return bool(candidate.devices and (candidate.has_requirement or strict))
 
 
 def try_every_choice(node: Simulator, candidate: Candidate) -> Trial:

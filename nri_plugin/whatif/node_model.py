@@ -114,9 +114,10 @@ class NodeModel:
 
     `ended` are pods whose containers have exited, whatever the state says. Those `forced_out` may still run,
     but kubelet has taken their devices back.
-    `complete` says that `residents` are all of the node's pods that the API server has. If `settled`, those
-    on their way have the devices that are assumed for them, as in a plan, which cannot wait to hear.
-    `out_of_turn` are the pods of which we cannot tell who had devices when kubelet admitted them.
+    `complete` says that `residents` are all of the node's pods that the API server has.
+
+    `newcomers` are the pods with devices that came lately enough to be waited for, each with whether we know
+    who had devices when kubelet admitted it.
     """
 
     __slots__ = (
@@ -125,8 +126,7 @@ class NodeModel:
         "_ended",
         "_forced_out",
         "_namespace_labels",
-        "_out_of_turn",
-        "_settled",
+        "_newcomers",
         "placement",
         "residents",
         "serial",
@@ -142,12 +142,11 @@ class NodeModel:
         forced_out: frozenset[str],
         namespace_labels: NamespaceLabels,
         complete: bool,
-        settled: bool = False,
-        out_of_turn: frozenset[str] = _NOTHING,
+        newcomers: Mapping[str, bool] = {},
     ) -> None:
         self.placement, self.residents, self.serial = placement, residents, next(_serials)
         self.summary: Summary | None = None  # set by `prepare`
-        self.unreadable, self._settled, self._out_of_turn = False, settled, out_of_turn
+        self.unreadable, self._newcomers = False, newcomers
         self._ended, self._forced_out = ended, forced_out
         self._namespace_labels, self._complete = namespace_labels, complete
 
@@ -247,10 +246,11 @@ class NodeModel:
         simulator.end(self._ended & listed.keys(), keep_devices=True)
         simulator.take_devices_back((gone | self._forced_out) & state.device_holders.keys())
         turns = sorted(coming, key=lambda uid: _turn(listed.get(uid)))
-        variants = Variants(incomplete=not self._settled and self._cannot_replay(turns, state))
+        awaited = [uid for uid in turns if uid in self._newcomers and _lacks_devices(coming[uid], state)]
+        variants = Variants(incomplete=bool(awaited) and not self._can_replay(awaited, state))
         refused, missing = [], []
         for uid in turns:
-            if not self._settled:
+            if awaited:
                 variants = variants.joined_by(coming[uid].manifest, coming[uid].runtime_handler, simulator)
             fit = coming[uid].arrive(simulator)
             if fit.refusals and not fit.rejected:
@@ -261,16 +261,15 @@ class NodeModel:
             self.summary = summarize(simulator, frozenset(missing))
         return Built(simulator, refused, variants=variants.unlike(simulator))
 
-    def _cannot_replay(self, turns: Sequence[str], state: NodeState) -> bool:
-        """Return whether kubelet may have had other devices to give these pods than it would in this order.
+    def _can_replay(self, awaited: Sequence[str], state: NodeState) -> bool:
+        """Return whether kubelet had the devices for these pods that it would have in this order.
 
         It gives them out in the order of the Bindings, and takes a pod's back at a moment that we do not see.
         """
-        unreported = [uid for uid in turns if _will_report_devices(self.residents[uid], state)]
-        return bool(unreported) and (
-            not self._out_of_turn.isdisjoint(unreported)
-            or unreported != [uid for uid in self.residents if uid in unreported]
-            or any(e.manifest.deleting and e.manifest.asks_for_devices for e in self.residents.values())
+        return (
+            all(self._newcomers[uid] for uid in awaited)
+            and awaited == [uid for uid in self.residents if uid in awaited]
+            and not any(each.manifest.deleting and _asked(each, state) for each in self.residents.values())
         )
 
     def trial(self, candidate: Candidate, holds: Sequence[Hold] = ()) -> Trial:
@@ -291,12 +290,12 @@ class NodeModel:
 
     def _trial_with_devices(self, built: Built, candidate: Candidate, holds: Sequence[Hold]) -> Trial:
         """Which devices it gets depends on the pods before it, so it must start whatever becomes of those."""
+        if built.variants.incomplete and depends_on_others(built.simulator, candidate):
+            return Trial(UNSETTLED)
         nodes = [built.copy(each) for each in (built.simulator, *built.variants.nodes)]
         trial = reconcile([try_every_choice(each, candidate) for each in nodes])
         if trial.verdict.refusal:
             return trial
-        if built.variants.incomplete and depends_on_others(built.simulator, candidate):
-            return Trial(UNSETTLED)
         # kubelet takes back a terminating pod's devices before we hear that it has gone.
         terminating = {uid for uid, each in self.residents.items() if each.manifest.deleting}
         if leaving := terminating & nodes[0].engine.view.inventory.holders.keys():
@@ -371,18 +370,15 @@ def _runs(resident: Resident, listed: PodState | None) -> bool:
     return all(each.finishes or each.name in running for each in resident.manifest.spec.containers)
 
 
+def _asked(resident: Resident, state: NodeState) -> set[str]:
+    """Return the node's resources of which it asks for devices."""
+    return state.device_stock.keys() & {name for e in resident.manifest.spec.containers for name in e.devices}
+
+
 def _lacks_devices(resident: Resident, state: NodeState) -> bool:
     """Return whether it asks for devices, and the state's count of the free ones is from before it came."""
-    pod = resident.manifest
-    asked = {name for each in pod.spec.containers for name in each.devices if name in state.device_stock}
-    return bool(asked) and asked.isdisjoint(state.device_holders.get(pod.uid, ()))
-
-
-def _will_report_devices(resident: Resident, state: NodeState) -> bool:
-    """Return whether it lacks devices that a later state will have. An init container's may never show."""
-    lasting = (each for each in resident.manifest.spec.containers if not each.finishes)
-    asks = any(name in state.device_stock for each in lasting for name in each.devices)
-    return asks and _lacks_devices(resident, state)
+    asked = _asked(resident, state)
+    return bool(asked) and asked.isdisjoint(state.device_holders.get(resident.manifest.uid, ()))
 
 
 def _turn(listed: PodState | None) -> int:

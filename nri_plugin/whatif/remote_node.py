@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from nri_plugin.formats.kinds import Object
@@ -19,6 +20,7 @@ from nri_plugin.whatif.totals import NodeTotals
 from nri_plugin.whatif.verdict import Candidate, NamespaceLabels, Verdict, unknown
 
 # A node that has written nothing for this long since a pod with a place began to run there is stale.
+# Nor does any pod wait longer to hear which devices another was given.
 REPORT_SECONDS = 30.0
 # A node that stops listing some devices is closed this long to pods that ask for them. Its daemon, runtime,
 # kubelet or device plugin is likely restarting, and the pods that we kept waiting would be bound and fail.
@@ -32,6 +34,13 @@ RECOUNTING = Verdict(0, "the node has just stopped listing its devices, and may 
 _shared_models: WeakValueDictionary[tuple[str, NamespaceLabels, bool], NodeModel] = WeakValueDictionary()
 
 
+class _Newcomer(NamedTuple):
+    """A pod with devices, which the node may have yet to report."""
+
+    since: float
+    in_turn: bool = True  # we know who had devices when kubelet admitted it
+
+
 def _no_labels(namespace: str) -> None:
     return None
 
@@ -39,8 +48,8 @@ def _no_labels(namespace: str) -> None:
 class RemoteNode:
     """Gives a model of one node, and a new one after each change.
 
-    `complete` says that it is told of all the node's pods, and not only of new ones. `settled` is as in
-    NodeModel.
+    `complete` says that it is told of all the node's pods, and not only of new ones. If `settled`, those
+    on their way have the devices that are assumed for them, as in a plan, which cannot wait to hear.
     """
 
     def __init__(
@@ -61,7 +70,7 @@ class RemoteNode:
         self._written_at = 0.0
         self._ended: dict[str, float] = {}  # when each pod finished that the state may still list
         self._forced_out: dict[str, float] = {}  # when each was deleted whose containers may still run
-        self._out_of_turn = frozenset[str]()  # as in NodeModel
+        self._newcomers: dict[str, _Newcomer] = {}  # by UID
         self._running_since: dict[str, float] = {}  # of pods that began to run since the last write
         self._model: NodeModel | None = None
         if placement:
@@ -79,14 +88,8 @@ class RemoteNode:
             return None
         if not self._model:
             pods = dict(self.residents), frozenset(self._ended), self.forced_out
-            self._model = NodeModel(
-                self.placement,
-                *pods,
-                self._namespace_labels,
-                self._complete,
-                self._settled,
-                self._out_of_turn,
-            )
+            newcomers = {uid: each.in_turn for uid, each in self._newcomers.items()}
+            self._model = NodeModel(self.placement, *pods, self._namespace_labels, self._complete, newcomers)
             if not any(pods):
                 key = self.placement.text, self._namespace_labels, self._complete
                 self._model = _shared_models.setdefault(key, self._model)
@@ -131,6 +134,8 @@ class RemoteNode:
         known = self.residents.get(uid := resident.manifest.uid)
         if known and (claimed := known.manifest.claimed):  # the watch does not have these
             resident = replace(resident, manifest=replace(resident.manifest, claimed=claimed))
+        if not (known or self._settled) and resident.manifest.asks_for_devices:
+            self._newcomers[uid] = _Newcomer(time.time())
         if known != resident:
             self._changed()
             self.residents[uid] = resident
@@ -138,9 +143,9 @@ class RemoteNode:
                 model.adopt(outcome)
 
     def lose_turn(self, uid: str) -> None:
-        """Note that we did not bind this pod, and so do not know what came before it."""
-        if self.residents[uid].manifest.asks_for_devices:
-            self._out_of_turn |= {uid}
+        """Note that we cannot tell what came before this pod, as when we did not bind it."""
+        if newcomer := self._newcomers.get(uid):
+            self._newcomers[uid] = newcomer._replace(in_turn=False)
             self._changed()
 
     def running(self, uid: str) -> None:
@@ -150,8 +155,10 @@ class RemoteNode:
     def remove(self, uid: str, exited: bool = False) -> None:
         """Stop counting a pod. If its containers have `exited`, its room is free before the node says so."""
         leaving = self.residents.pop(uid, None)
-        if leaving and leaving.manifest.asks_for_devices:  # the others may have come before that, or after
-            self._out_of_turn = frozenset(u for u, e in self.residents.items() if e.manifest.asks_for_devices)
+        self._newcomers.pop(uid, None)
+        if leaving and leaving.manifest.asks_for_devices:
+            for other in self._newcomers:  # it may have been admitted before that, or after
+                self.lose_turn(other)
         self._running_since.pop(uid, None)
         if self.placement:
             (self._ended if exited else self._forced_out)[uid] = time.time()
@@ -172,7 +179,14 @@ class RemoteNode:
             self.unusable = f"the node places nothing: its mode is {self.placement.mode[:32]}"
         else:
             self.unusable = UNREADABLE if model and model.unreadable else ""
-        return self._review_devices(now) or before != self.unusable
+        return any([self._review_devices(now), self._review_newcomers(now), before != self.unusable])
+
+    def _review_newcomers(self, now: float) -> bool:
+        if late := [uid for uid, each in self._newcomers.items() if now - each.since > REPORT_SECONDS]:
+            for uid in late:
+                del self._newcomers[uid]
+            self._changed()
+        return bool(late)
 
     def _review_devices(self, now: float) -> bool:
         listed = tuple(self.placement.free_devices or ()) if self.placement and not self.unusable else ()

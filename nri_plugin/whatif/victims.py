@@ -18,7 +18,7 @@ from nri_plugin.model.selectors import Expression, selects
 from nri_plugin.policy.request.request import Mode
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.domains import Level
-from nri_plugin.whatif.device_choices import try_every_choice
+from nri_plugin.whatif.device_choices import NO_VARIANTS, depends_on_others, try_every_choice
 from nri_plugin.whatif.node_model import Hold, NodeModel, Resident
 from nri_plugin.whatif.totals import NodeTotals
 from nri_plugin.whatif.verdict import BEST_SCORE, Candidate, Verdict, judge
@@ -82,15 +82,21 @@ class Clearing(NamedTuple):
     score: int  # the preemptor's, once they have gone
 
 
+class Unsettled(TimeoutError):
+    """No victims were found, but some node has yet to report which devices its pods have."""
+
+
 def cheapest_clearing(
     preemptor: Preemptor, sites: Iterable[Site], enough: float, most: float, final: bool = False
 ) -> Clearing | None:
     """Take the best so far after `enough` seconds of CPU, unless it breaks a disruption budget.
 
     Raises TimeoutError after `most` seconds, but a `final` search then takes whatever it has found.
+    Raises Unsettled if it is worth repeating.
     """
     deadline, settle_at, best = time.monotonic() + most, time.thread_time() + enough, None
     bounds = [(bound, site) for site in sites if (bound := _least_cost(preemptor, site))]
+    unsettled = False
     try:
         for bound, site in sorted(bounds, key=lambda each: each[0]):
             will_do = best and not best.cost.violations and time.thread_time() > settle_at
@@ -98,13 +104,19 @@ def cheapest_clearing(
                 break
             if time.monotonic() > deadline:
                 raise TimeoutError
-            if site.model.prepare():
+            if not (built := site.model.prepare()):
+                continue
+            if built.variants != NO_VARIANTS and depends_on_others(built.simulator, preemptor.candidate):
+                unsettled = True
+            else:
                 found = _Search(preemptor, site, deadline).best(best.cost if best else None)
                 if found and (not best or (found.cost, -found.score) < (best.cost, -best.score)):
                     best = found
     except TimeoutError:
         if not (final and best):
             raise
+    if unsettled and not best:
+        raise Unsettled
     return best
 
 

@@ -183,6 +183,43 @@ async def test_it_waits_to_hear_of_a_pod_that_may_have_had_other_gpus_to_pick_fr
         assert (await ask(found, 1, {}, 1, ["node-0"]))[0].passed
 
 
+@pytest.mark.parametrize(
+    ("held", "victims"),
+    [
+        ([("leaves", 1, 4), ("b", 1, 1)], []),
+        ([("leaves", 1, 2), ("a", 1, 2), ("b", 1, 2)], ["a"]),
+    ],
+)
+async def test_no_victim_is_chosen_by_a_guess_at_where_a_pods_gpus_are(held, victims):
+    async with world(1, policy="single-numa-node") as found:
+        await hold(found, "node-0", *held)
+        await counted(found)
+        found.nodes["node-0"].stop()
+        found.add("unreported", 1, {}, gpus=2, priority=20)  # beside b, as the other node is still full
+        await found.running("unreported")
+        await found.api.delete(PODS, "leaves")
+        await found.until(lambda: "uid-leaves" not in found.fleet.node("node-0").residents)
+        found.add("urgent", 1, {}, gpus=4, priority=9)
+        await found.until(lambda: "urgent" in found.said)
+        await asyncio.sleep(0.3)
+        found.nodes["node-0"].publish()
+        await found.running("urgent")
+        assert found.api.deleted == ["leaves", *victims]
+
+
+async def test_a_pod_whose_gpus_are_never_reported_is_not_waited_for_for_good(monkeypatch):
+    monkeypatch.setattr(cluster, "REVIEW_SECONDS", 0.02)
+    async with world(1, policy="single-numa-node") as found:
+        await counted(found)
+        freeze(found, found.nodes["node-0"].engine.view.inventory)
+        await hold(found, "node-0", ("unreported", 1, 1))
+        await found.heard()
+        found.add("next", 1, {}, gpus=1)
+        await found.until(lambda: "depends on which devices" in str(found.said.get("next")))
+        monkeypatch.setattr(remote_node, "REPORT_SECONDS", 0)
+        await found.running("next")
+
+
 async def test_a_terminating_pods_gpu_may_be_the_one_that_kubelet_gives():
     async with world(1, policy="best-effort") as found:
         await hold(found, "node-0", ("stays", 11, 3), ("leaves", 1, 1))
@@ -330,7 +367,9 @@ async def test_in_a_seeded_history_no_pod_is_refused_or_failed(policy, seed, unh
         for node in () if unheard else found.nodes.values():
             node.may_stop = announced
 
-        for step in range(25):
+        for step in range(250):
+            if step >= 25 and len(started) > 5:  # which takes longer on a busy machine
+                break
             for _ in range(chance.randint(1, 4)):
                 number = chance.choice([0, 1, 1, 2, 2, 3, 4, 8])
                 wants = NUMA if number < 3 and chance.random() < 0.4 and not unheard else {}
