@@ -41,11 +41,16 @@ def test_a_static_pods_event_shows_on_its_mirror(node, cluster, plugin, static_p
 def test_verify_notices_a_process_that_is_not_where_we_put_it(node, cluster, plugin):
     db = cluster.start(guaranteed("db", 2), burstable("web"))
     print(plugin.cli("status --verify"))
-    node.run(f"echo 0-15 >/sys/fs/cgroup{db.cgroup}/cpuset.cpus")
-    with pytest.raises(CommandFailed, match="exited with 1") as failure:
-        plugin.cli("status --verify")
-    print(failure.value)
-    assert "db" in str(failure.value)
+
+    def complaint():
+        node.run(f"echo 0-15 >/sys/fs/cgroup{db.cgroup}/cpuset.cpus")
+        try:
+            plugin.cli("status --verify")
+        except CommandFailed as failure:
+            return str(failure)
+
+    print(text := eventually(complaint))  # the plugin may put it right before the command looks
+    assert "exited with 1" in text and "db" in text
 
 
 def test_doctor_passes_a_healthy_node(node, plugin):
