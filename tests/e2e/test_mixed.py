@@ -25,7 +25,9 @@ def default_for_interrupts(node):
 
 
 def test_a_mixed_container_follows_the_pool_and_keeps_its_own_cpus(node, cluster, plugin):
-    db = cluster.start(guaranteed("db", "2500m", TWO_PROCESSES, wants=MIXED), burstable("web"))
+    db = cluster.start(
+        guaranteed("db", "2500m", TWO_PROCESSES, wants=MIXED, labels={"app": "db"}), burstable("web")
+    )
     own, shared = (variable(node, db, f"NRI_TOPOLOGY_{name}") for name in ("CPUS", "SHARED_CPUS"))
     [home] = [cpus for cpus in NUMA_NODES if own <= cpus]
     assert (len(own), shared, db.cpus) == (2, home - own, home)
@@ -34,7 +36,9 @@ def test_a_mixed_container_follows_the_pool_and_keeps_its_own_cpus(node, cluster
     [poller] = set(node.cgroup_file(db.cgroup, "cgroup.procs").split()) - {str(db.pid)}
     node.run(f"python3 -c 'import os; os.sched_setaffinity({poller}, [{own.first}])'")
 
-    beside = cluster.start(guaranteed("beside", 2))
+    beside = cluster.start(
+        guaranteed("beside", 2, wants={"affinity": "[{level: numa, matchLabels: {app: db}}]"})
+    )
     node.show("a pinned pod has come")
     assert beside.cpus <= shared and node.container("db").cpus == home - beside.cpus
     assert list(allowed(node, poller)) == [own.first]
