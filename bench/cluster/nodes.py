@@ -134,6 +134,9 @@ class Cluster:
         del self.residents[uid]
 
     async def _finish(self, name, uid):
+        """Since 1.27, kubelet deletes a pod only once it has reported that the pod has ended."""
+        ended = {"metadata": {"uid": uid}, "status": {"phase": "Succeeded"}}
+        await self.api.patch(POD_STATUS, name, ended, "default")
         options = {"gracePeriodSeconds": 0, "preconditions": {"uid": uid}}
         await self.api.delete(PODS, name, "default", options)
 
