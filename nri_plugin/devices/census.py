@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from nri_plugin.kubelet.podresources import Allocations, Checkpoint, ClaimedDevice, PluginDevice, PodName
-from nri_plugin.model.devices import NO_NODE, SOFTWARE, DeviceCounts, DeviceInventory, tidied
+from nri_plugin.model.devices import NO_NODE, SOFTWARE, DeviceCounts, DeviceInventory, is_dra_driver, tidied
 
 MAX_RESOURCES = 64  # the rest are left out, so that the node's published state stays small
 MAX_CLAIMABLE = 2048  # DRA devices that it names one by one, likewise
@@ -47,7 +47,7 @@ class Census:
 
     def _claimable(self) -> dict[str, dict[str, int]]:
         nodes: dict[str, dict[str, int]] = {}
-        for driver, name in sorted(device for device in self.stock if "/" not in device[0])[:MAX_CLAIMABLE]:
+        for driver, name in sorted(each for each in self.stock if is_dra_driver(each[0]))[:MAX_CLAIMABLE]:
             nodes.setdefault(driver, {})[name] = self.stock[driver, name]
         return nodes
 
