@@ -1,5 +1,6 @@
 """Pods with no device take the CPUs and memory beside idle devices last."""
 
+import json
 from contextlib import suppress
 from random import Random
 
@@ -94,6 +95,27 @@ def test_a_device_whose_pod_waits_for_its_cpus_counts_as_idle(node):
         rig.start(f"gpu-{node}", 16, wants={"align": "numa"}, uid="waiting")
     rig.delete(filler)
     assert rig.cpus(rig.start("cpu", 8)) <= NODES[1 - node]
+
+
+def planned(cpus):
+    return {"topology.nri.io/plan": json.dumps({"main": str(cpus)})}
+
+
+@pytest.mark.parametrize(
+    ("plan", "followed"),
+    [("0-3,32-35", True), ("2-5,34-37", True), ("0-7", False), ("14-17,46-49", False)],
+    ids=["as tight", "over two caches", "half cores", "over two nodes"],
+)
+def test_the_schedulers_plan_counts_for_more_unless_it_gives_up_what_no_device_would_ask(plan, followed):
+    rig = server({GPU: {0: 4}})
+    got = rig.cpus(rig.start("cpu", 8, annotations=planned(plan)))
+    assert str(got) == plan if followed else got <= NODES[1]
+
+
+def test_a_confined_pod_keeps_to_its_plan_too():
+    rig = server({GPU: {0: 4}})
+    web = rig.start("web", 2, BURSTABLE, wants={"align": "numa"}, annotations=planned(NODES[0]))
+    assert rig.cpus(web) == NODES[0]
 
 
 def test_it_is_explained():

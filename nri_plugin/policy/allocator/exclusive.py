@@ -93,19 +93,28 @@ class _Chooser:
         return grant
 
     def _choose(self, free: CpuSet) -> _Option | None:
+        hint = self._request.hint
+        if has_plan := bool(hint.mask and self._at(hint, free)):
+            # What looks better than its plan may be so only because a pod that was bound first starts later.
+            free -= self._ledger.reservations.planned() - hint
         if not (option := self._best(free)):
             return None
         for rule in self._context.rules_with(Rule.alternatives):
+            if has_plan and rule.defers_to_plan and (planned := self._plan(free, option, rule.gives_way_to)):
+                return planned
             for fewer in rule.alternatives(self._context, free, self._take(option)):
                 if (other := self._best(fewer)) and self._no_worse(other, option, rule.gives_way_to):
                     option, free = other, fewer
                     break
-        # Anyone can write a hint, so it is followed only where it is as good as our own choice.
-        hinted = self._request.hint.mask and self._at(self._request.hint, free)
-        if not (hinted and self._no_worse(hinted, option)):
-            return option
+        return (has_plan and self._plan(free, option, Criterion.CORES)) or option
+
+    def _plan(self, free: CpuSet, own: _Option, up_to: Criterion) -> _Option | None:
+        """Return the scheduler's plan. Anyone can write one, so only if it is as good as our own choice."""
+        planned = self._at(self._request.hint, free)
+        if not (planned and self._no_worse(planned, own, up_to)):
+            return None
         cores = self._domains.cores.count  # shares are dealt in whole cores, so split ones can look more even
-        return option if cores(self._take(option)) < cores(self._take(hinted)) else hinted
+        return None if cores(self._take(own)) < cores(self._take(planned)) else planned
 
     def _at(self, cpus: CpuSet, free: CpuSet) -> _Option | None:
         """Return the option of just these CPUs, if they will do."""

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 
 from nri_plugin.model.outputs import LastPlace
-from nri_plugin.policy.request.request import Request
+from nri_plugin.policy.request.request import Mode, Request
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 
 MAX_PENDING = 128
@@ -62,6 +62,10 @@ class Reservations:
         """
         waiting = (request for pod in self.pending.values() for request in pod.values())
         return (each for each in islice(waiting, MAX_PENDING) if len(each.terms) <= _MAX_WAITING_TERMS)
+
+    def planned(self) -> CpuSet:
+        """Return the CPUs that the scheduler has planned for the waiting pinned containers."""
+        return CpuSet.union(each.hint for each in self.made_way_for() if each.mode is Mode.EXCLUSIVE)
 
     def add_pending(self, request: Request) -> None:
         """Note a container that was refused or is yet to start, if a place could ever be found for it."""

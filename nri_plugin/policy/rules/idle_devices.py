@@ -23,9 +23,14 @@ _STEPS = 8
 
 
 class RoomForDevices(Rule[None]):
-    """Keeps CPU pods from stranding GPUs. It is only a preference, and never splits a container further."""
+    """Keeps CPU pods from stranding GPUs. It is only a preference, and never splits a container further.
+
+    The scheduler counts the devices of pods that the node has yet to hear of, and plans later pods around
+    this one. So its plan decides.
+    """
 
     gives_way_to = Criterion.SOCKETS
+    defers_to_plan = True
     passed_over = "they are kept for the idle devices beside them"
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
@@ -36,7 +41,8 @@ class RoomForDevices(Rule[None]):
 
     def scores(self, context: Context) -> Iterator[tuple[Criterion, Score]]:
         if context.request.mode is not Mode.EXCLUSIVE:
-            yield Criterion.IDLE_DEVICES, _Room(context).shortfall
+            room, plan = _Room(context), context.request.hint
+            yield Criterion.IDLE_DEVICES, lambda cpus: -1 if cpus == plan else room.shortfall(cpus)
 
     def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
         if context.previous or not (shortfall := (room := _Room(context)).shortfall(taken)):
