@@ -19,6 +19,7 @@ from nri_plugin.engine.abridge import known_settings
 from nri_plugin.formats.node_placement import Placement
 from nri_plugin.formats.node_state import BadState, NodeState, PodState
 from nri_plugin.model.config import Config
+from nri_plugin.model.devices import DeviceCounts
 from nri_plugin.model.pod_spec import PodManifest
 from nri_plugin.whatif.device_choices import (
     NO_VARIANTS,
@@ -75,6 +76,14 @@ class Hold:
     serial: int = field(default_factory=lambda: next(_serials))
 
 
+class Newcomer(NamedTuple):
+    """A pod with devices, which the node may have yet to report."""
+
+    since: float
+    foreseen: DeviceCounts  # at its bind; none if there were several ways
+    in_turn: bool = True  # we know who had devices when kubelet admitted it
+
+
 class Built(NamedTuple):
     """A node's engine, and the bound pods that it refuses. kubelet keeps trying those."""
 
@@ -104,6 +113,9 @@ class Outcome(NamedTuple):
     summary: Summary
     built: Built | None
 
+    def devices_of(self, uid: str) -> DeviceCounts:
+        return self.built.simulator.engine.view.inventory.holders.get(uid, {}) if self.built else {}
+
 
 _engines: OrderedDict[int, Built] = OrderedDict()  # by the model's serial, the least recently used first
 _engines_lock = threading.Lock()
@@ -116,8 +128,7 @@ class NodeModel:
     but kubelet has taken their devices back.
     `complete` says that `residents` are all of the node's pods that the API server has.
 
-    `newcomers` are the pods with devices that came lately enough to be waited for, each with whether we know
-    who had devices when kubelet admitted it.
+    `newcomers` are the pods with devices that came lately enough to be waited for, by UID.
     """
 
     __slots__ = (
@@ -142,7 +153,7 @@ class NodeModel:
         forced_out: frozenset[str],
         namespace_labels: NamespaceLabels,
         complete: bool,
-        newcomers: Mapping[str, bool] = {},
+        newcomers: Mapping[str, Newcomer] = {},
     ) -> None:
         self.placement, self.residents, self.serial = placement, residents, next(_serials)
         self.summary: Summary | None = None  # set by `prepare`
@@ -248,6 +259,9 @@ class NodeModel:
         turns = sorted(coming, key=lambda uid: _turn(listed.get(uid)))
         awaited = [uid for uid in turns if uid in self._newcomers and _lacks_devices(coming[uid], state)]
         variants = Variants(incomplete=bool(awaited) and not self._can_replay(awaited, state))
+        for uid in awaited if variants.incomplete else ():
+            # It was most likely admitted at once, and so got none of the devices that were freed since.
+            simulator.give_devices_if_free(uid, self._newcomers[uid].foreseen)
         refused, missing = [], []
         for uid in turns:
             if awaited:
@@ -267,7 +281,7 @@ class NodeModel:
         It gives them out in the order of the Bindings, and takes a pod's back at a moment that we do not see.
         """
         return (
-            all(self._newcomers[uid] for uid in awaited)
+            all(self._newcomers[uid].in_turn for uid in awaited)
             and awaited == [uid for uid in self.residents if uid in awaited]
             and not any(each.manifest.deleting and _asked(each, state) for each in self.residents.values())
         )

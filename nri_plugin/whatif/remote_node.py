@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import takewhile
-from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from nri_plugin.formats.kinds import Object
@@ -14,7 +13,7 @@ from nri_plugin.formats.node_state import VERSION, BadState, PodState
 from nri_plugin.model.devices import is_dra_driver
 from nri_plugin.model.pod_spec import PodManifest, requests_of
 from nri_plugin.whatif.device_choices import Trial
-from nri_plugin.whatif.node_model import UNREADABLE, NodeModel, Outcome, Resident
+from nri_plugin.whatif.node_model import UNREADABLE, Newcomer, NodeModel, Outcome, Resident
 from nri_plugin.whatif.restore import machine_of
 from nri_plugin.whatif.totals import NodeTotals
 from nri_plugin.whatif.verdict import Candidate, NamespaceLabels, Verdict, unknown
@@ -32,13 +31,6 @@ RECOUNTING = Verdict(0, "the node has just stopped listing its devices, and may 
 
 # Nodes with equal states and no pods, as empty servers of one kind are, share a model.
 _shared_models: WeakValueDictionary[tuple[str, NamespaceLabels, bool], NodeModel] = WeakValueDictionary()
-
-
-class _Newcomer(NamedTuple):
-    """A pod with devices, which the node may have yet to report."""
-
-    since: float
-    in_turn: bool = True  # we know who had devices when kubelet admitted it
 
 
 def _no_labels(namespace: str) -> None:
@@ -70,7 +62,7 @@ class RemoteNode:
         self._written_at = 0.0
         self._ended: dict[str, float] = {}  # when each pod finished that the state may still list
         self._forced_out: dict[str, float] = {}  # when each was deleted whose containers may still run
-        self._newcomers: dict[str, _Newcomer] = {}  # by UID
+        self._newcomers: dict[str, Newcomer] = {}  # by UID
         self._running_since: dict[str, float] = {}  # of pods that began to run since the last write
         self._model: NodeModel | None = None
         if placement:
@@ -88,7 +80,7 @@ class RemoteNode:
             return None
         if not self._model:
             pods = dict(self.residents), frozenset(self._ended), self.forced_out
-            newcomers = {uid: each.in_turn for uid, each in self._newcomers.items()}
+            newcomers = dict(self._newcomers)
             self._model = NodeModel(self.placement, *pods, self._namespace_labels, self._complete, newcomers)
             if not any(pods):
                 key = self.placement.text, self._namespace_labels, self._complete
@@ -135,7 +127,7 @@ class RemoteNode:
         if known and (claimed := known.manifest.claimed):  # the watch does not have these
             resident = replace(resident, manifest=replace(resident.manifest, claimed=claimed))
         if not (known or self._settled) and resident.manifest.asks_for_devices:
-            self._newcomers[uid] = _Newcomer(time.time())
+            self._newcomers[uid] = Newcomer(time.time(), outcome.devices_of(uid) if outcome else {})
         if known != resident:
             self._changed()
             self.residents[uid] = resident

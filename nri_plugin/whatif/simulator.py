@@ -9,7 +9,7 @@ from itertools import count
 from nri_plugin.engine.engine import Engine
 from nri_plugin.engine.environment import ALL_ABILITIES, NO_PROBES, Abilities, Probes
 from nri_plugin.model.config import Config
-from nri_plugin.model.devices import DeviceInventory
+from nri_plugin.model.devices import DeviceCounts, DeviceInventory, subtract
 from nri_plugin.model.kubelet import DEFAULT_KUBELET, KubeletSettings
 from nri_plugin.model.outputs import Class, Decision, Trigger
 from nri_plugin.model.pod import Container, Pod
@@ -164,6 +164,12 @@ class Simulator:
         if fit.transient:
             self.engine.withhold(self.engine.view.withheld | fit.transient)
         return fit
+
+    def give_devices_if_free(self, uid: str, devices: DeviceCounts) -> None:
+        """Settle which devices a pod will have when it starts."""
+        inventory = self.engine.view.inventory
+        if devices and not subtract(devices, inventory.free):
+            self.engine.set_devices(inventory.given_to(uid, devices))
 
     def take_devices_back(self, uids: Collection[str]) -> None:
         """kubelet does this as soon as a pod leaves the API server, even if its containers still run."""

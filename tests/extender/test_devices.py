@@ -18,7 +18,7 @@ from nri_plugin.model.devices import NO_INVENTORY, DeviceInventory
 from nri_plugin.topology.cpuset import CpuSet
 from nri_plugin.whatif import remote_node
 from nri_plugin.whatif.plan_cluster import ClusterObjects, plan_cluster
-from tests.extender.world import GPU, MACHINE, NUMA, STEP, gpus, hasten, world
+from tests.extender.world import GPU, MACHINE, NUMA, RESERVED, STEP, gpus, hasten, world
 
 BOTH = ["node-0", "node-1"]
 
@@ -207,6 +207,32 @@ async def test_no_victim_is_chosen_by_a_guess_at_where_a_pods_gpus_are(held, vic
         assert found.api.deleted == ["leaves", *victims]
 
 
+async def test_the_next_plan_goes_by_the_gpus_that_an_unreported_pod_had_to_pick_from():
+    async with world(1, policy="single-numa-node") as found:
+        await hold(found, "node-0", ("leaves", 1, 4))
+        await counted(found)
+        found.nodes["node-0"].stop()
+        found.add("unreported", 12, {}, gpus=4)
+        await found.running("unreported")
+        await found.api.delete(PODS, "leaves")
+        await found.until(lambda: "uid-leaves" not in found.fleet.node("node-0").residents)
+        found.add("next", 12, NUMA)
+        await found.running("next")
+        assert found.plan("next") == found.cpus("next") == MACHINE.nodes[0].cpus - RESERVED
+
+
+async def test_a_pod_keeps_to_its_plan_while_the_nodes_count_of_idle_gpus_lags():
+    async with world(1, policy="single-numa-node") as found:
+        await counted(found)
+        node = found.nodes["node-0"]
+        freeze(found, node.engine.view.inventory)
+        node.stop()
+        for name, cpus, wants, number in ("gpus", 2, {}, 4), ("cpus", 4, {}, 0), ("train", 16, NUMA, 4):
+            found.add(name, cpus, wants, gpus=number)
+            await found.running(name)
+            assert found.plan(name) == found.cpus(name)
+
+
 async def test_a_pod_whose_gpus_are_never_reported_is_not_waited_for_for_good(monkeypatch):
     monkeypatch.setattr(cluster, "REVIEW_SECONDS", 0.02)
     async with world(1, policy="single-numa-node") as found:
@@ -260,8 +286,7 @@ async def test_a_pod_that_was_forced_out_frees_its_gpu_before_the_node_counts_ag
         await found.heard()
         found.add("next", 2, NUMA, gpus=1)
         await found.running("next")
-        plan = json.loads(found.pods["next"]["metadata"]["annotations"]["topology.nri.io/plan"])
-        assert plan == {"main": str(found.cpus("next"))} and is_beside(found, "next")
+        assert found.plan("next") == found.cpus("next") and is_beside(found, "next")
 
 
 @pytest.mark.parametrize("lost", ["inventory", "runtime"])

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from functools import partial
 
 import pytest
 
@@ -254,3 +255,20 @@ async def test_a_namespace_with_no_time_left_is_still_scheduled(monkeypatch):
         await found.until(lambda: sum(bool(found.cpus(name)) for name in "abcde") == 4)
         [left] = [name for name in "abcde" if not found.cpus(name)]
         await found.until(lambda: "would fit on" in str(found.said[left]))
+
+
+@pytest.mark.parametrize("first", ["tight", "loose"])
+async def test_pods_keep_to_their_plans_whichever_starts_first(first):
+    async with world(1) as found:
+        await found.fill("node-0", ("a", 6), ("b", 6), ("c", 6))  # which leaves 4, 2, 2 and 2 in the caches
+        await found.heard()
+        node = found.nodes["node-0"]
+        node.crashed = {"tight", "loose"}
+        for name in "tight", "loose":
+            found.add(name, 4, {})
+            await found.until(partial(node.has_heard_of, name))
+        node.crashed.remove(first)
+        await found.running(first)
+        node.crashed.clear()
+        await found.running("tight", "loose")
+        assert found.cpus("tight") == found.plan("tight") and found.cpus("loose") == found.plan("loose")

@@ -5,6 +5,7 @@ The extender and the nodes' publishers are the real ones.
 
 import asyncio
 import copy
+import json
 import random
 from collections import Counter, defaultdict
 from contextlib import asynccontextmanager, suppress
@@ -21,6 +22,7 @@ from nri_plugin.extender.preparing import prepare_models
 from nri_plugin.extender.verbs import Extender
 from nri_plugin.extender.workers import Workers
 from nri_plugin.formats.kinds import POD_STATUS, PODS
+from nri_plugin.formats.scheduler_hint import HINT_KEY
 from nri_plugin.kube.access import ApiFailure
 from nri_plugin.kube.publish import node_placement
 from nri_plugin.manifests.pod import read_pod
@@ -173,6 +175,9 @@ class Node:
         )
         return decision.cpus if decision else None
 
+    def has_heard_of(self, name):
+        return f"uid-{name}" in self._manifests
+
     def gpus(self, uid):
         """How many the pod has on each NUMA node."""
         return (
@@ -313,6 +318,9 @@ class World:
     def cpus(self, name):
         node = name in self.pods and self.node_of(name)
         return self.nodes[node].cpus(name) if node else None
+
+    def plan(self, name):
+        return CpuSet.parse(json.loads(self.pods[name]["metadata"]["annotations"][HINT_KEY])["main"])
 
     def on(self, node):
         return [
