@@ -69,6 +69,7 @@ class Simulator:
     ) -> None:
         self._manifests: dict[str, PodManifest] = {}
         self._allocations: dict[str, Allocation] = {}  # by UID
+        self._needed_to_start: dict[str, CpuSet] = {}  # by UID, what is withheld for a pod on its way
         self.device_manager: DeviceManager | None = None
         self._probes, self._serial = probes, count()
         self.engine = Engine(machine, config, kubelet, abilities=abilities, probes=self._with_manifests())
@@ -77,6 +78,7 @@ class Simulator:
         """Return a simulator with the same pods, on which others can be started."""
         twin = copy(self)
         twin._manifests, twin._allocations = dict(self._manifests), dict(self._allocations)
+        twin._needed_to_start = dict(self._needed_to_start)
         twin.engine = self.engine.copy(twin._with_manifests())
         return twin
 
@@ -159,10 +161,14 @@ class Simulator:
     def arrive(
         self, manifest: PodManifest, runtime_handler: str = "", allocation: Allocation | None = None
     ) -> PodResult:
-        """Start a pod that is on its way. Its init containers may yet run, so their CPUs stay its own."""
-        fit = self.start(manifest, runtime_handler, allocation)
-        if fit.transient:
-            self.engine.withhold(self.engine.view.withheld | fit.transient)
+        """Start a pod that is on its way. All that it needs in order to start stays its own.
+
+        That is the CPUs of its init containers, and the idle siblings that it would lend once it runs.
+        """
+        fit, view = self.start(manifest, runtime_handler, allocation), self.engine.view
+        if needed := fit.transient | view.idle_siblings_of(manifest.uid):
+            self._needed_to_start[manifest.uid] = needed
+            self.engine.withhold(view.withheld | needed)
         return fit
 
     def give_devices_if_free(self, uid: str, devices: DeviceCounts) -> None:
@@ -183,6 +189,8 @@ class Simulator:
             self._manifests.pop(uid, None)
             self._allocations.pop(uid, None)
             self.engine.stop_pod(uid)
+            if needed := self._needed_to_start.pop(uid, None):
+                self.engine.withhold(self.engine.view.withheld - needed)
         if uids:
             self.engine.catch_up()
 

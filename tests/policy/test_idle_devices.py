@@ -102,14 +102,13 @@ def planned(cpus):
 
 
 @pytest.mark.parametrize(
-    ("plan", "followed"),
-    [("0-3,32-35", True), ("2-5,34-37", True), ("0-7", False), ("14-17,46-49", False)],
-    ids=["as tight", "over two caches", "half cores", "over two nodes"],
+    ("plan", "got"),
+    [("4-7,36-39", "4-7,36-39"), ("2-5,34-37", "0-3,32-35"), ("14-17,46-49", "16-19,48-51")],
+    ids=["as tight", "over two caches", "over two nodes"],
 )
-def test_the_schedulers_plan_counts_for_more_unless_it_gives_up_what_no_device_would_ask(plan, followed):
+def test_the_schedulers_plan_chooses_the_node_but_loosens_nothing(plan, got):
     rig = server({GPU: {0: 4}})
-    got = rig.cpus(rig.start("cpu", 8, annotations=planned(plan)))
-    assert str(got) == plan if followed else got <= NODES[1]
+    assert str(rig.cpus(rig.start("cpu", 8, annotations=planned(plan)))) == got
 
 
 def test_a_confined_pod_keeps_to_its_plan_too():

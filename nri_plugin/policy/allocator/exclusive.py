@@ -93,28 +93,38 @@ class _Chooser:
         return grant
 
     def _choose(self, free: CpuSet) -> _Option | None:
-        hint = self._request.hint
-        if has_plan := bool(hint.mask and self._at(hint, free)):
-            # What looks better than its plan may be so only because a pod that was bound first starts later.
-            free -= self._ledger.reservations.planned() - hint
+        if self._request.hint.mask:
+            free = self._without_others_plans(free)
         if not (option := self._best(free)):
             return None
         for rule in self._context.rules_with(Rule.alternatives):
-            if has_plan and rule.defers_to_plan and (planned := self._plan(free, option, rule.gives_way_to)):
-                return planned
             for fewer in rule.alternatives(self._context, free, self._take(option)):
                 if (other := self._best(fewer)) and self._no_worse(other, option, rule.gives_way_to):
                     option, free = other, fewer
                     break
-        return (has_plan and self._plan(free, option, Criterion.CORES)) or option
+        return (self._request.hint.mask and self._planned(free, option)) or option
 
-    def _plan(self, free: CpuSet, own: _Option, up_to: Criterion) -> _Option | None:
+    def _without_others_plans(self, free: CpuSet) -> CpuSet:
+        """While its own plan can be followed, it does not better that with the CPUs of a slower pod's."""
+        hint = self._request.hint
+        fewer = free - (self._ledger.reservations.planned_for_others(self._request.pod.uid) - hint)
+        return fewer if fewer != free and self._at(hint, fewer) else free
+
+    def _planned(self, free: CpuSet, own: _Option) -> _Option | None:
         """Return the scheduler's plan. Anyone can write one, so only if it is as good as our own choice."""
-        planned = self._at(self._request.hint, free)
-        if not (planned and self._no_worse(planned, own, up_to)):
+        context, hint, cores = self._context, self._request.hint, self._domains.cores.count
+        if not ((planned := self._at(hint, free)) and self._no_worse(planned, own)):
             return None
-        cores = self._domains.cores.count  # shares are dealt in whole cores, so split ones can look more even
-        return None if cores(self._take(own)) < cores(self._take(planned)) else planned
+        ours = self._take(own)
+        # Shares are dealt in whole cores, so split ones can look more even.
+        if cores(ours) < cores(self._take(planned)):
+            return None
+        for rule in context.rules_with(Rule.alternatives) if ours != hint else ():
+            if any(
+                ours <= better and not hint <= better for better in rule.alternatives(context, free, hint)
+            ):
+                return None
+        return planned
 
     def _at(self, cpus: CpuSet, free: CpuSet) -> _Option | None:
         """Return the option of just these CPUs, if they will do."""

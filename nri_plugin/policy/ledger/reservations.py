@@ -63,9 +63,10 @@ class Reservations:
         waiting = (request for pod in self.pending.values() for request in pod.values())
         return (each for each in islice(waiting, MAX_PENDING) if len(each.terms) <= _MAX_WAITING_TERMS)
 
-    def planned(self) -> CpuSet:
-        """Return the CPUs that the scheduler has planned for the waiting pinned containers."""
-        return CpuSet.union(each.hint for each in self.made_way_for() if each.mode is Mode.EXCLUSIVE)
+    def planned_for_others(self, uid: str) -> CpuSet:
+        """Return the CPUs in the scheduler's plans for other pods' waiting pinned containers."""
+        pinned = (each for each in self.made_way_for() if each.mode is Mode.EXCLUSIVE)
+        return CpuSet.union(e.hint for e in pinned if e.pod.uid != uid and len(e.hint) == e.count)
 
     def add_pending(self, request: Request) -> None:
         """Note a container that was refused or is yet to start, if a place could ever be found for it."""

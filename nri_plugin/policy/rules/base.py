@@ -134,8 +134,6 @@ class Rule(Generic[S]):
     """Whether its annotation may have several of those words, with commas between."""
     gives_way_to: ClassVar[Criterion] = Criterion.CORES
     """One of its `alternatives` is taken only if it is no worse by this criterion and those before it."""
-    defers_to_plan: ClassVar[bool] = False
-    """Whether the scheduler's plan stands in for its `alternatives`, and may give up as much as they may."""
     divides: ClassVar[Criterion] = Criterion.NODES
     """Its `unevenness` counts just before this criterion."""
     passed_over: ClassVar[str] = ""

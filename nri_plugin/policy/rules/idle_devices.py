@@ -26,11 +26,10 @@ class RoomForDevices(Rule[None]):
     """Keeps CPU pods from stranding GPUs. It is only a preference, and never splits a container further.
 
     The scheduler counts the devices of pods that the node has yet to hear of, and plans later pods around
-    this one. So its plan decides.
+    this one. So its plan decides on which NUMA nodes the container lies.
     """
 
     gives_way_to = Criterion.SOCKETS
-    defers_to_plan = True
     passed_over = "they are kept for the idle devices beside them"
 
     def applies(self, request: Request, ledger: Ledger) -> bool:
@@ -45,9 +44,16 @@ class RoomForDevices(Rule[None]):
             yield Criterion.IDLE_DEVICES, lambda cpus: -1 if cpus == plan else room.shortfall(cpus)
 
     def alternatives(self, context: Context, free: CpuSet, taken: CpuSet) -> Iterator[CpuSet]:
-        if context.previous or not (shortfall := (room := _Room(context)).shortfall(taken)):
+        numa, plan, last = context.ledger.domains.numa, context.request.hint, EMPTY
+        if context.previous or taken == plan:
             return
-        numa, last = context.ledger.domains.numa, EMPTY
+        if plan.mask and len(plan) == context.request.count and plan <= free:
+            # Across nodes, it is how many CPUs each gives that matters.
+            yield self._welcome(context, free) & (
+                numa.around(plan) if len(numa.touching(plan)) == 1 else plan
+            )
+        if not (shortfall := (room := _Room(context)).shortfall(taken)):
+            return
         width, welcome = len(numa.touching(taken)), self._welcome(context, free)
         # It leaves the rest of its pod only for a place that costs the devices nothing.
         for steps in range(1 if numa.around(context.near) & taken else shortfall):

@@ -103,8 +103,8 @@ class SingleThread(_Threads[bool]):
         return (annotations.steered and self.asked(annotations) == self.value) or None
 
     def narrow(self, context: Context, free: CpuSet) -> CpuSet:
-        # With an odd count, it never had the whole of its last core.
-        own = context.previous & free
+        # With an odd count it does not keep the whole of its last core, so another may have started there.
+        own = (context.previous or context.expected) & free
         return super().narrow(context, free) | (own if len(own) == context.request.count else EMPTY)
 
     def is_met(self, grant: Grant, ledger: Ledger) -> bool:
