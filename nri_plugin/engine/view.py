@@ -82,10 +82,6 @@ class NodeView:
     def withheld(self) -> CpuSet:
         return self._state().ledger.withheld
 
-    def idle_siblings_of(self, uid: str) -> CpuSet:
-        """Return the CPUs that a pod holds only while no other needs them."""
-        return CpuSet.union(each.idle_siblings for each in self._state().ledger.located.get(uid, ()))
-
     @property
     def fenced(self) -> bool:
         return self._state().desired.fenced

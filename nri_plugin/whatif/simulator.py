@@ -69,7 +69,7 @@ class Simulator:
     ) -> None:
         self._manifests: dict[str, PodManifest] = {}
         self._allocations: dict[str, Allocation] = {}  # by UID
-        self._needed_to_start: dict[str, CpuSet] = {}  # by UID, what is withheld for a pod on its way
+        self._transient: dict[str, CpuSet] = {}  # by UID, what is withheld for a pod on its way
         self.device_manager: DeviceManager | None = None
         self._probes, self._serial = probes, count()
         self.engine = Engine(machine, config, kubelet, abilities=abilities, probes=self._with_manifests())
@@ -78,7 +78,7 @@ class Simulator:
         """Return a simulator with the same pods, on which others can be started."""
         twin = copy(self)
         twin._manifests, twin._allocations = dict(self._manifests), dict(self._allocations)
-        twin._needed_to_start = dict(self._needed_to_start)
+        twin._transient = dict(self._transient)
         twin.engine = self.engine.copy(twin._with_manifests())
         return twin
 
@@ -165,10 +165,11 @@ class Simulator:
 
         That is the CPUs of its init containers, and the idle siblings that it would lend once it runs.
         """
-        fit, view = self.start(manifest, runtime_handler, allocation), self.engine.view
-        if needed := fit.transient | view.idle_siblings_of(manifest.uid):
-            self._needed_to_start[manifest.uid] = needed
-            self.engine.withhold(view.withheld | needed)
+        fit = self.start(manifest, runtime_handler, allocation)
+        self.engine.stop_lending(manifest.uid)
+        if fit.transient:
+            self._transient[manifest.uid] = fit.transient
+            self.engine.withhold(self.engine.view.withheld | fit.transient)
         return fit
 
     def give_devices_if_free(self, uid: str, devices: DeviceCounts) -> None:
@@ -189,8 +190,8 @@ class Simulator:
             self._manifests.pop(uid, None)
             self._allocations.pop(uid, None)
             self.engine.stop_pod(uid)
-            if needed := self._needed_to_start.pop(uid, None):
-                self.engine.withhold(self.engine.view.withheld - needed)
+            if transient := self._transient.pop(uid, None):
+                self.engine.withhold(self.engine.view.withheld - transient)
         if uids:
             self.engine.catch_up()
 

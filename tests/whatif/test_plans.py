@@ -108,16 +108,23 @@ def test_an_init_container_may_have_the_cores_that_are_planned_for_its_own_pod()
     assert decisions["init"].cpus <= decisions["main"].cpus
 
 
-def test_a_pod_starts_on_one_thread_of_a_core_whose_other_thread_started_first():
+@pytest.mark.parametrize(
+    "init", [[], [objects.container("init", 1)]], ids=["alone", "after an init container"]
+)
+def test_a_pod_starts_on_one_thread_of_a_core_whose_other_thread_started_first(init):
     (node := Node()).fill_caches(3)
-    assert node.schedule(pod("one", {"main": 1}, SINGLE_THREAD)) and node.schedule(pod("three", {"main": 3}))
+    assert node.schedule(pod("one", {"main": 1}, SINGLE_THREAD, init))
+    assert node.schedule(pod("three", {"main": 3}))
     three, one = (node.start(uid)["main"].cpus for uid in ("three", "one"))
     assert three | one == MACHINE.l3[0] - RESERVED
 
 
-def test_a_pod_on_its_way_lends_no_sibling_and_keeps_none_once_it_has_gone():
+@pytest.mark.parametrize(
+    ("wants", "init"), [(WHOLE_CORES, []), ({}, [objects.container("init", 2)])], ids=["sibling", "init"]
+)
+def test_a_pod_on_its_way_keeps_what_it_needs_to_start_until_it_has_gone(wants, init):
     (node := Node()).fill_caches(3)
-    assert node.schedule(pod("one", {"main": 1}, WHOLE_CORES))
+    assert node.schedule(pod("one", {"main": 1}, wants, init))
     assert not node.schedule(pod("three", {"main": 3}))
     node.model.end(["one"])
     assert node.schedule(pod("four", {"main": 4}))

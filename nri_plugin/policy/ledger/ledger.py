@@ -115,6 +115,11 @@ class Ledger:
             if not self.located[uid]:
                 del self.located[uid]
 
+    def stop_lending(self, uid: str) -> None:
+        for grant in self.located.get(uid, ()):
+            grant.idle_siblings = EMPTY
+            self.lenders.pop(grant, None)
+
     @contextmanager
     def siblings_lent(self) -> Iterator[None]:
         """Free, for the block, the idle siblings that other pods may borrow."""

@@ -104,8 +104,10 @@ class SingleThread(_Threads[bool]):
 
     def narrow(self, context: Context, free: CpuSet) -> CpuSet:
         # With an odd count it does not keep the whole of its last core, so another may have started there.
-        own = (context.previous or context.expected) & free
-        return super().narrow(context, free) | (own if len(own) == context.request.count else EMPTY)
+        request, cores = context.request, context.ledger.domains.cores
+        own = (context.previous or context.expected or request.hint) & free
+        is_own = len(own) == request.count and len(own - cores.inside(own)) < cores.width
+        return super().narrow(context, free) | (own if is_own else EMPTY)
 
     def is_met(self, grant: Grant, ledger: Ledger) -> bool:
         return not grant.held or ledger.domains.cores.count(grant.cpus) == len(grant.cpus)
