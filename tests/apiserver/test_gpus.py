@@ -65,7 +65,7 @@ async def test_no_pod_is_bound_where_kubelet_would_fail_it(servers, cluster_plan
         await found.create(*(job(name, 2, 4, guaranteed=False) for name in names))
         await until(lambda: sum(each.running for each in found.residents.values()) == 4)
         (waiting,) = [name for name in names if not found.resident(name)]
-        await until(lambda: "nri-topology: " in why_pending(found, waiting))
+        await until(lambda: "TopologyAffinityError" in why_pending(found, waiting))
 
         await until(lambda: not state_of(found, "node-1").free_devices)
         await until(lambda: state_of(found, "node-0").free_devices == {GPU: {0: 3, 1: 3}})
