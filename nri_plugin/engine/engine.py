@@ -211,9 +211,10 @@ class Engine:
         if for_replicas:
             reservations.keep_for_replicas(uid, for_replicas)
 
-    def stop_lending(self, uid: str) -> None:
-        """Have a pod keep its idle siblings, as it needs them until it has started."""
-        self._state.ledger.stop_lending(uid)
+    def stop_lending(self, container_ids: Iterable[str]) -> None:
+        """Have these containers keep their idle siblings."""
+        for running in filter(None, map(self._state.containers.by_id.get, container_ids)):
+            self._state.ledger.stop_lending(running.grant)
 
     def install_refusal(self, refusal: Decision) -> None:
         self._state.journal.refused(refusal)

@@ -128,7 +128,8 @@ class NodeModel:
     but kubelet has taken their devices back.
     `complete` says that `residents` are all of the node's pods that the API server has.
 
-    `newcomers` are the pods with devices that came lately enough to be waited for, by UID.
+    `newcomers` are the pods with devices that came lately enough to be waited for, by UID. If `settled`,
+    no pod is waited for, as in a plan.
     """
 
     __slots__ = (
@@ -138,6 +139,7 @@ class NodeModel:
         "_forced_out",
         "_namespace_labels",
         "_newcomers",
+        "_settled",
         "placement",
         "residents",
         "serial",
@@ -154,10 +156,11 @@ class NodeModel:
         namespace_labels: NamespaceLabels,
         complete: bool,
         newcomers: Mapping[str, Newcomer] = {},
+        settled: bool = False,
     ) -> None:
         self.placement, self.residents, self.serial = placement, residents, next(_serials)
         self.summary: Summary | None = None  # set by `prepare`
-        self.unreadable, self._newcomers = False, newcomers
+        self.unreadable, self._newcomers, self._settled = False, newcomers, settled
         self._ended, self._forced_out = ended, forced_out
         self._namespace_labels, self._complete = namespace_labels, complete
 
@@ -254,6 +257,7 @@ class NodeModel:
             if not _runs(each, listed.get(uid)) or (state.device_stock and _lacks_devices(each, state))
         }
         simulator = restore(state, self._namespace_labels, whole=None if whole else coming)
+        simulator.arrivals_lend = whole or self._settled  # nobody is preempted for what will soon be lent
         simulator.end(self._ended & listed.keys(), keep_devices=True)
         simulator.take_devices_back((gone | self._forced_out) & state.device_holders.keys())
         turns = sorted(coming, key=lambda uid: _turn(listed.get(uid)))

@@ -30,7 +30,9 @@ STALE = "the node's NodePlacement is stale; see whether its daemon runs"
 RECOUNTING = Verdict(0, "the node has just stopped listing its devices, and may be restarting", "recounting")
 
 # Nodes with equal states and no pods, as empty servers of one kind are, share a model.
-_shared_models: WeakValueDictionary[tuple[str, NamespaceLabels, bool], NodeModel] = WeakValueDictionary()
+_shared_models: WeakValueDictionary[tuple[str, NamespaceLabels, bool, bool], NodeModel] = (
+    WeakValueDictionary()
+)
 
 
 def _no_labels(namespace: str) -> None:
@@ -80,10 +82,16 @@ class RemoteNode:
             return None
         if not self._model:
             pods = dict(self.residents), frozenset(self._ended), self.forced_out
-            newcomers = dict(self._newcomers)
-            self._model = NodeModel(self.placement, *pods, self._namespace_labels, self._complete, newcomers)
+            self._model = NodeModel(
+                self.placement,
+                *pods,
+                self._namespace_labels,
+                self._complete,
+                dict(self._newcomers),
+                self._settled,
+            )
             if not any(pods):
-                key = self.placement.text, self._namespace_labels, self._complete
+                key = self.placement.text, self._namespace_labels, self._complete, self._settled
                 self._model = _shared_models.setdefault(key, self._model)
         return self._model
 

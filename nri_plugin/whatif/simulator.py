@@ -70,6 +70,7 @@ class Simulator:
         self._manifests: dict[str, PodManifest] = {}
         self._allocations: dict[str, Allocation] = {}  # by UID
         self._transient: dict[str, CpuSet] = {}  # by UID, what is withheld for a pod on its way
+        self.arrivals_lend = False  # True to look ahead to when the pods on their way have started
         self.device_manager: DeviceManager | None = None
         self._probes, self._serial = probes, count()
         self.engine = Engine(machine, config, kubelet, abilities=abilities, probes=self._with_manifests())
@@ -161,12 +162,16 @@ class Simulator:
     def arrive(
         self, manifest: PodManifest, runtime_handler: str = "", allocation: Allocation | None = None
     ) -> PodResult:
-        """Start a pod that is on its way. All that it needs in order to start stays its own.
+        """Start a pod that is on its way. Its init containers may yet run, so their CPUs stay its own.
 
-        That is the CPUs of its init containers, and the idle siblings that it would lend once it runs.
+        So do its idle siblings: a pod that borrowed them, and started first, would take other pods' room.
         """
+        ids = (container_id(manifest.uid, spec.name) for spec in manifest.spec.containers)
+        unstarted = (
+            [] if self.arrivals_lend else [each for each in ids if not self.engine.view.container(each)]
+        )
         fit = self.start(manifest, runtime_handler, allocation)
-        self.engine.stop_lending(manifest.uid)
+        self.engine.stop_lending(unstarted)
         if fit.transient:
             self._transient[manifest.uid] = fit.transient
             self.engine.withhold(self.engine.view.withheld | fit.transient)

@@ -10,6 +10,8 @@ from bench.cluster import objects
 from nri_plugin.extender import filtering, workers
 from nri_plugin.extender.binding import Failure
 from nri_plugin.formats.kinds import PODS
+from nri_plugin.manifests.files import read_manifests
+from nri_plugin.whatif.plan_cluster import ClusterObjects, plan_cluster
 from tests.extender.world import L3, NUMA, SELECTED, hasten, world
 
 THREE = [(name, 6) for name in "abc"]  # one in each cache that has 8 to give
@@ -272,3 +274,36 @@ async def test_pods_keep_to_their_plans_whichever_starts_first(first):
         node.crashed.clear()
         await found.running("tight", "loose")
         assert found.cpus("tight") == found.plan("tight") and found.cpus("loose") == found.plan("loose")
+
+
+async def test_a_pod_waits_for_a_sibling_that_will_be_lent_and_preempts_nobody():
+    async with world(1) as found:
+        await found.fill("node-0", *[(name, 8) for name in "abc"])
+        await found.heard()
+        pods = [("one", 1, {"smt": "whole-cores"}), ("three", 3, L3)]
+        manifests = read_manifests([("pods", json.dumps(objects.pod(*each)).encode()) for each in pods])
+        plan = plan_cluster(manifests, ClusterObjects([found.fleet.node("node-0").placement], {}, {}, {}, []))
+        assert [node for node, _ in plan.landings] == ["node-0"] * 2
+
+        node = found.nodes["node-0"]
+        node.crashed = {"one"}
+        found.add(*pods[0], priority=9)
+        await found.until(partial(node.has_heard_of, "one"))
+        found.add(*pods[1], priority=9)
+        await found.until(lambda: "three" in found.said)
+        await asyncio.sleep(0.3)
+        node.crashed.clear()
+        await found.running("one", "three")
+        assert not found.api.deleted
+
+
+async def test_a_running_container_lends_while_another_of_its_pod_is_down():
+    async with world(1) as found:
+        await found.fill("node-0", ("a", 8), ("b", 8), ("c", 4))
+        containers = [objects.container("main", 7), objects.container("log", 0.1)]
+        await found.fill("node-0", ("lender", 7, {"smt": "whole-cores"}), containers=containers)
+        (node := found.nodes["node-0"]).crashed = {"lender"}
+        node.engine.stop("uid-lender/log")
+        await found.heard()
+        await asyncio.sleep(0.1)
+        assert (await found.extender.filter(asking("one", 1, {"cpus": "exclusive"}), ["node-0"])).passed

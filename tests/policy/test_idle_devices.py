@@ -13,7 +13,7 @@ from nri_plugin.model.pod import Container, DeviceReport, Pod, QoS
 from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.shapes import Shape
 from nri_plugin.whatif.restore import restore
-from tests.support.rig import BURSTABLE, GIB, Rig, resources
+from tests.support.rig import BURSTABLE, GIB, Rig, cpus, resources
 
 GPU = "nvidia.com/gpu"
 SERVER = Shape(2, 1, 4, 16, 2, 128).build()  # two nodes of four caches of 8
@@ -109,6 +109,12 @@ def planned(cpus):
 def test_the_schedulers_plan_chooses_the_node_but_loosens_nothing(plan, got):
     rig = server({GPU: {0: 4}})
     assert str(rig.cpus(rig.start("cpu", 8, annotations=planned(plan)))) == got
+
+
+@pytest.mark.parametrize(("plan", "followed"), [("0-9,16-23,32-41,48-55", True), ("0-31,32-35", False)])
+def test_a_plan_across_nodes_says_how_many_each_gives_but_splits_no_core(plan, followed):
+    rig = server({GPU: {0: 4}})
+    assert (str(rig.cpus(rig.start("wide", 36, annotations=planned(plan)))) == str(cpus(plan))) == followed
 
 
 def test_a_confined_pod_keeps_to_its_plan_too():

@@ -84,25 +84,33 @@ class _Chooser:
         if not (option := (expected.mask and self._at(expected, free)) or self._choose(free)):
             return None
         grant = self._grant_of(self._take(option))
+        if grant.idle_siblings.mask:
+            # In a place that is its own, they may be on loan already: to a container, or to the shared pool.
+            grant.held -= grant.idle_siblings - free
+            if grant.taken in (self._previous, expected, self._request.hint) and self._holds_too_many(grant):
+                grant.held -= grant.idle_siblings
         # One that only shrinks takes nothing new, however short the shared pool may be of its requests.
-        too_many = (grant.held.mask & ledger.pools.shareable.mask).bit_count() > self._context.spare
-        if too_many and not (grant.taken <= self._own and not ledger.shared <= grant.held):
+        shrinks = grant.taken <= self._own and not ledger.shared <= grant.held
+        if not grant.taken <= free or (self._holds_too_many(grant) and not shrinks):
             return None
         memory = option.memory or self._context.memory
         grant.mems, grant.free_before = ledger.memory.mems(grant.cpus, memory) if memory else EMPTY, free
         return grant
 
+    def _holds_too_many(self, grant: Grant) -> bool:
+        return (grant.held.mask & self._ledger.pools.shareable.mask).bit_count() > self._context.spare
+
     def _choose(self, free: CpuSet) -> _Option | None:
-        if self._request.hint.mask:
+        if (hint := self._request.hint).mask:
             free = self._without_others_plans(free)
         if not (option := self._best(free)):
-            return None
+            return self._at(hint, free)
         for rule in self._context.rules_with(Rule.alternatives):
             for fewer in rule.alternatives(self._context, free, self._take(option)):
                 if (other := self._best(fewer)) and self._no_worse(other, option, rule.gives_way_to):
                     option, free = other, fewer
                     break
-        return (self._request.hint.mask and self._planned(free, option)) or option
+        return (hint.mask and self._planned(free, option)) or option
 
     def _without_others_plans(self, free: CpuSet) -> CpuSet:
         """While its own plan can be followed, it does not better that with the CPUs of a slower pod's."""

@@ -115,10 +115,9 @@ class Ledger:
             if not self.located[uid]:
                 del self.located[uid]
 
-    def stop_lending(self, uid: str) -> None:
-        for grant in self.located.get(uid, ()):
-            grant.idle_siblings = EMPTY
-            self.lenders.pop(grant, None)
+    def stop_lending(self, grant: Grant) -> None:
+        grant.idle_siblings = EMPTY
+        self.lenders.pop(grant, None)
 
     @contextmanager
     def siblings_lent(self) -> Iterator[None]:

@@ -48,10 +48,11 @@ class RoomForDevices(Rule[None]):
         if context.previous or taken == plan:
             return
         if plan.mask and len(plan) == context.request.count and plan <= free:
-            # Across nodes, it is how many CPUs each gives that matters.
-            yield self._welcome(context, free) & (
-                numa.around(plan) if len(numa.touching(plan)) == 1 else plan
-            )
+            cores = context.ledger.domains.cores
+            if len(numa.touching(plan)) == 1:
+                yield self._welcome(context, free) & numa.around(plan)
+            elif cores.count(plan) <= cores.count(taken):  # what matters is how many CPUs each node gives
+                yield self._welcome(context, free) & plan
         if not (shortfall := (room := _Room(context)).shortfall(taken)):
             return
         width, welcome = len(numa.touching(taken)), self._welcome(context, free)

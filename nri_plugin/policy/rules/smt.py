@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from enum import Enum, StrEnum, auto
+from math import ceil
 from typing import ClassVar, TypeVar
 
 from nri_plugin.model.annotation_keys import OURS
@@ -50,7 +51,20 @@ class _Threads(Rule[S]):
         return smt or (Smt.SINGLE_THREAD if annotations.peer_flag(_HIDE) else None)
 
     def narrow(self, context: Context, free: CpuSet) -> CpuSet:
-        return context.ledger.domains.cores.inside(free)
+        whole = context.ledger.domains.cores.inside(free)
+        return whole if self.of(context.request) is IdleSiblings.HELD else whole | self._own(context, free)
+
+    def _own(self, context: Context, free: CpuSet) -> CpuSet:
+        """Return the CPUs that it had, or just those that were planned for it, if it can still have them.
+
+        With an odd count it does not keep the whole of its last core, so another may have started there.
+        """
+        request, domains = context.request, context.ledger.domains
+        planned = (e for e in (context.expected, request.hint) if e.mask and free <= domains.cores.around(e))
+        own = (context.previous or next(planned, EMPTY)) & free
+        if len(own) != request.count or domains.cores.count(own) > ceil(request.count / domains.cores.width):
+            return EMPTY
+        return own if self.takes(request, domains, self.runs_on(request, domains, own)) == own else EMPTY
 
     def name(self, context: Context, free: CpuSet) -> str:
         return f"smt{OURS}: {self.value}, as too few whole cores are free"
@@ -101,13 +115,6 @@ class SingleThread(_Threads[bool]):
 
     def read(self, request: Request, annotations: Annotations) -> bool | None:
         return (annotations.steered and self.asked(annotations) == self.value) or None
-
-    def narrow(self, context: Context, free: CpuSet) -> CpuSet:
-        # With an odd count it does not keep the whole of its last core, so another may have started there.
-        request, cores = context.request, context.ledger.domains.cores
-        own = (context.previous or context.expected or request.hint) & free
-        is_own = len(own) == request.count and len(own - cores.inside(own)) < cores.width
-        return super().narrow(context, free) | (own if is_own else EMPTY)
 
     def is_met(self, grant: Grant, ledger: Ledger) -> bool:
         return not grant.held or ledger.domains.cores.count(grant.cpus) == len(grant.cpus)
