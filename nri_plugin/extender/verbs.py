@@ -248,7 +248,7 @@ class Extender:
             not untried,
             found.wants_more and not earlier,
         )
-        pending.untried, sampled = untried, len(names) >= SMALL_CLUSTER
+        pending.untried, sampled = set(untried), len(names) >= SMALL_CLUSTER
         if sampled and untried and applicant.traits.has_preferences:
             pending.untried = self._fleet.nodes.keys() - refused.keys()  # its next sample will be another
         pending.refused = {intern(name): each for name, each in refused.items()}

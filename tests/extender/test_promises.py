@@ -307,3 +307,17 @@ async def test_a_running_container_lends_while_another_of_its_pod_is_down():
         await found.heard()
         await asyncio.sleep(0.1)
         assert (await found.extender.filter(asking("one", 1, {"cpus": "exclusive"}), ["node-0"])).passed
+
+
+async def test_a_pod_is_given_its_reason_though_the_node_changes_while_advice_is_sought(monkeypatch):
+    async with world(1) as found:
+        await found.fill("node-0", *THREE)
+        await found.heard()
+
+        async def advice(pending, names):
+            found.fleet.room_on("node-0")
+            found.extender.requeuer.catch_up(pending)
+            return ""
+
+        monkeypatch.setattr(found.extender, "_advice", advice)
+        assert "in one L3 cache" in (await found.extender.filter(asking("q", 6), ["node-0"])).failed["node-0"]
