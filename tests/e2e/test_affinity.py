@@ -49,7 +49,9 @@ def test_a_shared_container_can_be_confined(node, cluster, plugin):
 
 
 def test_confined_pods_spread_and_gather_for_a_pinned_one(node, cluster, plugin):
-    plugin.start()  # or earlier tests' pods, whose end containerd never reported, keep CPUs reserved
+    # Earlier tests' pods keep their CPUs reserved while containerd lists them, if it reported no end.
+    eventually(lambda: not node.run("ctr -n k8s.io containers ls -q").strip())
+    plugin.start()
     names = [f"web-{n}" for n in range(4)]
     cluster.start(*(burstable(name, "250m", wants={"align": "l3"}) for name in names))
     before = {name: node.container(name) for name in names}
