@@ -286,7 +286,8 @@ async def test_a_pod_that_was_forced_out_frees_its_gpu_before_the_node_counts_ag
         await found.heard()
         found.add("next", 2, NUMA, gpus=1)
         await found.running("next")
-        assert found.plan("next") == found.cpus("next") and is_beside(found, "next")
+        plan = json.loads(found.pods["next"]["metadata"]["annotations"]["topology.nri.io/plan"])
+        assert plan == {"main": str(found.cpus("next"))} and is_beside(found, "next")
 
 
 @pytest.mark.parametrize("lost", ["inventory", "runtime"])

@@ -5,7 +5,6 @@ The extender and the nodes' publishers are the real ones.
 
 import asyncio
 import copy
-import json
 import random
 from collections import Counter, defaultdict
 from contextlib import asynccontextmanager, suppress
@@ -22,7 +21,7 @@ from nri_plugin.extender.preparing import prepare_models
 from nri_plugin.extender.verbs import Extender
 from nri_plugin.extender.workers import Workers
 from nri_plugin.formats.kinds import POD_STATUS, PODS
-from nri_plugin.formats.scheduler_hint import HINT_KEY
+from nri_plugin.formats.scheduler_hint import HINT_KEY, hinted_cpus, read_hint
 from nri_plugin.kube.access import ApiFailure
 from nri_plugin.kube.publish import node_placement
 from nri_plugin.manifests.pod import read_pod
@@ -320,7 +319,7 @@ class World:
         return self.nodes[node].cpus(name) if node else None
 
     def plan(self, name):
-        return CpuSet.parse(json.loads(self.pods[name]["metadata"]["annotations"][HINT_KEY])["main"])
+        return hinted_cpus(read_hint(self.pods[name]["metadata"]["annotations"][HINT_KEY]), "main")
 
     def on(self, node):
         return [

@@ -1,6 +1,5 @@
 """Pods with no device take the CPUs and memory beside idle devices last."""
 
-import json
 from contextlib import suppress
 from random import Random
 
@@ -13,7 +12,7 @@ from nri_plugin.model.pod import Container, DeviceReport, Pod, QoS
 from nri_plugin.model.reasons import Refused
 from nri_plugin.topology.shapes import Shape
 from nri_plugin.whatif.restore import restore
-from tests.support.rig import BURSTABLE, GIB, Rig, cpus, resources
+from tests.support.rig import BURSTABLE, GIB, Rig, cpus, planned, resources
 
 GPU = "nvidia.com/gpu"
 SERVER = Shape(2, 1, 4, 16, 2, 128).build()  # two nodes of four caches of 8
@@ -95,10 +94,6 @@ def test_a_device_whose_pod_waits_for_its_cpus_counts_as_idle(node):
         rig.start(f"gpu-{node}", 16, wants={"align": "numa"}, uid="waiting")
     rig.delete(filler)
     assert rig.cpus(rig.start("cpu", 8)) <= NODES[1 - node]
-
-
-def planned(cpus):
-    return {"topology.nri.io/plan": json.dumps({"main": str(cpus)})}
 
 
 @pytest.mark.parametrize(

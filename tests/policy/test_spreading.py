@@ -1,6 +1,5 @@
 """CPUs over several domains: by `spread`, and beside several devices."""
 
-import json
 from dataclasses import replace
 
 import pytest
@@ -11,7 +10,7 @@ from nri_plugin.model.reasons import Code, Refused
 from nri_plugin.topology.cpuset import EMPTY, CpuSet
 from nri_plugin.topology.machine import Node
 from nri_plugin.topology.shapes import Shape
-from tests.support.rig import FLAT, GIB, Rig
+from tests.support.rig import FLAT, GIB, Rig, planned
 
 # Two nodes of 64 CPUs, in L3 caches of 16.
 EPYC = Shape(2, 1, 4, 32, 2, 256).build()
@@ -97,8 +96,9 @@ def test_a_claim_is_spared_where_the_shares_are_as_good_without_it(sizes, stops,
 )
 def test_a_plan_must_be_as_good_in_its_shares_and_in_all_else(spread, devices, plan, followed):
     rig = with_devices(devices)
-    planned = {"topology.nri.io/plan": json.dumps({"main": plan})}
-    cpus = rig.cpus(rig.start("db", len(CpuSet.parse(plan)), wants={"spread": spread}, annotations=planned))
+    cpus = rig.cpus(
+        rig.start("db", len(CpuSet.parse(plan)), wants={"spread": spread}, annotations=planned(plan))
+    )
     assert (str(cpus) == plan) is followed
 
 

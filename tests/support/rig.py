@@ -1,6 +1,7 @@
 """The engine with a runtime and a fence that are just dictionaries."""
 
 import itertools
+import json
 from dataclasses import replace
 
 from nri_plugin.engine.engine import Engine
@@ -23,6 +24,11 @@ cpus = CpuSet.parse
 def resources(cpu, memory=GIB, hugepages=None):
     millicpu = round(cpu * 1000)
     return Resources(millicpu, millicpu * 100, memory=memory, hugepages=hugepages or {})
+
+
+def planned(cpulist):
+    """The annotation with the scheduler's plan for the container `main`."""
+    return {"topology.nri.io/plan": json.dumps({"main": str(cpulist)})}
 
 
 def without(machine, offline):

@@ -91,8 +91,8 @@ class Node:
         self.engine.pod_changed(uid)
         self.engine.catch_up()
 
-    def fill_caches(self, number):
-        for name in "abc"[:number]:
+    def fill_caches(self):
+        for name in "abc":
             assert self.schedule(pod(name, {"main": 8}))
             self.start(name)
 
@@ -114,7 +114,7 @@ def test_every_planned_pod_gets_cpus_of_its_own(config, gpus):
 
 
 def test_an_init_container_may_have_the_cores_that_are_planned_for_its_own_pod():
-    (node := Node()).fill_caches(3)
+    (node := Node()).fill_caches()
     assert node.schedule(pod("db", {"main": 4}, WHOLE_CORES, [objects.container("init", 1)]))
     decisions = node.start("db")
     assert decisions["init"].cpus <= decisions["main"].cpus
@@ -123,7 +123,7 @@ def test_an_init_container_may_have_the_cores_that_are_planned_for_its_own_pod()
 @pytest.mark.parametrize("wants", [SINGLE_THREAD, WHOLE_CORES], ids=str)
 @pytest.mark.parametrize("init", [[], [objects.container("init", 1)]], ids=["alone", "with init"])
 def test_an_odd_count_starts_and_restarts_though_another_has_its_last_cores_other_thread(wants, init):
-    (node := Node()).fill_caches(3)
+    (node := Node()).fill_caches()
     node.model.arrivals_lend = True
     assert node.schedule(pod("one", {"main": 1}, wants, init)) and node.schedule(pod("three", {"main": 3}))
     three, one = (node.start(uid)["main"] for uid in ("three", "one"))
@@ -134,7 +134,7 @@ def test_an_odd_count_starts_and_restarts_though_another_has_its_last_cores_othe
 
 
 def test_a_lender_restarts_while_the_shared_pool_needs_its_sibling():
-    (node := Node()).fill_caches(3)
+    (node := Node()).fill_caches()
     before = node.start(node.bind(pod("odd", {"main": 3}, WHOLE_CORES)))["main"].cpus
     node.start(node.bind(pod("web", {"main": 4.5})))
     node.engine.stop("odd/main")
@@ -142,7 +142,7 @@ def test_a_lender_restarts_while_the_shared_pool_needs_its_sibling():
 
 
 def test_init_containers_cpus_are_kept_until_their_pod_has_gone():
-    (node := Node()).fill_caches(3)
+    (node := Node()).fill_caches()
     assert node.schedule(pod("one", {"main": 1}, init=[objects.container("init", 2)]))
     assert not node.schedule(pod("three", {"main": 3}))
     node.model.end(["one"])
@@ -183,7 +183,7 @@ def test_one_containers_plan_does_not_make_its_siblings_look_good():
 
 
 def test_a_plan_does_not_take_a_stopped_containers_place_while_there_is_other_room():
-    (node := Node()).fill_caches(3)
+    (node := Node()).fill_caches()
     place = node.engine.view.decision("a/main").cpus
     node.engine.stop("a/main")
     node.start(

@@ -20,7 +20,7 @@ from nri_plugin.whatif.restore import restore
 from nri_plugin.whatif.verdict import Candidate, judge
 from tests.policy import hard_histories
 from tests.policy.histories import KINDS, History
-from tests.support.rig import BURSTABLE, Rig, cpus, resources
+from tests.support.rig import BURSTABLE, Rig, cpus, planned, resources
 
 
 def next_place(engine, count):
@@ -62,8 +62,7 @@ def test_a_plan_is_followed_only_if_it_is_as_good_as_the_nodes_own_choice(plan, 
         assert rig.cpus(rig.start("first", 4)) == cpus("4-7")
         return rig.cpus(rig.start("db", 4, annotations=annotations))
 
-    planned = {"topology.nri.io/plan": json.dumps({"main": plan})}
-    assert place(planned) == (cpus("12-15") if followed else place({}))
+    assert place(planned(plan)) == (cpus("12-15") if followed else place({}))
 
 
 def as_shown(engine):

@@ -113,7 +113,7 @@ class _Chooser:
         return (hint.mask and self._planned(free, option)) or option
 
     def _without_others_plans(self, free: CpuSet) -> CpuSet:
-        """While its own plan can be followed, it does not better that with the CPUs of a slower pod's."""
+        """Return `free` less the CPUs that are planned for waiting pods, if its own plan then still holds."""
         hint = self._request.hint
         fewer = free - (self._ledger.reservations.planned_for_others(self._request.pod.uid) - hint)
         return fewer if fewer != free and self._at(hint, fewer) else free
